@@ -1,0 +1,1 @@
+"""The kernel side: connecting, submitting cells and following runs."""

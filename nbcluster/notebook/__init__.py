@@ -1,0 +1,1 @@
+"""The IPython magics and what they display."""

@@ -1,0 +1,1 @@
+"""What kernels, the scheduler, workers and trainers say to one another."""

@@ -1,0 +1,129 @@
+"""A run's numbered log. The panel, the text display and the event files are views of it."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from nbcluster.protocol.message import Message
+from nbcluster.protocol.spec import Outcome
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+    @property
+    def ended(self) -> bool:
+        return self in (State.FINISHED, State.STOPPED, State.FAILED)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class StateChanged(Message, frozen=True):
+    state: State
+
+
+class RankStatus(Message, frozen=True):
+    """Sent when a rank starts, then about once a second."""
+
+    rank: int
+    host: str
+    devices: list[str]
+    memory_bytes: int
+    # Samples a second of its own computing, without the wait for other ranks.
+    samples_per_second: float | None = None
+
+
+class Output(Message, frozen=True):
+    rank: int
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class Display(Message, frozen=True):
+    """Rich output: a MIME bundle to show, or to put in the place of `display_id`."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any]
+    display_id: str | None = None
+    update: bool = False
+
+
+class ClearOutput(Message, frozen=True):
+    wait: bool
+
+
+class Notice(Message, frozen=True):
+    """One line from nbcluster itself that the user should read."""
+
+    text: str
+
+
+class Scalars(Message, frozen=True):
+    """New points by series, each as (step, value, wall time)."""
+
+    points: dict[str, list[tuple[int, float, float]]]
+
+
+class TimeSplit(Message, frozen=True):
+    """Seconds that the run's training steps have spent, on rank 0."""
+
+    compute: float
+    input: float
+    network: float
+
+
+class Progress(Message, frozen=True):
+    """Where the current training loop stands."""
+
+    # Completed by the run, over all its loops.
+    completed_epochs: int = 0
+    # Completed by this loop, and its total.
+    epoch: int = 0
+    epochs: int | None = None
+    # Within the current epoch; the total is unknown for some inputs.
+    step: int = 0
+    steps: int | None = None
+    samples_per_second: float | None = None
+    seconds_left: float | None = None
+    learning_rate: float | None = None
+    split: TimeSplit | None = None
+
+
+class Steered(Message, frozen=True):
+    """A control that all ranks applied, on the axes of the epoch and batch series."""
+
+    label: str
+    epoch: float
+    batch: int
+
+
+class Refused(Message, frozen=True):
+    """A control that could not apply, and why."""
+
+    reason: str
+
+
+class Ended(Message, frozen=True):
+    state: State
+    outcome: Outcome
+
+
+Event = (
+    StateChanged
+    | RankStatus
+    | Output
+    | Display
+    | ClearOutput
+    | Notice
+    | Scalars
+    | Progress
+    | Steered
+    | Refused
+    | Ended
+)

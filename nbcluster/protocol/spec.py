@@ -1,0 +1,92 @@
+"""What a run is asked to do, and what it hands back."""
+
+from typing import Literal
+
+from nbcluster.protocol.message import Message
+
+StrategyName = Literal["auto", "multiworker", "mirrored", "none"]
+
+
+class Blob(Message, frozen=True):
+    """Bytes that travel by content hash."""
+
+    digest: str
+    size: int
+
+
+class Parcel(Message, frozen=True):
+    """Pickled values: the pickle stream, and the large buffers that it points to."""
+
+    stream: Blob
+    buffers: list[Blob]
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [self.stream, *self.buffers]
+
+
+class File(Message, frozen=True):
+    """A file by its path from the notebook's folder. A folder has no content."""
+
+    path: str
+    content: Blob | None
+    executable: bool = False
+
+
+def blobs_of(parcel: Parcel | None, files: list[File]) -> list[Blob]:
+    contents = [file.content for file in files if file.content]
+    return [*parcel.blobs, *contents] if parcel else contents
+
+
+class Limits(Message, frozen=True):
+    """The kernel's settings that the scheduler and trainers apply to its run."""
+
+    return_bytes: int
+    output_characters: int
+    start_seconds: float
+
+
+class RunSpec(Message, frozen=True):
+    id: str
+    name: str
+    user: str
+    kernel: str
+    source: str
+    filename: str
+    inputs: Parcel
+    files: list[File]
+    outputs: list[str]
+    workers: int
+    strategy: StrategyName
+    seed: int
+    limits: Limits
+    in_place: bool = False
+    step: bool = False
+    sync_every: int = 1
+    compress: Literal["fp16"] | None = None
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return blobs_of(self.inputs, self.files)
+
+
+class Failure(Message, frozen=True):
+    """Why a run failed. With a traceback it is the cell's own exception."""
+
+    kind: str
+    message: str
+    traceback: str = ""
+    ranks: list[int] = []
+
+
+class Outcome(Message, frozen=True):
+    """How a cell ended. Values and files come from rank 0 alone."""
+
+    values: Parcel | None = None
+    files: list[File] = []
+    failure: Failure | None = None
+    stopped: bool = False
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return blobs_of(self.values, self.files)
