@@ -1,0 +1,21 @@
+// Bundles the panel into the Python package, where anywidget reads it.
+import { readFile } from "node:fs/promises";
+import { build } from "esbuild";
+
+const licence = await readFile("node_modules/uplot/LICENSE", "utf8");
+// The notice goes inside the bundle, since the bundle is also copied into saved notebooks.
+const notice = `/*! Includes uPlot.\n\n${licence}*/`;
+
+await build({
+  entryPoints: [
+    { in: "src/panel/index.ts", out: "panel" },
+    { in: "src/panel/panel.css", out: "panel" },
+  ],
+  outdir: "../nbcluster/notebook/panel/static",
+  bundle: true,
+  minify: true,
+  format: "esm",
+  target: "es2022",
+  banner: { js: notice, css: notice },
+  logLevel: "warning",
+});

@@ -1,0 +1,28 @@
+import { element } from "../dom";
+import { formatValue } from "../format";
+import type { Line } from "./lines";
+import { lineColor } from "./theme";
+
+/** A line's name and value, and its smoothed value where that is given and differs. */
+export function legendEntry(index: number, name: string, value: number, smoothed = value) {
+  const text = formatValue(value);
+  const entry = element(
+    "span",
+    { class: "nbc-entry", style: `--nbc-swatch: var(${lineColor(index)})` },
+    name,
+    element("b", Number.isFinite(value) ? {} : { class: "nbc-bad" }, text),
+  );
+  if (formatValue(smoothed) !== text) entry.append(`smoothed ${formatValue(smoothed)}`);
+  return entry;
+}
+
+/** Each line's latest value, and the key to the flags if there are any. */
+export function legend(lines: Line[]): HTMLElement[] {
+  const entries = lines.flatMap(({ name, points }, index) => {
+    const last = points.at(-1);
+    return last ? [legendEntry(index, name, last.value)] : [];
+  });
+  const odd = lines.flatMap((line) => line.points).filter(({ value }) => !Number.isFinite(value));
+  const kinds = [...new Set(odd.map(({ value }) => formatValue(value)))].join(", ");
+  return kinds ? [...entries, element("span", { class: "nbc-bad" }, `▲ ${kinds}`)] : entries;
+}

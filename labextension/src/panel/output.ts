@@ -1,0 +1,42 @@
+import { element, setText } from "../dom";
+import type { Preferences } from "./preferences";
+import type { Send, Status } from "./protocol";
+import { throttle } from "./throttle";
+
+/** One rank's output, fetched only while it is open. */
+export class Output {
+  readonly node = element("div", { class: "nbc-output", role: "region", tabindex: "0" });
+  private shownRank: number | null = null;
+  private shownCount = 0;
+  private readonly refresh = throttle(() => this.request(), 1000);
+
+  constructor(
+    private readonly send: Send,
+    private readonly preferences: Preferences,
+  ) {}
+
+  update({ output_count, controls_work, closed }: Status): void {
+    const rank = this.preferences.outputRank;
+    this.node.hidden = rank === null;
+    if (rank !== this.shownRank) {
+      this.shownRank = rank;
+      this.node.ariaLabel = `Output of rank ${rank ?? ""}`;
+      setText(this.node, controls_work || closed ? "Loading…" : "This loads when the cell ends.");
+      this.request();
+    } else if (output_count !== this.shownCount && controls_work) {
+      this.refresh();
+    }
+    this.shownCount = output_count;
+  }
+
+  receive(rank: number, text: string): void {
+    if (rank !== this.shownRank) return;
+    const { scrollTop, scrollHeight, clientHeight } = this.node;
+    setText(this.node, text || `Rank ${rank} has printed nothing.`);
+    if (scrollHeight - scrollTop - clientHeight < 8) this.node.scrollTop = this.node.scrollHeight;
+  }
+
+  private request(): void {
+    if (this.shownRank !== null) this.send({ type: "logs", rank: this.shownRank });
+  }
+}

@@ -1,0 +1,70 @@
+import { element, setText } from "../dom";
+import { formatCompact, formatCount, formatDuration, plural } from "../format";
+import type { Progress, Status } from "./protocol";
+
+/** Where the run stands, in words. */
+export function progressText({ progress, state, ranks }: Status, ended: boolean): string {
+  if (!progress) return ranks.length ? plural(ranks.length, "rank") : "";
+  const { epoch, epochs, step, steps, samples_per_second, seconds_left } = progress;
+  const outOf = (count: number, total: number | null) =>
+    formatCount(count) + (total === null ? "" : `/${formatCount(total)}`);
+  const parts = [];
+  if (ended) {
+    parts.push(plural(progress.completed_epochs, "epoch"));
+  } else if (step === 0 && epoch > 0 && (state === "paused" || epoch === epochs)) {
+    parts.push(`epoch ${outOf(epoch, epochs)} done`);
+  } else {
+    parts.push(`epoch ${outOf(Math.min(epoch + 1, epochs ?? Infinity), epochs)}`);
+    if (step || steps) parts.push(`step ${outOf(step, steps)}`);
+  }
+  if (samples_per_second) parts.push(`${formatCompact(samples_per_second)} samples/s`);
+  if (seconds_left !== null && !ended) parts.push(`${formatDuration(seconds_left)} left`);
+  return parts.join(" · ");
+}
+
+export class ProgressBar {
+  private readonly fill = element("div");
+  readonly node = element(
+    "div",
+    { class: "nbc-bar", role: "progressbar", "aria-label": "Training progress" },
+    this.fill,
+  );
+
+  update({ progress, state }: Status): void {
+    const done = state === "finished" ? 1 : fraction(progress);
+    this.fill.style.width = `${100 * (done ?? 0)}%`;
+    this.node.ariaValueNow = done === null ? null : String(Math.round(100 * done));
+  }
+}
+
+function fraction(progress: Progress | null): number | null {
+  if (!progress?.epochs) return null;
+  const withinEpoch = progress.steps ? progress.step / progress.steps : 0;
+  return Math.min((progress.epoch + withinEpoch) / progress.epochs, 1);
+}
+
+/** How the training steps' time divides. */
+export class TimeSplit {
+  private readonly parts = (["compute", "input", "network"] as const).map((name) => ({
+    name,
+    share: element("span", { "data-part": name }),
+    label: element("span", { class: "nbc-entry", "data-part": name }),
+  }));
+  readonly node = element(
+    "div",
+    { class: "nbc-split", title: "Where rank 0's training steps spend their time" },
+    element("span", { class: "nbc-shares" }, ...this.parts.map((part) => part.share)),
+    ...this.parts.map((part) => part.label),
+  );
+
+  update(split: Progress["split"] | undefined): void {
+    const total = split ? split.compute + split.input + split.network : 0;
+    this.node.hidden = !total;
+    if (!split || !total) return;
+    for (const { name, share, label } of this.parts) {
+      const percent = (100 * split[name]) / total;
+      share.style.width = `${percent}%`;
+      setText(label, `${name} ${Math.round(percent)}%`);
+    }
+  }
+}

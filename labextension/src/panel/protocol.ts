@@ -1,0 +1,77 @@
+/** What crosses between this frontend and nbcluster/notebook/panel. */
+import type { AnyModel } from "@anywidget/types";
+import type { Line, Point, Span } from "../chart/lines";
+
+export interface Progress {
+  completed_epochs: number;
+  epoch: number;
+  epochs: number | null;
+  step: number;
+  steps: number | null;
+  samples_per_second: number | null;
+  seconds_left: number | null;
+  learning_rate: number | null;
+  split: Record<"compute" | "input" | "network", number> | null;
+}
+
+export interface Rank {
+  rank: number;
+  host: string;
+  devices: string[];
+  memory_bytes: number;
+  samples_per_second: number | null;
+}
+
+export interface Status {
+  name: string;
+  state: string;
+  progress: Progress | null;
+  ranks: Rank[];
+  stragglers: number[];
+  marks: { label: string; epoch: number; batch: number }[];
+  failure: string;
+  refusal: string;
+  closed: boolean;
+  controls_work: boolean;
+  output_count: number;
+}
+
+export interface ChartIndex {
+  title: string;
+  axis: "epoch" | "batch" | "step";
+  /** `length` points were sent, out of `total`. */
+  lines: { name: string; length: number; total: number }[];
+}
+
+export interface Curves {
+  charts: ChartIndex[];
+  points: DataView;
+  left_out: number;
+}
+
+export type Action = "pause" | "resume" | "step" | "stop";
+
+export type Request =
+  | { type: "control"; action: Action }
+  /** Fields go as typed; an empty one is left as it was. */
+  | { type: "set"; epochs: string; learning_rate: string }
+  | { type: "logs"; rank: number }
+  | { type: "detail"; title: string; window: Span };
+
+export type Reply =
+  | { type: "logs"; rank: number; text: string }
+  /** Its points come in the message's one buffer. */
+  | { type: "detail"; window: Span; charts: ChartIndex[] };
+
+export type Send = (request: Request) => void;
+export type Model = AnyModel<{ panel_id: string; status: Status; curves: Curves }>;
+
+/** Each chart's lines, from a buffer of four little-endian doubles a point. */
+export function unpack(charts: ChartIndex[], buffer: DataView): Line[][] {
+  let offset = 0;
+  const next = () => buffer.getFloat64(8 * offset++, true);
+  const point = (): Point => ({ step: next(), value: next(), mean: next(), count: next() });
+  return charts.map((chart) =>
+    chart.lines.map(({ name, length }) => ({ name, points: Array.from({ length }, point) })),
+  );
+}

@@ -1,0 +1,101 @@
+import { appearanceSettings } from "../chart/settings";
+import { button, element, setText } from "../dom";
+import { Board } from "./board";
+import { Controls } from "./controls";
+import { Output } from "./output";
+import type { Preferences } from "./preferences";
+import { ProgressBar, TimeSplit, progressText } from "./progress";
+import type { Model, Reply, Send } from "./protocol";
+import { RankTable } from "./ranks";
+
+const END_STATES = ["finished", "stopped", "failed"];
+const CONTROLS_BLOCKED =
+  "This kernel cannot take clicks while the cell waits. Use Interrupt to stop training, " +
+  "or run the cell with --background.";
+
+/** Builds a panel that follows `model` until `signal` aborts. */
+export function createPanel(model: Model, preferences: Preferences, signal: AbortSignal) {
+  const send: Send = (request) => model.send(request);
+  const toggleOutput = (rank: number) => {
+    preferences.outputRank = preferences.outputRank === rank ? null : rank;
+    showStatus();
+  };
+
+  const name = element("span", { class: "nbc-name" });
+  const state = element("span", { class: "nbc-state", role: "status" });
+  const summary = element("span", { class: "nbc-summary" });
+  const outputLink = button(() => toggleOutput(preferences.outputRank ?? 0), "nbc-link", "Output");
+  const controls = new Controls(send);
+  const bar = new ProgressBar();
+  const blocked = element("div", { class: "nbc-note nbc-blocked" }, CONTROLS_BLOCKED);
+  const alert = element("div", { class: "nbc-note nbc-alert", role: "alert" });
+  const board = new Board(send, preferences, signal);
+  const settings = appearanceSettings(preferences, () => board.draw());
+  const split = new TimeSplit();
+  const footer = element("div", { class: "nbc-footer" }, settings, split.node);
+  const ranks = new RankTable(toggleOutput);
+  const output = new Output(send, preferences);
+  const root = element(
+    "section",
+    // Without this, JupyterLab would take keys pressed in the panel as notebook commands.
+    { class: "nbc nbc-panel", "data-lm-suppress-shortcuts": "true" },
+    element(
+      "header",
+      {},
+      element("div", { class: "nbc-title" }, name, state, summary, outputLink),
+      controls.node,
+    ),
+    ...[bar.node, blocked, alert, board.node, footer, ranks.node, output.node],
+  );
+
+  function showStatus(): void {
+    const status = model.get("status");
+    const ended = status.closed || END_STATES.includes(status.state);
+    const hasCharts = model.get("curves").charts.length > 0;
+    const quiet = !status.progress && !hasCharts;
+    root.ariaLabel = `Run ${status.name}`;
+    root.dataset.state = status.state;
+    root.classList.toggle("nbc-quiet", quiet);
+    setText(name, status.name);
+    setText(state, status.state);
+    setText(summary, progressText(status, ended));
+    setText(alert, status.refusal || (quiet ? "" : status.failure));
+    outputLink.hidden = !quiet || status.ranks.length === 0;
+    outputLink.ariaExpanded = String(preferences.outputRank !== null);
+    controls.node.hidden = ended || !status.progress;
+    blocked.hidden = controls.node.hidden || status.controls_work;
+    alert.hidden = !alert.textContent;
+    bar.node.hidden = quiet;
+    settings.hidden = !hasCharts;
+    ranks.node.hidden = status.ranks.length === 0 || (quiet && preferences.outputRank === null);
+    controls.update(status);
+    bar.update(status);
+    split.update(status.progress?.split);
+    footer.hidden = settings.hidden && split.node.hidden;
+    ranks.update(status, preferences.outputRank);
+    output.update(status);
+    board.setMarks(status.marks);
+  }
+
+  function showCurves(): void {
+    board.setCurves(model.get("curves"));
+    showStatus();
+  }
+
+  function receive(reply: Reply, [points]: DataView[]): void {
+    if (reply.type === "logs") output.receive(reply.rank, reply.text);
+    else if (points) board.setDetail(reply.window, reply.charts, points);
+  }
+
+  const handlers = {
+    "change:status": showStatus,
+    "change:curves": showCurves,
+    "msg:custom": receive,
+  };
+  for (const [event, handler] of Object.entries(handlers)) {
+    model.on(event, handler);
+    signal.addEventListener("abort", () => model.off(event, handler));
+  }
+  showCurves();
+  return root;
+}

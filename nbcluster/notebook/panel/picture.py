@@ -1,0 +1,143 @@
+"""Draws the final curves as a PNG, which unlike SVG also shows in an untrusted notebook."""
+
+import io
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from nbcluster.client.record import RunRecord
+from nbcluster.notebook.panel.curves import POINTS_PER_LINE, Chart, Points, thin
+
+MAX_CHARTS = 12
+
+_COLUMNS, _WIDTH, _HEIGHT = 3, 300, 200
+_LEFT, _RIGHT, _TOP, _BOTTOM = 48, _WIDTH - 16, 46, _HEIGHT - 26
+# Pillow's lines are jagged, so draw at four times the size and keep twice, for dense screens.
+_SCALE, _SHRINK = 4, 2
+_LINE_COLORS = ("#1f77d0", "#e8710a", "#12a37f", "#b455d6")
+_INK, _MUTED, _GRID, _ALARM = "#212529", "#667079", "#e9ecef", "#d1242f"
+
+
+def draw(charts: list[Chart], record: RunRecord) -> tuple[bytes, int]:
+    """The PNG, and the width at which to show it."""
+    charts = charts[:MAX_CHARTS]
+    width = _WIDTH * min(len(charts), _COLUMNS)
+    height = _HEIGHT * math.ceil(len(charts) / _COLUMNS)
+    density = _SCALE // _SHRINK
+    sheet = Image.new("RGB", (width * density, height * density), "white")
+    for position, chart in enumerate(charts):
+        row, column = divmod(position, _COLUMNS)
+        tile = _draw_chart(chart, record).reduce(_SHRINK)
+        sheet.paste(tile, (column * tile.width, row * tile.height))
+    png = io.BytesIO()
+    sheet.quantize(64, Image.Quantize.MAXCOVERAGE).save(png, "PNG")
+    return png.getvalue(), width
+
+
+class _Canvas:
+    """Drawing in screen pixels."""
+
+    def __init__(self) -> None:
+        self.image = Image.new("RGB", (_WIDTH * _SCALE, _HEIGHT * _SCALE), "white")
+        self._pen = ImageDraw.Draw(self.image)
+
+    def line(self, points: list[tuple[float, float]], color: str, width: float = 1) -> None:
+        scaled = [(x * _SCALE, y * _SCALE) for x, y in points]
+        if len(scaled) == 1:
+            self._pen.circle(scaled[0], 1.5 * width * _SCALE, color)
+        else:
+            self._pen.line(scaled, color, round(width * _SCALE))
+
+    def text(self, x: float, y: float, text: str, color: str, anchor: str, size: int = 10) -> float:
+        """Returns the width drawn."""
+        text = " ".join(text.split())
+        self._pen.text((x * _SCALE, y * _SCALE), text, color, _font(size), anchor)
+        return self._pen.textlength(text, _font(size)) / _SCALE
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size * _SCALE)
+
+
+@dataclass
+class _Scale:
+    low: float
+    high: float
+    start: float
+    end: float
+
+    @classmethod
+    def fit(cls, values: Points, start: float, end: float, margin: float) -> "_Scale":
+        finite = values[np.isfinite(values)]
+        low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)
+        flat = high - low <= max(abs(high) * 1e-9, 1e-300)
+        padding = max(abs(high) * 0.1, 1e-9) if flat else (high - low) * margin
+        return cls(low - padding, high + padding, start, end)
+
+    def __call__(self, value: float) -> float:
+        return self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start)
+
+    def ticks(self, smallest: float = 0) -> list[float]:
+        rough = (self.high - self.low) / 5
+        power = 10.0 ** math.floor(math.log10(rough))
+        gap = max(smallest, next(n * power for n in (1, 2, 5, 10) if n * power >= rough))
+        return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+
+
+def _draw_chart(chart: Chart, record: RunRecord) -> Image.Image:
+    lines = {
+        name: thin(record.series[key], chart.axis, POINTS_PER_LINE)[:, :2]
+        for name, key in chart.keys.items()
+    }
+    for points in lines.values():
+        # Nearer the largest float, the span of an axis would overflow.
+        np.clip(points, -1e300, 1e300, out=points, where=np.isfinite(points))
+    every = np.concatenate(list(lines.values()))
+    x = _Scale.fit(every[:, 0], _LEFT, _RIGHT, margin=0)
+    y = _Scale.fit(every[:, 1], _BOTTOM, _TOP, margin=0.05)
+
+    canvas = _Canvas()
+    canvas.text(10, 14, chart.title[:44], _INK, "lm", size=12)
+    _draw_axes(canvas, x, y)
+    for mark in record.marks if chart.axis != "step" else []:
+        at = x(mark.epoch if chart.axis == "epoch" else mark.batch)
+        if _LEFT <= at <= _RIGHT:
+            for top in range(_TOP, _BOTTOM, 6):
+                canvas.line([(at, top), (at, top + 3)], _MUTED, 0.75)
+
+    legend_x = 10.0
+    for position, (name, points) in enumerate(lines.items()):
+        color = _LINE_COLORS[position % len(_LINE_COLORS)]
+        _draw_line(canvas, points, x, y, color)
+        if len(points):
+            label = f"{name} {points[-1, 1]:.4g}"
+            legend_x += canvas.text(legend_x, 31, label, color, "lm", size=11) + 12
+    if not np.isfinite(every[:, 1]).all():
+        canvas.text(_RIGHT, 31, "NaN or inf", _ALARM, "rm")
+    return canvas.image
+
+
+def _draw_axes(canvas: _Canvas, x: _Scale, y: _Scale) -> None:
+    for tick in y.ticks():
+        canvas.line([(_LEFT, y(tick)), (_RIGHT, y(tick))], _GRID)
+        canvas.text(_LEFT - 6, y(tick), f"{tick:.4g}", _MUTED, "rm")
+    for tick in x.ticks(smallest=1):
+        canvas.line([(x(tick), _TOP), (x(tick), _BOTTOM)], _GRID)
+        label = f"{tick / 1000:g}k" if x.high >= 10_000 and tick else f"{tick:g}"
+        canvas.text(x(tick), _BOTTOM + 11, label, _MUTED, "mm")
+
+
+def _draw_line(canvas: _Canvas, points: Points, x: _Scale, y: _Scale, color: str) -> None:
+    stretch: list[tuple[float, float]] = []
+    for step, value in points.tolist():
+        if math.isfinite(value):
+            stretch.append((x(step), y(value)))
+            continue
+        canvas.line(stretch, color, 1.5)
+        canvas.line([(x(step), _TOP)], _ALARM, 1.5)
+        stretch = []
+    canvas.line(stretch, color, 1.5)

@@ -1,0 +1,43 @@
+"""The output that stands in for the panel once its run has ended."""
+
+import base64
+import html
+from typing import Any
+
+from nbcluster.client.record import RunRecord
+from nbcluster.notebook.panel import picture
+from nbcluster.notebook.panel.curves import MAX_CHARTS, Chart, group
+from nbcluster.notebook.panel.status import headline
+
+
+def final_output(record: RunRecord, panel_id: str) -> tuple[dict[str, str], dict[str, Any]]:
+    """A MIME bundle that needs no kernel, and its metadata.
+
+    It leaves the widget out: JupyterLab prefers a widget to all else in a bundle, and with no
+    kernel shows only an error. While the widget lives, it takes over <nbcluster-panel> instead.
+    """
+    charts = group(record.series)
+    summary = "\n".join([headline(record), *(_last_values(c, record) for c in charts[:MAX_CHARTS])])
+    data, metadata = {"text/plain": summary}, {}
+    content = f"<div>{html.escape(headline(record))}</div>"
+    if len(charts) > picture.MAX_CHARTS:
+        content += f"<div>The first {picture.MAX_CHARTS} of {len(charts)} charts:</div>"
+    if charts:
+        png, width = picture.draw(charts, record)
+        data["image/png"] = base64.b64encode(png).decode()
+        metadata["image/png"] = {"width": width}
+        content += (
+            f'<img src="data:image/png;base64,{data["image/png"]}" width="{width}" '
+            f'alt="{html.escape(summary)}" style="max-width: 100%; height: auto">'
+        )
+    data["text/html"] = f'<nbcluster-panel data-panel="{panel_id}">{content}</nbcluster-panel>'
+    return data, metadata
+
+
+def _last_values(chart: Chart, record: RunRecord) -> str:
+    last = [
+        f"{name} {values[-1]:.4g}".strip()
+        for name, key in chart.keys.items()
+        if (values := record.series[key].values)
+    ]
+    return f"  {chart.title}: {', '.join(last)}"

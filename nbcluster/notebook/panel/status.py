@@ -1,0 +1,61 @@
+"""Everything that the panel shows about a run, other than its curves."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from nbcluster.client.record import RunRecord
+from nbcluster.protocol.events import Progress, RankStatus
+
+# A rank is a straggler below this share of the other ranks' median speed.
+STRAGGLER_SHARE = 0.7
+MAX_MARKS = 200
+MAX_FAILURE_CHARACTERS = 300
+
+
+def describe(record: RunRecord) -> dict[str, Any]:
+    slow = stragglers(record.ranks)
+    status = {
+        "name": record.name,
+        "state": record.state,
+        "progress": record.progress if record.progress != Progress() else None,
+        "ranks": [record.ranks[rank] for rank in sorted(record.ranks)],
+        "stragglers": slow,
+        "marks": record.marks[-MAX_MARKS:],
+        "failure": _failure(record),
+    }
+    # The round trip turns NaN into null; Jupyter's own encoder would refuse it.
+    return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])
+
+
+def stragglers(ranks: Mapping[int, RankStatus]) -> list[int]:
+    speeds = {
+        rank: status.samples_per_second
+        for rank, status in ranks.items()
+        if status.samples_per_second and math.isfinite(status.samples_per_second)
+    }
+    if len(speeds) < 2:
+        return []
+    # Dropping any one slow rank leaves the same median, so drop the slowest.
+    usual = statistics.median(sorted(speeds.values())[1:])
+    return sorted(rank for rank, speed in speeds.items() if speed < STRAGGLER_SHARE * usual)
+
+
+def headline(record: RunRecord) -> str:
+    parts = [f"{record.name}: {record.state}"]
+    if epochs := record.progress.completed_epochs:
+        parts.append(f"{epochs:,} epoch{'s' * (epochs != 1)}")
+    if ranks := len(record.ranks):
+        parts.append(f"{ranks} rank{'s' * (ranks != 1)}")
+    return " · ".join(parts)
+
+
+def _failure(record: RunRecord) -> str:
+    if not (record.outcome and (failure := record.outcome.failure)):
+        return ""
+    # The cell shows the whole traceback below the panel.
+    summary = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
+    return summary.partition("\n")[0][:MAX_FAILURE_CHARACTERS]

@@ -1,0 +1,184 @@
+"""Real JupyterLab on loopback, driven through the Chromium on PATH."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import nbformat
+import psutil
+from playwright.sync_api import Locator, Page, sync_playwright
+
+TIMEOUT_SECONDS = 120
+
+_CURRENT = "window.jupyterapp?.shell.currentWidget"
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    # Cells out of view must be in the page for a test to find them.
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+@dataclass
+class Lab:
+    url: str
+    token: str
+    folder: Path
+
+
+@contextmanager
+def jupyter_lab(folder: Path) -> Iterator[Lab]:
+    """Serve `folder` with private settings, and this Python as the kernel."""
+    token = secrets.token_hex()
+    with tempfile.TemporaryDirectory() as private:
+        home = Path(private)
+        log = home / "server.log"
+        command = [
+            *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+            *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={folder}"),
+            "--LabApp.expose_app_in_browser=True",
+            "--LabApp.extension_manager=readonly",
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        ]
+        environment = os.environ | _configure(home) | {"JUPYTER_TOKEN": token}
+        with log.open("w") as output:
+            server = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            yield Lab(_wait_for_url(server, home / "runtime", log), token, folder)
+        finally:
+            _stop(server)
+
+
+@contextmanager
+def chromium_page(width: int = 1280, height: int = 1000, scale: float = 1) -> Iterator[Page]:
+    executable = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not executable:
+        raise RuntimeError("Browser tests need `chromium` on PATH.")
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=executable) as browser,
+    ):
+        page = browser.new_page(
+            viewport={"width": width, "height": height}, device_scale_factor=scale
+        )
+        page.set_default_timeout(TIMEOUT_SECONDS * 1000)
+        yield page
+
+
+class Notebook:
+    """A notebook that is open in `page`. Given `cells`, it is written first."""
+
+    def __init__(
+        self, page: Page, lab: Lab, name: str = "test.ipynb", cells: Sequence[str] | None = None
+    ) -> None:
+        self.page = page
+        self.path = lab.folder / name
+        if cells is not None:
+            notebook = nbformat.v4.new_notebook(
+                cells=[nbformat.v4.new_code_cell(source) for source in cells],
+                metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
+            )
+            nbformat.write(notebook, self.path)
+        page.goto(f"{lab.url}lab/tree/{name}?token={lab.token}")
+        self._wait_for_kernel()
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def cell(self, index: int) -> Locator:
+        return self.page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(index)
+
+    def output(self, index: int) -> Locator:
+        return self.cell(index).locator(".jp-OutputArea")
+
+    def run(self, index: int) -> None:
+        """Start one cell, without waiting for it."""
+        self.page.evaluate(f"{_CURRENT}.content.activeCellIndex = {index}")
+        self.command("notebook:run-cell", wait=False)
+
+    def run_all(self) -> None:
+        """Start every cell, without waiting for them."""
+        self.command("notebook:run-all-cells", wait=False)
+
+    def wait_for_cell(self, index: int) -> None:
+        """Wait until a cell that was started has ended."""
+        model = f"{_CURRENT}.content.widgets[{index}].model"
+        self.page.wait_for_function(f"{model}.executionCount && {model}.executionState == 'idle'")
+
+    def interrupt(self) -> None:
+        self.command("notebook:interrupt-kernel")
+
+    def save(self) -> None:
+        self.page.evaluate(f"{_CURRENT}.context.save()")
+
+    def reload(self) -> None:
+        """Save and reload the page. The kernel goes on."""
+        self.save()
+        self.page.reload()
+        self._wait_for_kernel()
+
+    def shut_down_kernel(self) -> None:
+        self.page.evaluate(f"{_CURRENT}.sessionContext.shutdown()")
+
+    def set_theme(self, theme: str) -> None:
+        """`theme` is "JupyterLab Light" or "JupyterLab Dark"."""
+        self.command("apputils:change-theme", theme=theme)
+        self.page.locator(f"body[data-jp-theme-name='{theme}']").wait_for()
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+    def command(self, name: str, *, wait: bool = True, **arguments: object) -> None:
+        call = f"jupyterapp.commands.execute({json.dumps(name)}, {json.dumps(arguments)})"
+        self.page.evaluate(f"async () => {{ {'await' if wait else 'void'} {call} }}")
+
+    def _wait_for_kernel(self) -> None:
+        kernel = f"{_CURRENT}?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.connectionStatus == 'connected'")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def _configure(home: Path) -> dict[str, str]:
+    """Write private settings, and return the variables that point Jupyter to them."""
+    kernel = {
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "display_name": "Python 3",
+        "language": "python",
+    }
+    files: dict[str, object] = {"data/kernels/python3/kernel.json": kernel}
+    for plugin, settings in _SETTINGS.items():
+        files[f"config/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"] = settings
+    for name, content in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(json.dumps(content))
+    return {
+        "JUPYTER_CONFIG_DIR": str(home / "config"),
+        "JUPYTER_DATA_DIR": str(home / "data"),
+        "JUPYTER_RUNTIME_DIR": str(home / "runtime"),
+        "JUPYTER_PREFER_ENV_PATH": "0",
+        "IPYTHONDIR": str(home / "ipython"),
+    }
+
+
+def _wait_for_url(server: psutil.Popen, runtime: Path, log: Path) -> str:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        if "is running at" in log.read_text():
+            return json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["url"]
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
+
+
+def _stop(server: psutil.Popen) -> None:
+    if server.poll() is not None:
+        return
+    processes = [server, *server.children(recursive=True)]
+    server.terminate()
+    _, alive = psutil.wait_procs(processes, timeout=15)
+    for process in alive:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
