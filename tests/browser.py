@@ -19,7 +19,7 @@ from playwright.sync_api import Locator, Page, sync_playwright
 
 TIMEOUT_SECONDS = 120
 
-_CURRENT = "window.jupyterapp?.shell.currentWidget"
+_CURRENT = "jupyterapp.shell.currentWidget"
 _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     # Cells out of view must be in the page for a test to find them.
@@ -129,7 +129,7 @@ class Notebook:
     def set_theme(self, theme: str) -> None:
         """`theme` is "JupyterLab Light" or "JupyterLab Dark"."""
         self.command("apputils:change-theme", theme=theme)
-        self.page.locator(f"body[data-jp-theme-name='{theme}']").wait_for()
+        self.page.locator(f"body[data-jp-theme-name='{theme}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
     def command(self, name: str, *, wait: bool = True, **arguments: object) -> None:
@@ -137,7 +137,7 @@ class Notebook:
         self.page.evaluate(f"async () => {{ {'await' if wait else 'void'} {call} }}")
 
     def _wait_for_kernel(self) -> None:
-        kernel = f"{_CURRENT}?.sessionContext?.session?.kernel"
+        kernel = f"window.jupyterapp && {_CURRENT}?.sessionContext?.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.connectionStatus == 'connected'")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 

@@ -38,5 +38,5 @@ export function stepLabels(ticks: number[]): string[] {
 }
 
 export function valueLabels(ticks: number[], logScale: boolean): string[] {
-  return ticks.map((tick) => formatValue(logScale ? 10 ** tick : tick, 7));
+  return ticks.map((tick) => formatValue(logScale ? 10 ** tick : tick, 11));
 }

@@ -100,10 +100,12 @@ export class Chart {
       grid: { stroke: color("--nbc-grid"), width: 1 },
       ticks: { show: false },
       gap: 4,
+      // uPlot draws no axis unless one of these gaps is wide enough; `splits` picks the real ticks.
+      incrs: [1e305],
     };
     const lineSeries = (line: string): uPlot.Series[] => [
       { stroke: color(line), alpha: 0.25, width: 1, points: { show: false } },
-      { stroke: color(line), width: 1.75, points: { size: 4.5, space: 14, fill: color(line) } },
+      { stroke: color(line), width: 1.5, points: { size: 4.5, space: 14, fill: color(line) } },
     ];
     return {
       ...this.size(),
@@ -118,8 +120,6 @@ export class Chart {
         {
           ...axis,
           size: 22,
-          // uPlot draws no axis unless one of these gaps fits; `splits` picks the real ones.
-          incrs: (_, __, low, high) => [high - low],
           splits: (plot, _, low, high) => linearTicks([low, high], plot.width / 55, 1),
           values: (_, ticks) => stepLabels(ticks),
         },
@@ -127,7 +127,6 @@ export class Chart {
           ...axis,
           size: (_, labels: string[] | null) =>
             14 + 6 * Math.max(3, ...(labels ?? []).map((label) => label.length)),
-          incrs: (_, __, low, high) => [high - low],
           splits: (_, __, low, high) =>
             (this.scene.logScale ? logTicks : linearTicks)([low, high], 6),
           values: (_, ticks) => valueLabels(ticks, this.scene.logScale),

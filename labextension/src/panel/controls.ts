@@ -64,18 +64,26 @@ export class Controls {
       step: control("step", "Step", "Train to the end of one epoch, then pause"),
       stop: control("stop", "Stop", "End training and keep the model"),
     };
-    const apply = element("button", { type: "submit", class: "nbc-button" }, "Apply");
-    const form = element("form", {}, this.epochs.node, this.rate.node, apply);
-    form.addEventListener("submit", (event) => {
-      event.preventDefault();
+    const apply = () => {
       const [epochs, rate] = [this.epochs.take(), this.rate.take()];
       if (epochs || rate) send({ type: "set", epochs, learning_rate: rate });
+    };
+    // Not a <form>: inside a JupyterLab notebook, Enter does not submit one.
+    const fields = element(
+      "div",
+      { class: "nbc-fields" },
+      this.epochs.node,
+      this.rate.node,
+      button(apply, "nbc-button", "Apply"),
+    );
+    fields.addEventListener("keydown", (event) => {
+      if (event.key === "Enter") apply();
     });
     this.node = element(
       "fieldset",
       { class: "nbc-controls", "aria-label": "Training controls" },
       ...Object.values(this.buttons),
-      form,
+      fields,
     );
   }
 

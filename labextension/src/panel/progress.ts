@@ -10,7 +10,7 @@ export function progressText({ progress, state, ranks }: Status, ended: boolean)
     formatCount(count) + (total === null ? "" : `/${formatCount(total)}`);
   const parts = [];
   if (ended) {
-    parts.push(plural(progress.completed_epochs, "epoch"));
+    if (progress.completed_epochs) parts.push(plural(progress.completed_epochs, "epoch"));
   } else if (step === 0 && epoch > 0 && (state === "paused" || epoch === epochs)) {
     parts.push(`epoch ${outOf(epoch, epochs)} done`);
   } else {

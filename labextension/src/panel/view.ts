@@ -54,10 +54,13 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
     const hasCharts = model.get("curves").charts.length > 0;
     const quiet = !status.progress && !hasCharts;
     root.ariaLabel = `Run ${status.name}`;
-    root.dataset.state = status.state;
+    // Closed before the run's end, the panel no longer knows the run's state.
+    const shownState =
+      status.closed && !END_STATES.includes(status.state) ? "detached" : status.state;
+    root.dataset.state = shownState;
     root.classList.toggle("nbc-quiet", quiet);
     setText(name, status.name);
-    setText(state, status.state);
+    setText(state, shownState);
     setText(summary, progressText(status, ended));
     setText(alert, status.refusal || (quiet ? "" : status.failure));
     outputLink.hidden = !quiet || status.ranks.length === 0;

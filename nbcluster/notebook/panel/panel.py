@@ -57,7 +57,7 @@ class Panel:
     def show(self) -> None:
         """Display the panel in the current cell."""
         data, metadata = self.widget._repr_mimebundle_() or ({}, {})
-        data["text/plain"] = status.headline(self._record)
+        data["text/plain"] = f"{self._record.name}: this live panel needs its kernel"
         self._display = DisplayHandle()
         self._display.display(data, metadata=metadata, raw=True)
 

@@ -113,8 +113,8 @@ def _draw_chart(chart: Chart, record: RunRecord) -> Image.Image:
     for position, (name, points) in enumerate(lines.items()):
         color = _LINE_COLORS[position % len(_LINE_COLORS)]
         _draw_line(canvas, points, x, y, color)
-        if len(points):
-            label = f"{name} {points[-1, 1]:.4g}"
+        if values := record.series[chart.keys[name]].values:
+            label = f"{name} {values[-1]:.4g}"
             legend_x += canvas.text(legend_x, 31, label, color, "lm", size=11) + 12
     if not np.isfinite(every[:, 1]).all():
         canvas.text(_RIGHT, 31, "NaN or inf", _ALARM, "rm")

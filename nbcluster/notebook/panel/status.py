@@ -45,7 +45,8 @@ def stragglers(ranks: Mapping[int, RankStatus]) -> list[int]:
 
 
 def headline(record: RunRecord) -> str:
-    parts = [f"{record.name}: {record.state}"]
+    """The line that a closed panel leaves behind."""
+    parts = [f"{record.name}: {record.state if record.state.ended else 'detached'}"]
     if epochs := record.progress.completed_epochs:
         parts.append(f"{epochs:,} epoch{'s' * (epochs != 1)}")
     if ranks := len(record.ranks):
