@@ -68,6 +68,8 @@ class Scalars(Message, frozen=True):
     """New points by series, each as (step, value, wall time)."""
 
     points: dict[str, list[tuple[int, float, float]]]
+    # The part of each key that is its writer's folder. The rest is the tag, which may have slashes.
+    folders: dict[str, str] = {}
 
 
 class TimeSplit(Message, frozen=True):

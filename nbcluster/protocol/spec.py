@@ -6,6 +6,9 @@ from nbcluster.protocol.message import Message
 
 StrategyName = Literal["auto", "multiworker", "mirrored", "none"]
 
+# How far above the notebook's folder a relative path may reach.
+MOST_LEVELS_UP = 4
+
 
 class Blob(Message, frozen=True):
     """Bytes that travel by content hash."""
@@ -55,11 +58,17 @@ class RunSpec(Message, frozen=True):
     filename: str
     inputs: Parcel
     files: list[File]
+    # Entries for the trainer's sys.path, from the notebook's folder.
+    import_paths: list[str]
+    # Values left on the workers that the notebook still names, as (run, name).
+    kept: list[tuple[str, str]]
     outputs: list[str]
     workers: int
     strategy: StrategyName
     seed: int
     limits: Limits
+    cpu_devices: int = 1
+    # Whether the results will be merged into the very objects that were sent.
     in_place: bool = False
     step: bool = False
     sync_every: int = 1
@@ -77,6 +86,8 @@ class Failure(Message, frozen=True):
     message: str
     traceback: str = ""
     ranks: list[int] = []
+    # The name or path that the cell did not find.
+    missing: str | None = None
 
 
 class Outcome(Message, frozen=True):

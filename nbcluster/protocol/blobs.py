@@ -1,0 +1,150 @@
+"""A folder of blobs named by content hash, and the pieces in which they travel."""
+
+import contextlib
+import mmap
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+
+import xxhash
+
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.message import Message
+from nbcluster.protocol.spec import Blob
+
+BATCH_BYTES = 8 * 2**20
+BATCH_SPANS = 1000
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Span(Message, frozen=True):
+    blob: Blob
+    offset: int
+    length: int
+
+
+def blob_of(data: Bytes) -> Blob:
+    return Blob(xxhash.xxh3_128_hexdigest(data), memoryview(data).nbytes)
+
+
+def blob_of_file(path: Path) -> Blob:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(BATCH_BYTES):
+            digest.update(chunk)
+        return Blob(digest.hexdigest(), file.tell())
+
+
+def batches(blobs: Iterable[Blob]) -> Iterator[list[Span]]:
+    """Cut large blobs and group small ones, so that each message is of a moderate size."""
+    batch: list[Span] = []
+    filled = 0
+    for blob in dict.fromkeys(blobs):
+        for offset in range(0, max(blob.size, 1), BATCH_BYTES):
+            span = Span(blob, offset, min(BATCH_BYTES, blob.size - offset))
+            if filled + span.length > BATCH_BYTES or len(batch) == BATCH_SPANS:
+                yield batch
+                batch, filled = [], 0
+            batch.append(span)
+            filled += span.length
+    if batch:
+        yield batch
+
+
+def split(spans: list[Span], data: Bytes) -> Iterator[tuple[Span, memoryview]]:
+    """Pair each span of a batch with its part of the batch's bytes."""
+    rest = memoryview(data)
+    for span in spans:
+        yield span, rest[: span.length]
+        rest = rest[span.length :]
+
+
+def read_span(path: Path, span: Span) -> bytes:
+    with path.open("rb") as file:
+        file.seek(span.offset)
+        return file.read(span.length)
+
+
+class BlobStore:
+    """A blob appears only once it is whole, and never changes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._partial = folder / "partial"
+        self._partial.mkdir(parents=True, exist_ok=True)
+
+    def path(self, blob: Blob) -> Path:
+        if not re.fullmatch("[0-9a-f]{32}", blob.digest):
+            raise ValueError(f"{blob.digest!r} is not a content hash")
+        return self.folder / blob.digest
+
+    def missing(self, blobs: Iterable[Blob]) -> list[Blob]:
+        """The blobs that are not here. The others count as just used."""
+        absent = []
+        for blob in dict.fromkeys(blobs):
+            try:
+                os.utime(self.path(blob))
+            except FileNotFoundError:
+                absent.append(blob)
+        return absent
+
+    def add(self, data: Bytes) -> Blob:
+        return self._add(blob_of(data), lambda path: path.write_bytes(data))
+
+    def add_file(self, source: Path) -> Blob:
+        return self._add(blob_of_file(source), lambda path: shutil.copyfile(source, path))
+
+    def _add(self, blob: Blob, fill: Callable[[Path], object]) -> Blob:
+        if self.missing([blob]):
+            with tempfile.TemporaryDirectory(dir=self._partial) as folder:
+                fill(draft := Path(folder, "blob"))
+                draft.replace(self.path(blob))
+        return blob
+
+    def open(self, blob: Blob) -> memoryview:
+        """Map a blob copy-on-write: it costs no memory of its own, and writes stay private."""
+        if blob.size == 0:
+            return memoryview(bytearray())
+        with self.path(blob).open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+    def read(self, spans: list[Span]) -> bytes:
+        return b"".join(read_span(self.path(span.blob), span) for span in spans)
+
+    def write(self, sender: str, spans: list[Span], data: Bytes) -> None:
+        """Take the next batch. Each sender has its own drafts, since two may send one blob."""
+        for span, part in split(spans, data):
+            target = self.path(span.blob)
+            draft = self._partial / f"{target.name}-{xxhash.xxh3_64_hexdigest(sender.encode())}"
+            with draft.open("ab" if span.offset else "wb") as file:
+                file.write(part)
+            if span.offset + span.length == span.blob.size:
+                if blob_of_file(draft) != span.blob:
+                    draft.unlink()
+                    raise ClusterError(
+                        "An input changed while it was being sent. Run the cell again once "
+                        "nothing else is writing to it."
+                    )
+                draft.replace(target)
+
+    def drop_drafts(self, sender: str) -> None:
+        for draft in self._partial.glob(f"*-{xxhash.xxh3_64_hexdigest(sender.encode())}"):
+            draft.unlink(missing_ok=True)
+
+    def trim(self, limit: int, keep: Collection[Blob]) -> None:
+        """Delete the least recently used blobs, other than `keep`, down to `limit` bytes."""
+        kept = {blob.digest for blob in keep}
+        entries = []
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_file():
+                    entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
+        excess = sum(size for _, size, _ in entries) - limit
+        for _, size, name in sorted(entries):
+            if excess > 0 and name not in kept:
+                (self.folder / name).unlink(missing_ok=True)
+                excess -= size

@@ -1,0 +1,32 @@
+"""The errors that users see."""
+
+from nbcluster.protocol.spec import Failure
+
+
+class ClusterError(Exception):
+    """Something that nbcluster could not do. The message gives the fix."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of our own frames, which would only bury the message.
+        return [f"{type(self).__name__}: {self}"]
+
+
+class RemoteError(ClusterError):
+    """A run failed: its cell raised an exception, or a rank was lost."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self._failure = failure
+
+    def __str__(self) -> str:
+        failure = self._failure
+        summary = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
+        if not failure.ranks:
+            return summary
+        noun = "rank" if len(failure.ranks) == 1 else "ranks"
+        where = f"{noun} {', '.join(map(str, failure.ranks))}"
+        return f"the cell failed on {where}\n{failure.traceback}{summary}"
+
+
+class ClusterWarning(UserWarning):
+    """The cell went on, but not quite as it would have in the notebook."""
