@@ -1,0 +1,1 @@
+"""What runs inside Dask: the scheduler plugin, the worker plugin and local nodes."""

@@ -1,0 +1,129 @@
+"""A worker's handle on one trainer process."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import dask.config
+
+from nbcluster.protocol.frames import HEADER, NATIVE_LOGS, frame
+from nbcluster.protocol.message import decode
+from nbcluster.protocol.orders import FromTrainer, ToTrainer
+
+LOG_TAIL_BYTES = 3000
+_NANNY_ONLY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def trainer_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    # Dask's nanny holds its workers to one thread each; a trainer should have the machine.
+    nanny = dask.config.get("distributed.nanny.pre-spawn-environ")
+    for name in (*_NANNY_ONLY, "MALLOC_TRIM_THRESHOLD_"):
+        if environment.get(name) == str(nanny.get(name)):
+            del environment[name]
+    environment.pop("TF_CONFIG", None)
+    environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    return environment | {
+        "KERAS_BACKEND": "tensorflow",
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+        # Sets of strings must iterate in one order on all ranks.
+        "PYTHONHASHSEED": "0",
+    }
+
+
+class TrainerProcess:
+    """It leads its own process group, and ends that group when its socket closes."""
+
+    def __init__(
+        self,
+        scratch: Path,
+        blob_folder: Path,
+        on_report: Callable[["TrainerProcess", FromTrainer], Awaitable[None]],
+        on_exit: Callable[["TrainerProcess", str], None],
+    ) -> None:
+        self.kernel: str | None = None
+        self.gang: str | None = None
+        self.formed_by: str | None = None
+        self.peer = ""
+        self._folder = Path(tempfile.mkdtemp(prefix="trainer-", dir=scratch))
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        ours, theirs = socket.socketpair()
+        with (
+            theirs,
+            (self._folder / NATIVE_LOGS["stdout"]).open("ab") as stdout,
+            (self._folder / NATIVE_LOGS["stderr"]).open("ab") as stderr,
+        ):
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "nbcluster.trainer",
+                    str(theirs.fileno()),
+                    blob_folder,
+                ],
+                cwd=self._folder,
+                env=trainer_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._socket = ours
+        self.task = asyncio.create_task(self._serve(on_report, on_exit))
+
+    def send(self, message: ToTrainer) -> None:
+        self._outbox.put_nowait(frame(message))
+
+    def kill(self) -> None:
+        # Only a process that is not yet reaped still owns its id.
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def _serve(
+        self,
+        on_report: Callable[["TrainerProcess", FromTrainer], Awaitable[None]],
+        on_exit: Callable[["TrainerProcess", str], None],
+    ) -> None:
+        reader, writer = await asyncio.open_connection(sock=self._socket)
+        writing = asyncio.create_task(self._write(writer))
+        try:
+            while True:
+                (length,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                await on_report(self, decode(await reader.readexactly(length), FromTrainer))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            writing.cancel()
+            self.kill()
+            writer.close()
+            code = await asyncio.to_thread(self._process.wait)
+            on_exit(self, self._obituary(code))
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+
+    async def _write(self, writer: asyncio.StreamWriter) -> None:
+        while True:
+            writer.write(await self._outbox.get())
+
+    def _obituary(self, code: int) -> str:
+        how = f"exited with code {code}"
+        if code < 0:
+            how = f"was ended by {signal.Signals(-code).name}"
+        if code == -signal.SIGKILL:
+            how += ", which often means that the machine ran out of memory"
+        with (self._folder / NATIVE_LOGS["stderr"]).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
+            tail = log.read().decode(errors="replace").strip()
+        last_words = f" Its last output:\n{tail}" if tail else ""
+        return f"Its trainer on {socket.gethostname()} {how}.{last_words}"

@@ -1,0 +1,37 @@
+"""Moving blobs to and from the scheduler. Kernels and workers need reach no one else."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbcluster.protocol.blobs import Bytes, Span, batches
+from nbcluster.protocol.message import decode, encode
+from nbcluster.protocol.spec import Blob
+
+OnProgress = Callable[[int, int], None]
+
+
+async def upload(
+    scheduler: Any,
+    sender: str,
+    blobs: list[Blob],
+    read: Callable[[list[Span]], bytes],
+    on_progress: OnProgress = lambda sent, total: None,
+) -> None:
+    """Send those of `blobs` that the scheduler lacks."""
+    answer = await scheduler.nbcluster_missing(sender=sender, blobs=encode(blobs))
+    missing: list[Blob] = decode(answer, list[Blob])
+    sent, total = 0, sum(blob.size for blob in missing)
+    for spans in batches(missing):
+        data = await asyncio.to_thread(read, spans)
+        await scheduler.nbcluster_write(sender=sender, spans=encode(spans), data=data)
+        sent += len(data)
+        on_progress(sent, total)
+
+
+async def download(
+    scheduler: Any, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]
+) -> None:
+    for spans in batches(blobs):
+        data = await scheduler.nbcluster_read(spans=encode(spans))
+        await asyncio.to_thread(write, spans, data)
