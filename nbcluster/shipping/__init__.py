@@ -1,0 +1,1 @@
+"""How values, files and modules travel between the notebook and trainers, both ways."""

@@ -1,0 +1,126 @@
+"""The notebook's values that a cell reaches: packing them, and opening them in a trainer."""
+
+import ast
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.utils import format_bytes
+
+from nbcluster.protocol.blobs import Bytes
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import Blob, Parcel
+from nbcluster.shipping import paths, registry
+from nbcluster.shipping.diagnosis import culprit
+from nbcluster.shipping.kept import KeptValue
+from nbcluster.shipping.packing import Packer
+from nbcluster.shipping.reads import CellReads
+from nbcluster.shipping.unpacking import Unpacker
+
+# IPython's own. A trainer has its own of these.
+_NEVER_SENT = {"get_ipython", "exit", "quit", "open", "display", "__name__", "__builtins__"}
+
+
+def over_limit(what: str, size: int, limit: int) -> ClusterError:
+    return ClusterError(
+        f"{what} brings what this cell sends to {format_bytes(size)}, over the limit of "
+        f"{format_bytes(limit)}. Read large data inside the cell from an absolute path or URL "
+        "that the workers can reach, or raise the Dask setting nbcluster.ship.limit."
+    )
+
+
+@dataclass
+class Wanted:
+    name: str
+    # How the cell reaches it: the functions on the way, outermost first.
+    route: tuple[str, ...] = ()
+    # Names that the cell has assigned by then, so that the notebook's values are not needed.
+    assigned: frozenset[str] = frozenset()
+
+
+class InputPacker(Packer):
+    def __init__(
+        self, tree: ast.Module, namespace: Mapping[str, Any], extra: Sequence[str], limit: int
+    ) -> None:
+        super().__init__(namespace)
+        self._limit = limit
+        self.sent: dict[str, object] = {}
+        reads = CellReads(tree)
+        for part in reads.trees:
+            self.note_code(compile(part, "<cell>", "exec", dont_inherit=True), "")
+            self.strings |= paths.patterns_in(part)
+        self.strings |= reads.shell_words
+        self.globals_read.clear()
+
+        self._wanted = deque(Wanted(name) for name in extra)
+        self._wanted += (Wanted(name, (), assigned) for name, assigned in reads.names.items())
+        self._add_wanted()
+        registry.add_registrations(self)
+        self._follow_globals(Wanted(""))
+        self._add_wanted()
+        self.add("anchors", list(self.anchors.values()))
+
+    def _add_wanted(self) -> None:
+        while self._wanted:
+            wanted = self._wanted.popleft()
+            name = wanted.name
+            if name in self.namespace and name not in self.sent and not self._is_ipythons(name):
+                self._add_value(wanted, self.namespace[name])
+                self._follow_globals(wanted)
+
+    def _is_ipythons(self, name: str) -> bool:
+        home = getattr(self.namespace[name], "__module__", None) if name in _NEVER_SENT else ""
+        return home is None or home.startswith(("IPython", "ipykernel", "io", "_io"))
+
+    def _add_value(self, wanted: Wanted, value: object) -> None:
+        self.sent[wanted.name] = value
+        self.anchor(value)
+        self.strings.update(paths.strings_in(value))
+        if isinstance(value, KeptValue):
+            self.globals_read.update(dict.fromkeys(value.needs, wanted.name))
+        try:
+            self.add("name", wanted.name, value)
+        except Exception as error:
+            raise self._refusal(wanted, value, error) from None
+        if self.size > self._limit:
+            raise over_limit(f"`{wanted.name}`", self.size, self._limit)
+
+    def _follow_globals(self, source: Wanted) -> None:
+        # Ahead of the cell's later reads, by which time it has assigned more names.
+        self._wanted.extendleft(
+            Wanted(name, (*source.route, reader), source.assigned)
+            for name, reader in self.globals_read.items()
+            if name not in source.assigned
+        )
+        self.globals_read.clear()
+
+    def _refusal(self, wanted: Wanted, value: object, error: Exception) -> ClusterError:
+        part, leaf = culprit(wanted.name, value, self.namespace)
+        route = "The cell uses it directly."
+        if wanted.route:
+            route = f"The cell reaches it through {' -> '.join(f'`{f}`' for f in wanted.route)}."
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        return ClusterError(
+            f"`{wanted.name}` cannot be sent to the workers: `{part}` is a "
+            f"{type(leaf).__name__} ({reason}). {route} Create it inside the cell instead, so "
+            "that each worker makes its own."
+        )
+
+
+def open_inputs(
+    parcel: Parcel, open_blob: Callable[[Blob], Bytes], namespace: dict[str, Any]
+) -> list[object]:
+    """Bind the inputs in `namespace`, and return the anchors in the notebook's order."""
+    unpacker = Unpacker(parcel, open_blob, namespace)
+    unpacker.apply_settings()
+    anchors: list[object] = []
+    for record in unpacker.records():
+        match record:
+            case ("name", name, value):
+                namespace[name] = value
+            case ("anchors", found):
+                anchors = found
+            case ("register", name, value):
+                registry.register(name, value)
+    return anchors

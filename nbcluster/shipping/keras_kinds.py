@@ -1,0 +1,182 @@
+"""How Keras's objects travel. Imported only where Keras already is.
+
+Keras pickles a model by saving it, which needs `get_config` and registered classes, and makes a
+separate copy of a layer that two models share. Here its objects travel attribute by attribute.
+"""
+
+import gc
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.ops.function import Function, make_node_key
+from keras.src.ops.node import Node
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.saving import object_registration
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import tracking
+
+from nbcluster.shipping.functions import Reduction
+from nbcluster.shipping.kinds import Kind, replace_attributes
+
+# What belongs to one process or one trace, and what stands in its place.
+_LOCAL_ATTRIBUTES = {
+    "train_function": type(None),
+    "test_function": type(None),
+    "predict_function": type(None),
+    "_eval_epoch_iterator": type(None),
+    "_distribute_strategy": type(None),
+    "_losses": list,
+    "_loss_ids": set,
+    # They lead to every other model that uses the layer, and Keras never follows them.
+    "_outbound_nodes": list,
+}
+_KEYED_BY_VARIABLE = (
+    "_trainable_variables_indices",
+    "_weight_decay_by_var_key",
+    "_exclude_from_weight_decay",
+)
+
+
+def kind_of_type(cls: type) -> Kind | None:
+    return next((kind for match, kind in _KINDS if issubclass(cls, match)), None)
+
+
+def settings() -> dict[str, Any]:
+    return {
+        "floatx": keras.config.floatx(),
+        "epsilon": keras.config.epsilon(),
+        "image_data_format": keras.config.image_data_format(),
+        "policy": keras.config.dtype_policy().name,
+        # So that a new layer's name does not clash with one made on the other side.
+        "names_used": dict(global_state.get_global_attribute("object_name_uids") or {}),
+    }
+
+
+def apply_settings(values: dict[str, Any]) -> None:
+    keras.config.set_floatx(values["floatx"])
+    keras.config.set_epsilon(values["epsilon"])
+    keras.config.set_image_data_format(values["image_data_format"])
+    keras.config.set_dtype_policy(values["policy"])
+    names_used = defaultdict(int, settings()["names_used"])
+    for name, count in values["names_used"].items():
+        names_used[name] = max(names_used[name], count)
+    global_state.set_global_attribute("object_name_uids", names_used)
+
+
+def registered_objects() -> dict[str, Any]:
+    """What `register_keras_serializable` has recorded, by name."""
+    return dict(object_registration.GLOBAL_CUSTOM_OBJECTS)
+
+
+def register(name: str, value: Any) -> None:
+    object_registration.GLOBAL_CUSTOM_OBJECTS[name] = value
+    object_registration.GLOBAL_CUSTOM_NAMES[value] = name
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    attributes = dict(vars(value))
+    for name in attributes.keys() & _LOCAL_ATTRIBUTES.keys():
+        attributes[name] = _LOCAL_ATTRIBUTES[name]()
+    return attributes
+
+
+def _variable_attributes(variable: Any) -> dict[str, Any]:
+    if variable._value is not None:
+        variable._value.owned_by_keras = True
+    return dict(vars(variable))
+
+
+def _reduce_variable(variable: Any) -> Reduction:
+    state = _variable_attributes(variable)
+    return _empty, (object, type(variable)), state, None, None, replace_attributes
+
+
+class _ByVariable:
+    """A dict or set of an optimizer's, whose keys name variables only within one process."""
+
+    def __init__(self, keyed: Any, variables: dict[str, Any]) -> None:
+        self._is_set = not hasattr(keyed, "keys")
+        self._pairs = [(variables[key], self._is_set or keyed[key]) for key in sorted(keyed)]
+
+    def __reduce__(self) -> Reduction:
+        return _by_key, (self._pairs, self._is_set)
+
+
+def _variable_key(variable: Any) -> str:
+    return str(keras.optimizers.Optimizer._var_key(None, variable))
+
+
+def _by_key(pairs: list[tuple[Any, Any]], is_set: bool) -> Any:
+    keyed = {_variable_key(variable): value for variable, value in pairs}
+    return set(keyed) if is_set else keyed
+
+
+def _optimizer_attributes(optimizer: Any) -> dict[str, Any]:
+    attributes = _attributes(optimizer)
+    variables = {_variable_key(variable): variable for variable in optimizer._trainable_variables}
+    for name in attributes.keys() & set(_KEYED_BY_VARIABLE):
+        if not variables.keys() >= set(attributes[name]):
+            # Until it is built, an optimizer knows the excluded variables only by key.
+            alive = (v for v in gc.get_objects() if issubclass(type(v), keras.Variable))
+            variables |= {_variable_key(v): v for v in alive if v._value is not None}
+        attributes[name] = _ByVariable(attributes[name], variables)
+    return attributes
+
+
+def _rekey_nodes(function: Any) -> None:
+    nodes = [node for level in function._nodes_by_depth.values() for node in level]
+    vars(function)["_nodes"] = {
+        make_node_key(node.operation, node.operation._inbound_nodes.index(node)) for node in nodes
+    }
+
+
+def _reduce_tracker(tracker: Any) -> Reduction:
+    state = {name: value for name, value in vars(tracker).items() if name != "stored_ids"}
+    return _empty, (object, type(tracker)), state, None, None, _fill_tracker
+
+
+def _fill_tracker(tracker: Any, state: dict[str, Any]) -> None:
+    ids = {name: set(map(id, store)) for name, (_, store) in state["config"].items()}
+    vars(tracker).update(state, stored_ids=ids)
+
+
+def _reduce_tracked(container: Any) -> Reduction:
+    base = next(base for base in (list, set, OrderedDict, dict) if isinstance(container, base))
+    state = (base(container), container.tracker)
+    return _empty, (base, type(container)), state, None, None, _fill_tracked
+
+
+def _fill_tracked(container: Any, state: tuple[Any, Any]) -> None:
+    # With no tracker yet, adding the items does not track them a second time.
+    container.tracker = None
+    (container.extend if isinstance(container, list) else container.update)(state[0])
+    container.tracker = state[1]
+
+
+def _empty(base: Any, cls: type) -> Any:
+    return base.__new__(cls)
+
+
+def _deferred(contents: Any = _attributes, settle: Any = None) -> Kind:
+    def shell(value: Any) -> Reduction:
+        return _empty, (object, type(value))
+
+    return Kind(shell, contents, replace_attributes, deferred=True, settle=settle)
+
+
+_TRACKED = (
+    tracking.TrackedList,
+    tracking.TrackedDict,
+    tracking.TrackedOrderedDict,
+    tracking.TrackedSet,
+)
+_KINDS: list[tuple[Any, Kind]] = [
+    (keras.Variable, Kind(_reduce_variable, _variable_attributes, replace_attributes)),
+    (BaseOptimizer, _deferred(_optimizer_attributes)),
+    (Function, _deferred(settle=_rekey_nodes)),
+    ((KerasSaveable, Node), _deferred()),
+    (tracking.Tracker, Kind(_reduce_tracker)),
+    (_TRACKED, Kind(_reduce_tracked)),
+]

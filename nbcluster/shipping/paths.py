@@ -1,0 +1,101 @@
+"""Finding the files that a cell names by a relative path."""
+
+import ast
+import glob
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+_LONGEST_PATH = 4096
+_DEEPEST = 5
+# Never part of a folder's data.
+_CLUTTER = {".git", ".ipynb_checkpoints", "__pycache__", ".venv", "node_modules"}
+
+
+def patterns_in(tree: ast.AST) -> set[str]:
+    """A glob pattern for each f-string: f"part-{i}.csv" may name any of part-*.csv."""
+    return {
+        "".join(
+            glob.escape(str(part.value)) if isinstance(part, ast.Constant) else "*"
+            for part in node.values
+        )
+        for node in ast.walk(tree)
+        if isinstance(node, ast.JoinedStr)
+    }
+
+
+def strings_in(value: Any, depth: int = _DEEPEST) -> Iterator[str]:
+    """The strings in a value of the user's: a path, a list or column of them, or settings."""
+    if isinstance(value, str):
+        yield value
+    elif depth:
+        for part in _parts(value):
+            if not isinstance(part, int | float):
+                yield from strings_in(part, depth - 1)
+
+
+def _parts(value: Any) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist() if value.dtype.kind in "OUT" else ()
+    if pandas := sys.modules.get("pandas"):
+        if isinstance(value, pandas.DataFrame):
+            return [column for _, column in value.items()]
+        if isinstance(value, pandas.Series):
+            return value.tolist() if value.dtype.kind == "O" else ()
+    owner = value if isinstance(value, type) else type(value)
+    is_settings = owner.__module__ == "__main__" or owner.__name__.endswith("Namespace")
+    attributes = getattr(value, "__dict__", {}) if is_settings else {}
+    return [part for name, part in attributes.items() if not name.startswith("__")]
+
+
+def named_paths(strings: Iterable[str], folder: Path) -> tuple[set[str], set[str]]:
+    """What the strings name that exists, and the folders in which they may name a new file."""
+    here = {*os.listdir(folder), os.pardir}
+    found, parents = set(), set()
+    for text in strings:
+        if len(text) > _LONGEST_PATH or "\0" in text or "\n" in text or os.path.isabs(text):
+            continue
+        # "." and "*" are far more often text than a wish to send the whole folder.
+        if not re.search(r"\w", text):
+            continue
+        path = os.path.normpath(re.sub(r"\{[^{}]*\}|%0?\d*[ds]", "*", text))
+        first = path.partition(os.sep)[0]
+        if os.path.normpath(text).partition(os.sep)[0] in here and os.path.exists(folder / text):
+            found.add(os.path.normpath(text))
+        elif first in here or glob.has_magic(first):
+            if glob.has_magic(path) and _is_specific(path):
+                found.update(glob.glob(path, root_dir=folder, recursive=True))
+            if os.path.isdir(folder / (parent := os.path.dirname(path))) and parent:
+                parents.add(parent)
+    return found, parents
+
+
+def _is_specific(pattern: str) -> bool:
+    """Whether it looks like a path, and not like a message such as f"{n}s"."""
+    return bool(re.search(r"\.[A-Za-z]\w*$|\w/", pattern) or re.search(r"\w{3}\W?\*$", pattern))
+
+
+def files_under(path: str, folder: Path, excluded: Path) -> Iterator[str]:
+    """`path` and all that is below it, as paths from `folder`."""
+    yield path
+    visited = set()
+    for parent, folders, names in os.walk(folder / path, followlinks=True):
+        visited.add(real := os.path.realpath(parent))
+        folders[:] = [
+            name
+            for name in folders
+            if name not in _CLUTTER
+            and Path(parent, name) != excluded
+            and os.path.realpath(os.path.join(real, name)) not in visited
+        ]
+        inner = PurePath(parent).relative_to(folder / path)
+        yield from (os.path.normpath(path / inner / name) for name in (*folders, *names))

@@ -1,0 +1,187 @@
+"""What a cell assigned or changed: packing it in a trainer, and opening it in the notebook."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from dask.utils import format_bytes
+
+from nbcluster.protocol.blobs import Bytes
+from nbcluster.protocol.spec import Blob, Parcel, RunSpec
+from nbcluster.shipping import kinds, registry
+from nbcluster.shipping.changes import ChangeWatch
+from nbcluster.shipping.diagnosis import culprit
+from nbcluster.shipping.kept import KeptValue, Origin
+from nbcluster.shipping.packing import Packer
+from nbcluster.shipping.unpacking import Unpacker, refill, settle
+
+# The cell's last expression travels under this name.
+LAST_EXPRESSION = "<last expression>"
+_MACHINERY = re.compile(r"__\w+__|_+|_[iod]h|_i+|_i?\d+|_exit_code|In|Out|get_ipython|exit|quit")
+
+
+def assigned_names(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in after.items()
+        if not _MACHINERY.fullmatch(name) and (name not in before or before[name] is not value)
+    }
+
+
+class _Shown:
+    """Stands for a last expression that stayed on the workers."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+class ResultPacker(Packer):
+    def __init__(
+        self,
+        spec: RunSpec,
+        inputs: Mapping[str, Any],
+        namespace: dict[str, Any],
+        watch: ChangeWatch,
+    ) -> None:
+        known = watch.known
+        if not spec.in_place:
+            # The caller's objects stay as they are, so changed ones come back as copies.
+            by_identity = (type, FunctionType)
+            known = {k: i for k, i in known.items() if isinstance(watch.anchors[i], by_identity)}
+        super().__init__(namespace, known)
+        self._spec = spec
+        self.notices: list[str] = []
+        self.kept: dict[str, KeptValue] = {}
+
+        values = assigned_names(inputs, namespace)
+        unchanged_names = {n: v for n, v in inputs.items() if n in namespace and n not in values}
+        always = {*spec.outputs, *self._add_changes(watch, unchanged_names, values)}
+        values |= {name: namespace[name] for name in always if name in namespace}
+        for name, value in values.items():
+            self._add_value(name, value, any_size=name in always)
+        for name in inputs.keys() - namespace.keys():
+            self.add("delete", name)
+        registry.add_registrations(self)
+        if self.kept:
+            listed = ", ".join(f"`{k.name}` ({k.description})" for k in self.kept.values())
+            pullable = [name for name, kept in self.kept.items() if kept.can_travel]
+            pull = f" `%cluster pull {pullable[0]}` fetches one." if pullable else ""
+            self.notices.append(f"Left on the workers for later %%cluster cells: {listed}.{pull}")
+
+    def _add_changes(
+        self, watch: ChangeWatch, named: Mapping[str, Any], assigned: Mapping[str, Any]
+    ) -> set[str]:
+        """Add what can be updated in place; return the names that must come back whole."""
+        changed = set(watch.changed())
+        holders = {name: watch.reachable(value) & changed for name, value in named.items()}
+        if not self._spec.in_place:
+            return {name for name, inside in holders.items() if inside}
+        rebound: set[str] = set()
+        for index in sorted(changed):
+            anchor = watch.anchors[index]
+            kind = kinds.kind_of_anchor(anchor)
+            assert kind.contents is not None
+            if kind.refill is None:
+                self.known = {key: i for key, i in self.known.items() if i != index}
+                for name in (name for name, value in named.items() if value is anchor):
+                    rebound.add(name)
+                    self.notices.append(
+                        f"The cell changed `{name}` in place. The name has the new value, but "
+                        "other references to the old object do not."
+                    )
+            elif self._trial(kind.contents(anchor))[1] is None:
+                self.add("refill", index, kind.contents(anchor))
+            else:
+                name = next((n for n, inside in holders.items() if index in inside), "an input")
+                part, leaf = culprit(name, named.get(name, anchor), self.namespace)
+                self.notices.append(
+                    f"The cell changed `{name}`, but the change cannot come back, because "
+                    f"`{part}` is a {type(leaf).__name__}. The notebook has the old contents."
+                )
+        return rebound
+
+    def _trial(self, value: object) -> tuple[Packer, Exception | None]:
+        trial = Packer(self.namespace, self.known)
+        try:
+            trial.add(value)
+        except Exception as error:
+            return trial, error
+        return trial, None
+
+    def _add_value(self, name: str, value: object, *, any_size: bool) -> None:
+        trial, error = self._trial(value)
+        too_large = trial.size > self._spec.limits.return_bytes and not trial.weight_bytes
+        if error is None and (any_size or not too_large):
+            self.add("name", name, value)
+        elif name == LAST_EXPRESSION:
+            self.add("name", name, _Shown(repr(value)))
+        else:
+            description = f"{type(value).__name__} of {format_bytes(trial.size)}"
+            if error:
+                part, leaf = culprit(name, value, self.namespace)
+                cause = "it" if part == name else f"{part}, a {type(leaf).__name__},"
+                description = f"{type(value).__name__}; {cause} cannot be pickled"
+            needs = tuple(trial.globals_read)
+            self.kept[name] = KeptValue(_origin(self._spec), name, description, not error, needs)
+            self.add("name", name, self.kept[name])
+
+
+def _origin(spec: RunSpec) -> Origin:
+    first_line = spec.source.strip().partition("\n")[0]
+    return Origin(
+        spec.id, f"run {spec.name}, which begins `{first_line}`", spec.workers, spec.strategy
+    )
+
+
+@dataclass
+class Results:
+    """A cell's results, built but not yet in the notebook."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    last_expression: Any = None
+    deleted: list[str] = field(default_factory=list)
+    _refills: list[tuple[object, object]] = field(default_factory=list)
+    _registrations: list[tuple[str, object]] = field(default_factory=list)
+    _apply_settings: Callable[[], None] = lambda: None
+
+    @classmethod
+    def open(
+        cls,
+        parcel: Parcel,
+        open_blob: Callable[[Blob], Bytes],
+        namespace: dict[str, Any],
+        anchors: Sequence[object],
+    ) -> "Results":
+        unpacker = Unpacker(parcel, open_blob, namespace, anchors)
+        results = cls(_apply_settings=unpacker.apply_settings)
+        for record in unpacker.records():
+            match record:
+                case ("name", name, value):
+                    results.values[name] = value
+                case ("delete", name):
+                    results.deleted.append(name)
+                case ("refill", index, contents):
+                    results._refills.append((anchors[index], contents))
+                case ("register", name, value):
+                    results._registrations.append((name, value))
+        results.last_expression = results.values.pop(LAST_EXPRESSION, None)
+        return results
+
+    def merge(self, namespace: dict[str, Any], skip: Collection[str] = ()) -> None:
+        """Make the notebook what it would be had the cell run there."""
+        for anchor, contents in self._refills:
+            refill(anchor, contents)
+        settle([anchor for anchor, _ in self._refills])
+        for name, value in self._registrations:
+            registry.register(name, value)
+        self._apply_settings()
+        self._refills, self._registrations, self._apply_settings = [], [], lambda: None
+        namespace.update({name: value for name, value in self.values.items() if name not in skip})
+        for name in self.deleted:
+            if name not in skip:
+                namespace.pop(name, None)
