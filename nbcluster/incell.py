@@ -1,0 +1,34 @@
+"""What a cell can ask about its run. In a plain cell these give the one-process answers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class Membership:
+    rank: int = 0
+    world_size: int = 1
+    epochs: Callable[[int, object], Iterator[int]] = lambda count, state: iter(range(count))
+
+
+# A trainer sets this for the length of a cell.
+membership = Membership()
+
+
+def rank() -> int:
+    """This worker's number in the run, from 0."""
+    return membership.rank
+
+
+def world_size() -> int:
+    """The number of workers in the run."""
+    return membership.world_size
+
+
+def epochs(n: int, state: object = None) -> Iterator[int]:
+    """Like `range(n)`, but the run's controls apply between the epochs of your own loop.
+
+    `state` holds the models and optimizers that the loop trains, in lists and dicts as you like.
+    A new learning rate goes to the optimizers among them.
+    """
+    return membership.epochs(n, state)

@@ -1,0 +1,1 @@
+"""The child process of a worker that runs cells, kept warm between them."""

@@ -1,0 +1,43 @@
+"""The cell that is running, and the step that is being traced, for the overrides to find."""
+
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nbcluster.protocol.spec import RunSpec
+from nbcluster.trainer.outbox import Outbox
+from nbcluster.trainer.reporting import Reporter
+from nbcluster.trainer.steering import Steering
+from nbcluster.trainer.tf.gang import Gang
+
+if TYPE_CHECKING:
+    from nbcluster.trainer.tf.step import Step
+
+
+@dataclass
+class Cell:
+    spec: RunSpec
+    gang: Gang
+    outbox: Outbox
+    reporter: Reporter
+    steering: Steering
+
+
+class _Thread(threading.local):
+    step: "Step | None" = None
+
+
+class Current:
+    cell: Cell | None = None
+    # True while the probe holds randomness and batch statistics still.
+    probing = False
+    thread = _Thread()
+
+
+current = Current()
+
+
+def running_cell() -> Cell:
+    if current.cell is None:
+        raise RuntimeError("The %%cluster cell that started this has ended.")
+    return current.cell

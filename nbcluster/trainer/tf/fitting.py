@@ -1,0 +1,221 @@
+"""`fit` and `evaluate`: Keras's own loops, with the run's reports, controls and agreement."""
+
+import builtins
+import inspect
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend.tensorflow import trainer
+from keras.src.backend.tensorflow.trainer import Trainer
+
+from nbcluster.trainer.steering import Loop
+from nbcluster.trainer.tf import variables
+from nbcluster.trainer.tf.context import Cell, running_cell
+from nbcluster.trainer.tf.feed import Feed
+from nbcluster.trainer.tf.patching import overrides
+from nbcluster.trainer.tf.randomness import shuffle_seed
+from nbcluster.trainer.tf.rates import rate_of, steerable_loop
+
+_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+
+
+def meet(cell: Cell, method: str) -> None:
+    """Ranks that come from different lines must not pair up, however alike their tensors."""
+    frame, lines = sys._getframe(), []
+    while frame.f_back:
+        frame = frame.f_back
+        if frame.f_code.co_filename == cell.spec.filename:
+            lines.append(frame.f_lineno)
+    cell.gang.any(False, f"{method} {lines}")
+
+
+class _OpenEnded(int):
+    """The `epochs` that Keras's loop gets, so that the total can change while it runs."""
+
+    fit: "_Fit"
+
+
+def _range(*bounds: Any) -> Any:
+    last = bounds[-1]
+    return last.fit.epochs(bounds[0]) if isinstance(last, _OpenEnded) else builtins.range(*bounds)
+
+
+trainer.range = _range
+
+
+@overrides(Trainer, "fit")
+def _fit(original: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    model = call.arguments["self"]
+    model._assert_compile_called("fit")
+    cell = running_cell()
+    meet(cell, "fit")
+    fit = _Fit(cell, model, call.arguments["epochs"])
+    call.arguments["epochs"] = epochs = _OpenEnded(call.arguments["epochs"])
+    epochs.fit = fit
+    Feed.shuffle_seed = shuffle_seed(int(np.asarray(getattr(model.optimizer, "iterations", 0))))
+    _starting.append(fit)
+    try:
+        history = original(*call.args, **call.kwargs)
+    finally:
+        fit.close()
+    if not history.history and cell.steering.stopped:
+        # Code that plots the history of a loop that never began should still run.
+        history.history = defaultdict(list)
+    return history
+
+
+_starting: list["_Fit"] = []
+
+
+@overrides(keras.callbacks.CallbackList, "on_train_begin")
+def _begin_training(original: Any, callbacks: Any, logs: Any = None) -> None:
+    """Keras has now built its list of callbacks. Ours goes last, to see what the others log."""
+    if _starting:
+        _starting.pop().join(callbacks)
+    original(callbacks, logs)
+
+
+class _Fit(keras.callbacks.Callback):  # type: ignore[misc]
+    def __init__(self, cell: Cell, model: Any, epochs: int) -> None:
+        super().__init__()
+        self.set_model(model)
+        self._cell = cell
+        self._total = epochs
+        self._list: Any = None
+        self._steps_done = 0
+        self._last_average: np.ndarray | None = None
+
+    def join(self, callbacks: Any) -> None:
+        self._list = callbacks
+        self._others = list(callbacks.callbacks)
+        callbacks.callbacks.append(self)
+        callbacks._async_train = callbacks._async_test = False
+        callbacks.set_params(callbacks.params | {"epochs": int(self._total)})
+        # Keras's own decide from the logs, which are the same on all ranks. Others might not.
+        self._votes_each_step = any(map(_may_stop_mid_epoch, self._others))
+        self._has_tensorboard = any(
+            isinstance(c, keras.callbacks.TensorBoard) for c in self._others
+        )
+        if self._cell.spec.sync_every > 1:
+            self.model.train_function.after_step = self._count_local_step
+        _running[id(self.model)] = self
+
+    def close(self) -> None:
+        if self in _starting:
+            _starting.remove(self)
+        if self._list:
+            self._list.callbacks.remove(self)
+            _running.pop(id(self.model), None)
+        if self.model.train_function:
+            self.model.train_function.after_step = lambda: None
+
+    def epochs(self, first: int) -> Iterator[int]:
+        cell = self._cell
+        self._loop: Loop = steerable_loop(self._total, self.model, self._others)
+        self._loop.on_new_total = self._set_total
+        cell.reporter.begin_loop()
+        variables.make_equal(cell.gang, self.model.variables)
+        return cell.steering.epochs(self._loop, first)
+
+    def _set_total(self, epochs: int) -> None:
+        self._list.params["epochs"] = epochs
+        if self._list._progbar:
+            self._list._progbar.epochs = epochs
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        steps = self._list.params.get("steps")
+        self._cell.reporter.begin_epoch(epoch, self._loop.epochs, steps, rate_of(self.model))
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._cell.reporter.end_batch(batch, logs or {})
+        if self._votes_each_step:
+            self._agree_on_stopping()
+        if self._cell.steering.stopped:
+            self.model.stop_training = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs = dict(logs or {})
+        if self._has_tensorboard:
+            logs.pop("learning_rate", None)
+        self._cell.reporter.end_epoch(logs)
+        self._agree_on_stopping()
+
+    def _agree_on_stopping(self) -> None:
+        self.model.stop_training = self._cell.gang.any(self.model.stop_training, "stop")
+
+    def settle(self) -> None:
+        """Before validation and the epoch's callbacks: make every replica's model the same."""
+        gang, model = self._cell.gang, self.model
+        if gang.replicas == 1:
+            return
+        if self._cell.spec.sync_every > 1:
+            self._average_weights()
+        variables.average(gang, _moving_statistics(model))
+        if (
+            variables.make_equal(gang, model.trainable_variables)
+            and self._cell.spec.sync_every == 1
+        ):
+            self._cell.outbox.notice(
+                f"The weights of {model.name} came to differ between ranks, and were reset to "
+                "rank 0's. Something outside the training step, such as a callback, does not do "
+                "the same on every rank."
+            )
+
+    def _count_local_step(self) -> None:
+        self._steps_done += 1
+        if self._steps_done % self._cell.spec.sync_every == 0:
+            self._average_weights()
+
+    def _average_weights(self) -> None:
+        gang, weights = self._cell.gang, self.model.trainable_variables
+        if gang.replicas == 1 or not weights:
+            return
+        began, values = time.perf_counter(), variables.read(weights)
+        if self._cell.spec.compress and self._last_average is not None:
+            # Half precision would lose the weights, but not their change.
+            change = ((values - self._last_average) / gang.ranks).astype(np.float16)
+            values = self._last_average + gang.sum_ranks(change, "average")
+        else:
+            values = gang.sum_ranks(values, "average") / gang.ranks
+        variables.write(weights, values)
+        self._last_average = values
+        self._cell.reporter.add_network_time(time.perf_counter() - began)
+
+
+_running: dict[int, _Fit] = {}
+
+
+def _may_stop_mid_epoch(callback: Any) -> bool:
+    def is_the_users(hook: str) -> bool:
+        return not str(getattr(getattr(callback, hook), "__module__", "")).startswith("keras.")
+
+    return any(map(is_the_users, _BATCH_HOOKS))
+
+
+def _moving_statistics(model: Any) -> list[Any]:
+    layers = (x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization))
+    unsynchronized = (layer for layer in layers if layer.built and layer.trainable)
+    return [v for layer in unsynchronized for v in (layer.moving_mean, layer.moving_variance)]
+
+
+@overrides(Trainer, "_get_metrics_result_or_logs")
+def _end_of_data(original: Any, model: Any, logs: Any) -> Any:
+    """The one thing that Keras's `fit` calls between an epoch's last step and its validation."""
+    fit = _running.get(id(model))
+    if fit and sys._getframe(2).f_code.co_name == "fit":
+        fit.settle()
+    return original(model, logs)
+
+
+@overrides(Trainer, "evaluate")
+def _evaluate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("_use_cached_eval_dataset"):
+        meet(running_cell(), "evaluate")
+    return original(model, *args, **kwargs)

@@ -1,0 +1,129 @@
+"""The ranks and replicas of a run, and the collectives among them."""
+
+import pickle
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops import collective_ops
+
+Tensor = Any
+
+# Far from the keys that TensorFlow hands out from 1 upwards.
+_REPLICA_GROUP, _RANK_GROUP = 1_000_001, 1_000_002
+_KEYS = 2**31 - 1
+STOCK_COLLECTIVE = -1
+
+
+class Gang:
+    """A replica is one device's copy of the model; a rank has one or more.
+
+    TensorFlow takes a new instance key for each call of a collective and never frees its record.
+    Ours run strictly one after another, so those of one size and type can share a key.
+    """
+
+    def __init__(self, rank: int, ranks: int, devices: Sequence[str]) -> None:
+        self.rank, self.ranks, self.devices = rank, ranks, list(devices)
+        self.replicas = ranks * len(devices)
+        self.first_replica = rank * len(devices)
+        self.strategy: Any = None
+        # Traces and eager calls of TensorFlow's own collectives, which draw keys from a counter.
+        self.stock_calls = 0
+        with tf.device("CPU:0"):
+            # The number of collectives entered, and the latest one's key.
+            self._latest = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+        self._tokens = []
+        for device in devices:
+            with tf.device(device):
+                self._tokens.append(tf.Variable(0.0, trainable=False))
+
+    def last_collective(self) -> tuple[int, int]:
+        count, key = self._latest.numpy().tolist()
+        return count, key
+
+    def local_replica(self) -> int:
+        context = tf.distribute.get_replica_context()
+        return int(context._replica_id) - self.first_replica if len(self.devices) > 1 else 0
+
+    def each_replica(self, function: Callable[[int], Any]) -> Any:
+        """Call `function(local index)` on each of this rank's replicas; return the first result."""
+        if self.strategy is None:
+            return function(0)
+        results = {}
+
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        def call() -> None:
+            index = self.local_replica()
+            results[index] = function(index)
+
+        self.strategy.extended.call_for_each_replica(call)
+        return results[0]
+
+    def note_collective(self, key: Tensor) -> Any:
+        with tf.device("CPU:0"):
+            entry = tf.stack([self._latest[0] + 1, tf.cast(key, tf.int64)])
+            return self._latest.assign(entry, read_value=False)
+
+    def sum(self, value: Tensor) -> Tensor:
+        """The sum over all replicas. Call it from each, in the same order."""
+        if self.replicas == 1:
+            return value
+        if tf.executing_eagerly() and len(self.devices) > 1:
+            # Replicas take turns on one thread, so an eager collective would wait for ever.
+            return self._sum_eagerly(value)
+        index = self.local_replica()
+        size = tf.size(value, out_type=tf.int64)
+        key = tf.cast((size * 32 + value.dtype.as_datatype_enum) % _KEYS, tf.int32)
+        noted = [self.note_collective(key)] if index == 0 else []
+        options = {
+            "group_size": self.replicas,
+            "group_key": _REPLICA_GROUP,
+            "instance_key": key,
+            "communication_hint": "nccl" if "GPU" in self.devices[0] else "ring",
+            "ordering_token": self._tokens[index].handle,
+        }
+        with tf.control_dependencies(noted), tf.device(self.devices[index]):
+            return collective_ops.all_reduce_v2(value, **options)
+
+    def _sum_eagerly(self, value: Tensor) -> Tensor:
+        def merge(strategy: Any, per_replica: Any) -> Tensor:
+            parts = strategy.experimental_local_results(per_replica)
+            parts *= len(self.devices) // len(parts)
+            return tf.constant(self.sum_ranks(sum(part.numpy() for part in parts)))
+
+        return tf.distribute.get_replica_context().merge_call(merge, args=(value,))
+
+    def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:
+        """The sum of an array over the ranks. Ranks with different purposes do not meet."""
+        array = np.asarray(values)
+        if self.ranks == 1:
+            return array
+        key = zlib.crc32(repr((purpose, array.shape, array.dtype.str)).encode()) % _KEYS
+        with tf.init_scope(), tf.device("CPU:0"):
+            self.note_collective(key)
+            total = collective_ops.all_reduce_v2(array, self.ranks, _RANK_GROUP, key)
+        return np.asarray(total.numpy())
+
+    def broadcast(self, values: list[float]) -> list[float]:
+        mine = np.array(values if self.rank == 0 else [0] * len(values), np.float64)
+        return list(self.sum_ranks(mine, "broadcast").tolist())
+
+    def any(self, flag: bool, purpose: str) -> bool:
+        return bool(self.sum_ranks([float(flag)], purpose)[0])
+
+    def table(self, row: Sequence[float], purpose: str) -> np.ndarray:
+        """Every rank's row."""
+        rows = np.zeros((self.ranks, len(row)), np.float64)
+        rows[self.rank] = row
+        return self.sum_ranks(rows, purpose)
+
+    def gather_objects(self, value: object, purpose: str) -> list[Any]:
+        data = pickle.dumps(value, protocol=5)
+        sizes = self.table([len(data)], purpose)[:, 0].astype(int)
+        # Whole words, and few distinct lengths, since each length leaves a record behind.
+        words = -(-int(sizes.max()) // 4096) * 512
+        rows = np.zeros((self.ranks, words), np.int64)
+        rows[self.rank].view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
+        return [pickle.loads(row.data) for row in self.sum_ranks(rows, purpose)]

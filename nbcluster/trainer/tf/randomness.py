@@ -1,0 +1,150 @@
+"""Outside a step all ranks draw the same numbers; inside one, replicas draw different ones.
+
+Setting TensorFlow's global seed would change the numbers of ops that have a seed of their own,
+and repeat a dataset's random augmentation every epoch. So only unseeded ops are given seeds.
+"""
+
+import random
+import threading
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras.src.random.seed_generator import SeedGenerator
+from tensorflow.python.data.ops import dataset_ops, structured_function
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from nbcluster.trainer.tf.context import current
+from nbcluster.trainer.tf.gang import Tensor
+from nbcluster.trainer.tf.patching import overrides, replace
+
+_SEEDS = 2**31 - 1
+_REPLICA_STRIDE = 15_485_863
+# Not the global generator: drawing from that would shift the seeds of later layers.
+_stream = random.Random()  # noqa: S311
+
+
+class _Tracing(threading.local):
+    dataset_function = False
+    initial_value = False
+    seed_was_ours = False
+
+
+_tracing = _Tracing()
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    tf.random.set_seed(None)
+    _stream.seed(f"tensorflow {seed}")
+    # What `np.random.default_rng()` takes its entropy from.
+    np.random.bit_generator.randbits = random.Random(f"numpy {seed}").getrandbits  # type: ignore[attr-defined]  # noqa: S311
+
+
+def shuffle_seed(iterations: int) -> int:
+    """Follows `keras.utils.set_random_seed`, and differs when training goes on in another `fit`."""
+    return hash((random.getstate()[1], iterations)) % 2**63
+
+
+def _replica() -> int:
+    step = current.thread.step
+    if step is None or step.plan.whole or _tracing.initial_value:
+        return 0
+    return step.gang.first_replica + step.gang.local_replica()
+
+
+@overrides(random_seed, "get_seed")
+def _get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
+    first, second = original(op_seed)
+    _tracing.seed_was_ours = first is None
+    if first is None:
+        first, second = _stream.randrange(1, _SEEDS), _stream.randrange(1, _SEEDS)
+    return (first + _replica() * _REPLICA_STRIDE) % _SEEDS, second
+
+
+@overrides(SeedGenerator, "next")
+def _next_seed(original: Any, self: Any, ordered: bool = True) -> Tensor:
+    """The generator's state stays the same on all replicas; only what it hands out differs."""
+    seed = original(self, ordered)
+    replica = _replica()
+    return (
+        seed + tf.constant([0, replica * _REPLICA_STRIDE % _SEEDS], seed.dtype) if replica else seed
+    )
+
+
+@overrides(type(tf.Variable), "__call__")
+def _create_variable(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A layer that is built inside a step must still get the same weights on every rank."""
+    outer, _tracing.initial_value = _tracing.initial_value, True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _tracing.initial_value = outer
+
+
+@overrides(structured_function.StructuredFunctionWrapper, "__init__")
+def _trace_dataset_function(original: Any, *args: Any, **kwargs: Any) -> None:
+    outer, _tracing.dataset_function = _tracing.dataset_function, True
+    try:
+        original(*args, **kwargs)
+    finally:
+        _tracing.dataset_function = outer
+
+
+def _stateful(stateless: Any, still: float) -> Any:
+    def draw(
+        original: Any, shape: Any, *args: Any, seed: int = 0, seed2: int = 0, **kwargs: Any
+    ) -> Any:
+        bounds, dtype = (args, tf.as_dtype(args[0].dtype)) if len(args) == 2 else ((), None)  # noqa: PLR2004
+        dtype = dtype or (args[0] if args else kwargs["dtype"])
+        if current.probing and not _tracing.initial_value:
+            return tf.fill(shape, bounds[0] if bounds else tf.cast(still, dtype))
+        if not (_tracing.dataset_function and _tracing.seed_was_ours):
+            return original(shape, *args, seed=seed, seed2=seed2, **kwargs)
+        # A seeded op would start over with each new iterator. A variable goes on counting.
+        with tf.init_scope(), tf.device("CPU:0"):
+            counter = ResourceVariable(seed2, dtype=tf.int64, trainable=False)
+        count = tf.raw_ops.ResourceCountUpTo(resource=counter.handle, limit=2**62, T=tf.int64)
+        pair = tf.stack([tf.constant(seed, tf.int64), tf.reshape(count, [])])
+        return stateless(shape, pair, *bounds, dtype=dtype)
+
+    return draw
+
+
+def _stateless(still: float) -> Any:
+    def draw(original: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(shape, *args, **kwargs)
+        if not current.probing or _tracing.initial_value:
+            return result
+        return tf.fill(tf.shape(result), tf.cast(kwargs.get("minval", still), result.dtype))
+
+    return draw
+
+
+# Held still, a uniform draw is high enough for dropout to keep every unit.
+_UNIFORM, _NORMAL = 0.9375, 0.5
+for _name, _function, _still in (
+    ("random_uniform", tf.random.stateless_uniform, _UNIFORM),
+    ("random_uniform_int", tf.random.stateless_uniform, 0),
+    ("random_standard_normal", tf.random.stateless_normal, _NORMAL),
+    ("truncated_normal", tf.random.stateless_truncated_normal, _NORMAL),
+):
+    replace(gen_random_ops, _name, _stateful(_function, _still))
+for _name, _still in (
+    ("stateless_random_uniform_v2", _UNIFORM),
+    ("stateless_random_uniform_int_v2", 0),
+    ("stateless_random_normal_v2", _NORMAL),
+    ("stateless_truncated_normal_v2", _NORMAL),
+):
+    replace(gen_stateless_random_ops_v2, _name, _stateless(_still))
+
+
+@overrides(dataset_ops.DatasetV2, "map", "interleave", "batch")
+def _in_order(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ranks share out each batch, so they must all see the same order."""
+    if kwargs.get("deterministic") is False:
+        kwargs["deterministic"] = None
+    return original(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""Tracebacks that show the cell's lines, and little of the machinery around them."""
+
+import os
+import socket
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from traceback import FrameSummary, StackSummary
+
+import nbcluster
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import Failure
+
+_OURS = str(Path(nbcluster.__file__).parent)
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
+_LONGEST_MESSAGE = 20_000
+
+
+def format_frames(
+    frames: Iterable[FrameSummary], folder: Path, *, with_library: bool = True
+) -> str:
+    """The user's frames, and the library frame in which the traceback ends."""
+    frames = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    shown = own + [frame for frame in frames[-1:] if with_library and own and frame is not own[-1]]
+    text = "".join(StackSummary.from_list(shown).format())
+    # Each rank has its own folder, and equal errors should read the same.
+    text = text.replace(f"{folder}{os.sep}", "")
+    return f"Traceback (most recent call last):\n{text}" if text else ""
+
+
+def describe(error: BaseException, folder: Path) -> Failure:
+    text = format_frames(traceback.extract_tb(error.__traceback__), folder)
+    message = str(error)[:_LONGEST_MESSAGE].replace(f"{folder}{os.sep}", "")
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause and (origin := format_frames(traceback.extract_tb(cause.__traceback__), folder)):
+        text = f"{origin}{type(cause).__name__}: {str(cause)[:_LONGEST_MESSAGE]}\n\nThen:\n{text}"
+
+    missing = None
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package = error.name.partition(".")[0]
+        message += (
+            f"\nThe worker on {socket.gethostname()} cannot import it. Install the package that "
+            f"provides {package} on every worker."
+        )
+    elif isinstance(error, NameError):
+        missing = error.name
+    elif isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):
+        missing = os.fspath(error.filename).replace(f"{folder}{os.sep}", "")
+    message = "\n".join([message, *getattr(error, "__notes__", [])])
+    kind = "" if type(error) is ClusterError else type(error).__name__
+    return Failure(kind, _encodable(message), _encodable(text), missing=missing)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

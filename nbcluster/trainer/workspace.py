@@ -1,0 +1,98 @@
+"""The trainer's stand-in for the notebook's folder."""
+
+import importlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from nbcluster.protocol.blobs import BlobStore
+from nbcluster.protocol.spec import MOST_LEVELS_UP, File, RunSpec
+from nbcluster.shipping.modules import OUTSIDE
+
+Stamp = tuple[int, int] | None
+
+
+class Workspace:
+    """Each rank has its own, so all can write a file and read it back. Rank 0's is sent home."""
+
+    def __init__(self, scratch: Path, blobs: BlobStore) -> None:
+        self._root = scratch.resolve() / "files"
+        # Nested, so that a path such as ../data stays inside the root.
+        self.folder = self._root.joinpath(*["parent"] * (MOST_LEVELS_UP - 1), "notebook")
+        self._blobs = blobs
+        self._laid: dict[str, tuple[File, Stamp]] = {}
+        self._system_path = list(sys.path)
+        sys.dont_write_bytecode = True
+
+    def enter(self, spec: RunSpec) -> None:
+        """Make the folder hold exactly the run's files. Untouched ones are not copied again."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        os.chdir(self.folder)
+        wanted = {file.path: file for file in spec.files}
+        current = set()
+        for path, stamp in reversed(list(self._entries())):
+            if stamp is None:
+                if not any(os.scandir(path)):
+                    os.rmdir(path)
+            elif self._laid.get(path) == (wanted.get(path), stamp):
+                current.add(path)
+            else:
+                os.unlink(path)
+        for path in wanted.keys() - current:
+            self._lay(wanted[path])
+        self._laid = {
+            path: (wanted.get(path, File(path, None)), stamp) for path, stamp in self._entries()
+        }
+        self._reset_imports(spec.import_paths)
+
+    def written(self) -> list[File]:
+        """What the cell created or changed. Paths that leave the folder come without content."""
+        files = []
+        for path, stamp in self._entries():
+            if path in self._laid and self._laid[path][1] == stamp:
+                continue
+            source = self.folder / path
+            if stamp is None or path.startswith(os.pardir + os.sep):
+                files.append(File(path, None))
+            elif source.is_file():
+                blob = self._blobs.add_file(source)
+                files.append(File(path, blob, executable=bool(source.stat().st_mode & 0o100)))
+        return files
+
+    def _lay(self, file: File) -> None:
+        target = self.folder / file.path
+        if not target.resolve().is_relative_to(self._root):
+            raise ValueError(f"{file.path} is too far above the notebook's folder")
+        (target.parent if file.content else target).mkdir(parents=True, exist_ok=True)
+        if file.content:
+            # A copy, not a link: a cell that writes to it must not change the cache.
+            shutil.copyfile(self._blobs.path(file.content), target)
+            target.chmod(0o700 if file.executable else 0o600)
+
+    def _entries(self) -> Iterator[tuple[str, Stamp]]:
+        """Every path from the folder, parents first, with a stamp for all but folders."""
+        for parent, folders, names in os.walk(self._root):
+            prefix = os.path.relpath(parent, self.folder)
+            for name in (*folders, *names):
+                full = os.path.join(parent, name)
+                path = name if prefix == os.curdir else os.path.join(prefix, name)
+                if name not in folders or os.path.islink(full):
+                    status = os.lstat(full)
+                    yield path, (status.st_size, status.st_ctime_ns)
+                elif not self.folder.is_relative_to(full):
+                    yield path, None
+
+    def _reset_imports(self, import_paths: list[str]) -> None:
+        """Forget the user's modules, which may have been edited since the last cell."""
+        inside = [str(self.folder / path) for path in import_paths if path != OUTSIDE]
+        # Last, so that a copy installed on the worker, perhaps with compiled parts, wins.
+        sys.path[:] = [str(self.folder), *inside, *self._system_path, str(self.folder / OUTSIDE)]
+        root = str(self._root)
+        for name, module in list(sys.modules.items()):
+            attributes = object.__getattribute__(module, "__dict__") if module else {}
+            place = attributes.get("__file__") or str(attributes.get("__path__", ""))
+            if root in place:
+                del sys.modules[name]
+        importlib.invalidate_caches()
