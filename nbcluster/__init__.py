@@ -1,0 +1,42 @@
+"""Run a notebook cell on many machines: `%load_ext nbcluster`, then `%%cluster`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nbcluster.incell import epochs, rank, world_size
+from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError
+
+if TYPE_CHECKING:
+    from nbcluster.client.cluster import Cluster
+    from nbcluster.client.connecting import connect, current
+    from nbcluster.client.run import Run
+
+__all__ = [
+    "Cluster",
+    "ClusterError",
+    "ClusterWarning",
+    "RemoteError",
+    "Run",
+    "connect",
+    "current",
+    "epochs",
+    "rank",
+    "world_size",
+]
+
+# Loaded on first use, so that importing nbcluster costs neither Dask nor IPython.
+_HOMES = {"Cluster": "cluster", "Run": "run", "connect": "connecting", "current": "connecting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbcluster' has no attribute {name!r}")
+    return getattr(import_module(f"nbcluster.client.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    import_module("nbcluster.notebook.magics").load(ipython)

@@ -1,0 +1,202 @@
+"""A connected cluster, and submitting cells to it."""
+
+import ast
+import atexit
+import contextlib
+import itertools
+import random
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from distributed import Client
+
+from nbcluster import settings
+from nbcluster.client.connection import Connection, SchedulerLostError
+from nbcluster.client.options import SEEDS, RunOptions, suggestion
+from nbcluster.client.run import Run
+from nbcluster.client.shipment import LOG_ROOT, Shipment
+from nbcluster.cluster.state import too_few_workers
+from nbcluster.cluster.transfer import OnProgress
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
+from nbcluster.shipping import writers
+from nbcluster.shipping.functions import register_source
+from nbcluster.shipping.kept import KeptValue
+from nbcluster.shipping.reads import to_python
+
+
+class Cluster:
+    """Dask workers that run cells. `nbcluster.connect` makes it."""
+
+    def __init__(self, client: Client, user: str, release: Callable[[], None]) -> None:
+        self._connection = Connection(client)
+        self._user = user
+        self._release = release
+        self._runs: list[Run] = []
+        self._closed = False
+        atexit.register(self.close)
+        writers.remember_folders()
+
+    @property
+    def client(self) -> Client:
+        """The Dask client."""
+        return self._connection.client
+
+    def submit(self, source: str, namespace: dict[str, Any] | None = None, **flags: Any) -> Run:
+        """Start `source` on the workers, with the values that it reads from `namespace`.
+
+        Returns once the inputs are sent, and never changes `namespace` or its objects. The flags
+        are those of `%%cluster`, such as `workers=2` or `sync_every=8`.
+        """
+        return self._submit(source, {} if namespace is None else namespace, flags)
+
+    def runs(self) -> list[Run]:
+        """The runs submitted through this connection, oldest first."""
+        return list(self._runs)
+
+    def pull(self, name: str) -> Any:
+        """Fetch the value of `name` that the latest run to assign it left on the workers."""
+        for run in reversed(self._runs):
+            if run.state.ended and run.state != "failed" and name in (values := run.result()):
+                return self._pull(name, values[name], {})
+        raise ClusterError(f"No run has assigned `{name}`.")
+
+    def close(self) -> None:
+        """End our runs and trainers, and whatever `connect` itself started."""
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        for run in self._runs:
+            run._abandon("The cluster was disconnected.")
+        with contextlib.suppress(SchedulerLostError):
+            self._connection.leave()
+        self._release()
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Cluster at {self._connection.address}{', closed' if self._closed else ''}>"
+
+    def _submit(
+        self,
+        source: str,
+        namespace: dict[str, Any],
+        flags: dict[str, Any],
+        *,
+        in_place: bool = False,
+        on_progress: OnProgress = lambda sent, total: None,
+    ) -> Run:
+        if self._closed:
+            raise ClusterError("This cluster is closed. Connect again.")
+        options = RunOptions.from_flags(flags)
+        for name in options.input:
+            if name not in namespace:
+                raise ClusterError(f"There is no variable `{name}` to send as an input.")
+        workers = self._gang_size(options)
+        run_id = uuid.uuid4().hex
+        name = options.name or self._unused_name()
+        filename = f"<cell {run_id[:8]}>"
+        register_source(filename, python := to_python(source))
+        tree = ast.parse(python, filename)
+        compile(tree, filename, "exec", dont_inherit=True)
+
+        limit = settings.size("ship.limit")
+        shipment = Shipment(tree, namespace, options.input, options.upload, limit)
+        self._connection.upload(
+            blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
+        )
+        spec = RunSpec(
+            id=run_id,
+            name=name,
+            user=self._user,
+            kernel=self._connection.kernel,
+            source=python,
+            filename=filename,
+            inputs=shipment.parcel,
+            files=shipment.files,
+            import_paths=shipment.import_paths,
+            kept=self._kept_values(namespace),
+            outputs=options.output,
+            workers=workers,
+            strategy=options.strategy,
+            seed=random.randrange(SEEDS) if options.seed is None else options.seed,
+            limits=_limits(),
+            cpu_devices=settings.get("cpu-devices"),
+            in_place=in_place,
+            step=options.step,
+            sync_every=options.sync_every,
+            compress=options.compress,
+        )
+        logdir = self._logdir(name, options)
+        self._connection.submit(spec)
+        run = Run(self._connection, spec, shipment.folder, logdir, namespace, shipment.anchors)
+        self._runs.append(run)
+        return run
+
+    def _pull(self, name: str, value: object, namespace: dict[str, Any]) -> Any:
+        if not isinstance(value, KeptValue):
+            return value
+        if not value.can_travel:
+            raise ClusterError(
+                f"`{name}` cannot leave the workers ({value.description}). In a %%cluster cell, "
+                "assign the part that you need to a new name."
+            )
+        origin = value.origin
+        flags = {"workers": origin.workers, "strategy": origin.strategy, "seed": 0}
+        run = self._submit("", namespace | {name: value}, flags | {"input": name, "output": name})
+        self._runs.remove(run)
+        return run.result()[name]
+
+    def _find_run(self, name: str | None) -> Run:
+        if not self._runs:
+            raise ClusterError("There are no runs yet. Start one with a %%cluster cell.")
+        for run in reversed(self._runs):
+            if name in (None, run.name):
+                return run
+        names = dict.fromkeys(run.name for run in self._runs[-10:])
+        raise ClusterError(f"There is no run named {name!r}. {suggestion(str(name), names)}")
+
+    def _gang_size(self, options: RunOptions) -> int:
+        present = len(self._connection.workers())
+        wanted = 1 if options.strategy == "mirrored" else options.workers or present
+        if not present or wanted > present:
+            raise ClusterError(too_few_workers(wanted, present))
+        return wanted
+
+    def _kept_values(self, namespace: dict[str, Any]) -> list[tuple[str, str]]:
+        """What the trainers should go on holding: whatever has not been rebound since."""
+        values = list(namespace.values())
+        latest: dict[str, object] = {}
+        for run in self._runs:
+            if not run._in_place and run._results:
+                latest |= run._results.values
+        kept = (value for value in (*values, *latest.values()) if type(value) is KeptValue)
+        return [(value.origin.run, value.name) for value in kept]
+
+    def _unused_name(self) -> str:
+        taken = {run.name for run in self._runs}
+        names = (f"run-{number}" for number in itertools.count(len(self._runs) + 1))
+        return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
+
+    def _logdir(self, name: str, options: RunOptions) -> Path:
+        if options.logdir is not None:
+            return Path(options.logdir).expanduser().absolute()
+        taken = {run.logdir for run in self._runs}
+        suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        folders = (Path.cwd() / LOG_ROOT / f"{name}{suffix}" for suffix in suffixes)
+        return next(folder for folder in folders if folder not in taken and not folder.exists())
+
+
+def _limits() -> Limits:
+    return Limits(
+        return_bytes=settings.size("ship.return-limit"),
+        output_characters=settings.size("output.keep"),
+        start_seconds=settings.seconds("start-timeout"),
+    )

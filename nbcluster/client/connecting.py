@@ -1,0 +1,149 @@
+"""From what the user names to a connected cluster."""
+
+import getpass
+import json
+import os
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed import Client
+
+from nbcluster import settings
+from nbcluster.client.cluster import Cluster
+from nbcluster.client.connection import SchedulerLostError
+from nbcluster.client.local import LocalNodes
+from nbcluster.client.options import whole_number
+from nbcluster.cluster.state import too_few_workers
+from nbcluster.protocol.errors import ClusterError
+
+DEFAULT_PORT = 8786
+
+
+@dataclass
+class _Current:
+    cluster: Cluster
+    # What was asked for: an address, a Dask client or cluster, or None for local workers.
+    target: object
+    user: str
+    workers_at_start: int
+
+
+_current: _Current | None = None
+
+
+def current() -> Cluster | None:
+    """The cluster that the magics use: the latest connected, unless it is closed."""
+    return _current.cluster if _current and not _current.cluster._closed else None
+
+
+def connect(target: Any = None, workers: int | None = None, user: str | None = None) -> Cluster:
+    """Join a Dask cluster, or start local workers. Asking again for the same one is harmless.
+
+    `target` is a scheduler's address, a scheduler file, or a Dask client or cluster. With none,
+    it is Dask's configured scheduler, or else `workers` local workers: one for each GPU, else 2.
+    """
+    global _current  # noqa: PLW0603
+    if workers is not None:
+        workers = whole_number("workers", workers)
+    target = _resolve(target)
+    user = user or getpass.getuser()
+    previous = _current if current() else None
+    if previous and (previous.target, previous.user) == (target, user):
+        try:
+            present = len(previous.cluster._connection.workers())
+        except SchedulerLostError:
+            present = None
+        if present is not None and target is not None:
+            _check_enough(workers, present)
+            return previous.cluster
+        if present and present == (workers or previous.workers_at_start):
+            return previous.cluster
+
+    cluster = _open(target, workers, user)
+    _current = _Current(cluster, target, user, len(cluster._connection.workers()))
+    return cluster
+
+
+def _open(target: object, workers: int | None, user: str) -> Cluster:
+    with ExitStack() as started:
+        if target is None:
+            nodes = LocalNodes(workers)
+            started.callback(nodes.close)
+            target = nodes.address
+        if isinstance(target, Client):
+            client = target
+        else:
+            client = _dial(target)
+            started.callback(client.close, timeout=settings.seconds("connect-timeout"))
+        release = ExitStack()
+        cluster = Cluster(client, user, release.close)
+        started.callback(cluster.close)
+        _check_enough(workers, len(cluster._connection.workers()))
+        release.push(started.pop_all())
+        return cluster
+
+
+def _check_enough(wanted: int | None, present: int) -> None:
+    if wanted and wanted > present:
+        raise ClusterError(too_few_workers(wanted, present))
+
+
+def _dial(target: Any) -> Client:
+    timeout = settings.seconds("connect-timeout")
+    try:
+        return Client(target, timeout=timeout, set_as_default=False, name="nbcluster")
+    except (OSError, TimeoutError, ValueError, TypeError) as error:
+        address, cause = getattr(target, "scheduler_address", target), error.__cause__ or error
+        raise ClusterError(
+            f"No Dask scheduler answered at {address} within {timeout:g} s ({cause}). Check the "
+            "address that `dask scheduler` printed and that its port is open, or leave the "
+            "address out to start local workers."
+        ) from None
+
+
+def _resolve(target: Any) -> object:
+    if target is None:
+        target = dask.config.get("scheduler-address", None) or dask.config.get(
+            "scheduler-file", None
+        )
+    if target is None or isinstance(target, Client):
+        return target
+    if isinstance(target, str | os.PathLike):
+        return _address(os.fspath(target).strip())
+    if hasattr(target, "scheduler_address"):
+        return target
+    raise ClusterError(
+        f"Cannot connect to a {type(target).__name__}. Give a scheduler's address, a scheduler "
+        "file, or a Dask client or cluster."
+    )
+
+
+def _address(text: str) -> str:
+    path = Path(text).expanduser()
+    if "://" not in text and (path.is_file() or path.suffix == ".json" or "/" in text):
+        return _address_in_file(path)
+    if text.startswith(("http://", "https://")):
+        raise ClusterError(
+            f"{text} looks like Dask's dashboard. Use the scheduler's own address, which is "
+            f"usually tcp://HOST:{DEFAULT_PORT}."
+        )
+    address = text.rstrip("/") if "://" in text else f"tcp://{text}"
+    return address if re.search(r":\d+(/|$)|^inproc", address) else f"{address}:{DEFAULT_PORT}"
+
+
+def _address_in_file(path: Path) -> str:
+    fix = "`dask scheduler --scheduler-file FILE` writes one."
+    try:
+        return str(json.loads(path.read_bytes())["address"])
+    except OSError as error:
+        raise ClusterError(
+            f"Cannot read the scheduler file {path}: {error.strerror}. {fix}"
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise ClusterError(
+            f'{path} is not a scheduler file: JSON with an "address". {fix}'
+        ) from None

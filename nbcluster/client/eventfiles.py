@@ -1,0 +1,52 @@
+"""Writing a run's scalars as TensorBoard event files."""
+
+import os
+import socket
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from nbcluster.protocol.events import Scalars
+
+
+class EventFiles:
+    """One file for each writer's folder. A run with no scalars leaves nothing on disk."""
+
+    def __init__(self, logdir: Path, run: str) -> None:
+        self._logdir = logdir
+        self._run = run
+        self._writers: dict[str, Any] = {}
+        self._files = ExitStack()
+
+    def write(self, scalars: Scalars) -> None:
+        # Here, because the import is slow and a trivial cell should not wait for it.
+        from tensorboard.compat.proto.event_pb2 import Event  # noqa: PLC0415
+
+        for key, points in scalars.points.items():
+            folder = scalars.folders.get(key, "")
+            tag = key.removeprefix(f"{folder}/") if folder else key
+            writer = self._writer(folder)
+            for step, value, wall_time in points:
+                event = Event(wall_time=wall_time, step=step)
+                event.summary.value.add(tag=tag, simple_value=value)
+                writer.write(event.SerializeToString())
+            writer.flush()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _writer(self, folder: str) -> Any:
+        from tensorboard.compat.proto.event_pb2 import Event  # noqa: PLC0415
+        from tensorboard.summary.writer.record_writer import RecordWriter  # noqa: PLC0415
+
+        if folder not in self._writers:
+            inside = [part for part in folder.split("/") if part not in ("", os.pardir)]
+            path = self._logdir.joinpath(*inside)
+            path.mkdir(parents=True, exist_ok=True)
+            name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{self._run}"
+            writer = RecordWriter(self._files.enter_context((path / name).open("ab")))
+            header = Event(wall_time=time.time(), file_version="brain.Event:2")
+            writer.write(header.SerializeToString())
+            self._writers[folder] = writer
+        return self._writers[folder]

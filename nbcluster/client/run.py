@@ -1,0 +1,231 @@
+"""A handle on one run."""
+
+import threading
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from nbcluster.client import options
+from nbcluster.client.connection import Connection
+from nbcluster.client.delivery import FetchedValues, deliver_files
+from nbcluster.client.eventfiles import EventFiles
+from nbcluster.client.record import RunRecord
+from nbcluster.protocol import commands, events
+from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError
+from nbcluster.protocol.events import Event, State
+from nbcluster.protocol.spec import Failure, Outcome, RunSpec
+from nbcluster.shipping.results import Results
+
+
+class Run:
+    """One cell on a gang of workers. `Cluster.submit` makes it."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        spec: RunSpec,
+        folder: Path,
+        logdir: Path,
+        namespace: dict[str, Any],
+        anchors: list[object],
+    ) -> None:
+        self._connection = connection
+        self._id, self._seed, self._workers = spec.id, spec.seed, spec.workers
+        self._folder, self._logdir = folder, logdir
+        self._namespace, self._anchors = namespace, anchors
+        self._in_place = spec.in_place
+        self._record = RunRecord(spec.name)
+        self._events: list[Event] = []
+        self._changed = threading.Condition()
+        self._opening = threading.Lock()
+        self._fetched: FetchedValues | None = None
+        self._results: Results | None = None
+        self._started = time.time()
+        self._ended: float | None = None
+        self._files: EventFiles | None = EventFiles(logdir, spec.id)
+        threading.Thread(target=self._follow, name=f"nbcluster {spec.name}", daemon=True).start()
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    @property
+    def logdir(self) -> Path:
+        """The folder of its TensorBoard event files."""
+        return self._logdir
+
+    @property
+    def state(self) -> State:
+        """queued, starting, running, paused, finished, stopped or failed."""
+        return self._record.state
+
+    @property
+    def epoch(self) -> int:
+        """Epochs completed."""
+        return self._record.progress.completed_epochs
+
+    @property
+    def scalars(self) -> dict[str, list[tuple[int, float]]]:
+        """Every point so far, as {"train/epoch_loss": [(step, value), ...], ...}."""
+        with self._changed:
+            return {
+                key: list(zip(series.steps, series.values, strict=True))
+                for key, series in self._record.series.items()
+            }
+
+    def logs(self, rank: int = 0) -> str:
+        """What one rank has printed so far."""
+        options.whole_number("rank", rank, lowest=0, highest=self._workers - 1)
+        printed = (event for event in self._events_from(0) if isinstance(event, events.Output))
+        return "".join(event.text for event in printed if event.rank == rank)
+
+    def pause(self) -> None:
+        """Hold all ranks after the current step."""
+        self._steer(commands.Pause())
+
+    def resume(self) -> None:
+        self._steer(commands.Resume())
+
+    def step(self) -> None:
+        """Train to the end of an epoch, then pause."""
+        self._steer(commands.Step())
+
+    def stop(self) -> None:
+        """End this and any later training loop. The cell finishes and its results come back."""
+        if not self.state.ended:
+            self._connection.command(self._id, commands.Stop())
+
+    def set(self, epochs: int | None = None, learning_rate: float | None = None) -> None:
+        """Change the current training loop's total epochs or learning rate."""
+        if epochs is None and learning_rate is None:
+            raise ClusterError("Give epochs, learning_rate or both.")
+        self._steer(
+            commands.Set(
+                None if epochs is None else options.whole_number("epochs", epochs),
+                None if learning_rate is None else options.learning_rate(learning_rate),
+            )
+        )
+
+    def result(self, timeout: float | None = None) -> dict[str, Any]:
+        """Wait, then return what the cell assigned or changed. Raises RemoteError if it failed."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.state.ended, timeout):
+                raise TimeoutError(f"The run {self.name} is still {self.state} after {timeout} s.")
+        if self._results is None and not self._in_place:
+            for event in self._events_from(0):
+                if isinstance(event, events.Notice):
+                    warnings.warn(event.text, ClusterWarning, stacklevel=2)
+        return dict(self._open().values)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name}: {self.state}, {self.epoch} epochs>"
+
+    def _steer(self, control: commands.Control) -> None:
+        if self.state.ended:
+            raise ClusterError(f"The run {self.name} has already ended: it {self.state}.")
+        self._connection.command(self._id, control)
+
+    def _kill(self) -> None:
+        self._connection.command(self._id, commands.Kill())
+
+    def _events_from(self, start: int, wait: float = 0) -> list[Event]:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._events) > start, wait)
+            return self._events[start:]
+
+    def _open(self) -> Results:
+        """Unpickle the results, once, in the caller's thread: Keras's settings are per thread."""
+        outcome = self._record.outcome
+        assert outcome is not None
+        if outcome.failure:
+            raise RemoteError(outcome.failure)
+        with self._opening:
+            if self._results is None:
+                self._results = self._unpickle() if self._fetched else Results()
+                self._fetched, self._anchors = None, []
+            return self._results
+
+    def _unpickle(self) -> Results:
+        assert self._fetched is not None
+        # Functions from the cell need its other names, which must not enter the caller's dict.
+        namespace = self._namespace if self._in_place else dict(self._namespace)
+        try:
+            results = Results.open(
+                self._fetched.parcel, self._fetched.open, namespace, self._anchors
+            )
+        except ModuleNotFoundError as error:
+            raise ClusterError(
+                f"The cell's results need the package {error.name}, which the workers have but "
+                "this notebook does not. Install it here, or `del` the names that use it at the "
+                "end of the cell."
+            ) from None
+        if not self._in_place:
+            namespace.update(results.values)
+        return results
+
+    def _follow(self) -> None:
+        received = 0
+        try:
+            while not self.state.ended:
+                for event in self._connection.events(self._id, received):
+                    received += 1
+                    if isinstance(event, events.Scalars):
+                        self._write_event_files(event)
+                    self._publish(
+                        self._collect(event) if isinstance(event, events.Ended) else event
+                    )
+            self._connection.claimed(self._id)
+        except Exception as error:
+            # Whatever went wrong, nobody may be left waiting.
+            self._abandon(str(error) or repr(error))
+        finally:
+            if self._files:
+                self._files.close()
+
+    def _write_event_files(self, scalars: events.Scalars) -> None:
+        try:
+            if self._files:
+                self._files.write(scalars)
+        except OSError as error:
+            self._files = None
+            advice = "Training goes on; --logdir chooses another folder."
+            self._publish(events.Notice(f"The event files cannot be written: {error}. {advice}"))
+
+    def _collect(self, ended: events.Ended) -> events.Ended:
+        """Fetch the results first, so that a run that has ended no longer needs the cluster."""
+        outcome = ended.outcome
+        for problem in deliver_files(self._connection, outcome.files, self._folder):
+            self._publish(events.Notice(problem))
+        if outcome.values:
+            self._fetched = FetchedValues(self._connection, outcome.values)
+        if outcome.failure:
+            self._anchors = []
+            failure = _with_hint(outcome.failure, self._namespace, self._folder)
+            return replace(ended, outcome=replace(outcome, failure=failure))
+        return ended
+
+    def _abandon(self, reason: str) -> None:
+        self._publish(events.Ended(State.FAILED, Outcome(failure=Failure("", reason))))
+
+    def _publish(self, event: Event) -> None:
+        with self._changed:
+            if not self.state.ended:
+                self._events.append(event)
+                self._record.apply(event)
+                self._ended = time.time() if self.state.ended else None
+                self._changed.notify_all()
+
+
+def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Failure:
+    """Name the flag for a variable or file that exists here but was not sent."""
+    missing, hint = failure.missing, ""
+    if missing and failure.kind == "NameError" and missing in namespace:
+        hint = f"The notebook has `{missing}`, but the cell does not name it: add `-i {missing}`."
+    elif missing and failure.kind != "NameError" and (folder / missing).exists():
+        hint = f"The notebook's folder has it, but it was not sent: add `--upload {missing}`."
+        if Path(missing).is_absolute():
+            hint = "An absolute path is looked up on the worker. A relative one is sent from here."
+    return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure

@@ -1,0 +1,167 @@
+"""`%cluster` and `%%cluster`."""
+
+import inspect
+import re
+import signal
+from importlib.metadata import version
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.display import display
+
+from nbcluster.client.connecting import connect, current
+from nbcluster.client.options import RunOptions, suggestion
+from nbcluster.client.run import Run
+from nbcluster.notebook import arguments
+from nbcluster.notebook.subcommands import Subcommands
+from nbcluster.notebook.tables import workers_table
+from nbcluster.notebook.text import UploadProgress
+from nbcluster.notebook.waiting import BackgroundCell, WaitingCell, in_kernel, on_interrupt
+from nbcluster.shipping import writers
+
+_BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
+_AWAITED_CALL = "await get_ipython().magics_manager.registry['ClusterMagics'].run_cell("
+# Earlier kernels hold back the panel's clicks even while a cell awaits.
+_FIRST_GOOD_IPYKERNEL = (7, 4)
+
+
+@magics_class
+class ClusterMagics(Magics):
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._cell_parser = arguments.cell_parser()
+        self._parsers = arguments.subcommand_parsers()
+        # Cells in progress. `%load_ext` is one, whose start we did not see.
+        self._depth = 0
+
+    @line_magic("cluster")
+    def cluster_line(self, line: str) -> None:
+        """Connect to workers, and look at or steer runs.
+
+        ::
+
+          %cluster connect                    start local workers
+          %cluster connect tcp://head:8786    join a Dask cluster
+          %cluster status                     workers and runs in progress; also bare %cluster
+          %cluster runs                       this notebook's runs
+          %cluster logs [RUN] [--rank R]      what a rank printed
+          %cluster pull NAME...               fetch values that stayed on the workers
+          %cluster pause|resume|step|stop [RUN]
+          %cluster set [RUN] epochs=20 learning_rate=1e-3
+          %cluster disconnect
+
+        `%cluster connect --help` shows a subcommand's flags, and `%%cluster?` the cell's.
+        """
+        name, *words = arguments.split_words(line) or ["status"]
+        if name in ("-h", "--help", "help"):
+            self.shell.run_line_magic("pinfo", "%cluster")
+            return
+        if name not in self._parsers:
+            hint = (
+                "To run a cell, write %%cluster."
+                if name[0] == "-"
+                else suggestion(name, self._parsers)
+            )
+            raise UsageError(f"%cluster has no subcommand {name!r}. {hint}")
+        try:
+            given = self._parsers[name].parse_words(words)
+        except arguments.HelpRequestedError as text:
+            print(text)
+            return
+        getattr(Subcommands(self.shell.user_ns), name)(given)
+
+    @cell_magic("cluster")
+    def cluster_cell(self, line: str, cell: str) -> Any:
+        """Run this cell on the workers, as if it ran here.
+
+        ::
+
+          %%cluster
+          model = keras.Sequential([...])
+          model.compile("adam", "sparse_categorical_crossentropy")
+          history = model.fit(x, y, batch_size=64, epochs=5)
+
+        What the cell reads is sent, and what it assigns comes back. `batch_size` is the global
+        batch. Interrupt once to stop training and keep the model, twice to kill the run.
+        """
+        run = self._start(line, cell)
+        return WaitingCell(self.shell, run, awaits=False).block() if run else None
+
+    async def run_cell(self, line: str, cell: str) -> Any:
+        """The same, for a cell that `await_in_kernel` has rewritten."""
+        with on_interrupt(signal.default_int_handler):
+            run = self._start(self.shell.var_expand(line), cell)
+        return await WaitingCell(self.shell, run, awaits=_clicks_arrive()).wait() if run else None
+
+    def _start(self, line: str, cell: str) -> Run | None:
+        """Returns the run, if the cell is to wait for it."""
+        words = arguments.split_words(line)
+        if words and words[0] in self._parsers:
+            raise UsageError(f"`{words[0]}` is a subcommand: write `%cluster {line}`, with one %.")
+        try:
+            flags = vars(self._cell_parser.parse_words(words))
+        except arguments.HelpRequestedError as text:
+            print(text)
+            return None
+        background = flags.pop("background")
+        # A wrong flag should not have to wait for workers to start.
+        options = RunOptions.from_flags(flags)
+        cluster = current()
+        if cluster is None:
+            cluster = connect(workers=options.workers)
+            display(workers_table(cluster))
+        progress = UploadProgress()
+        try:
+            # The line of the magic, so that line numbers are those in the editor.
+            run = cluster._submit(
+                f"\n{cell}", self.shell.user_ns, flags, in_place=True, on_progress=progress
+            )
+        except SyntaxError as error:
+            raise error.with_traceback(None) from None
+        finally:
+            progress.close()
+        if background:
+            BackgroundCell(self.shell, run).start()
+            return None
+        return run
+
+    def await_in_kernel(self, lines: list[str]) -> list[str]:
+        """A magic cannot await, so the cell is rewritten to. Not inside `%%time` and the like,
+        which run their body without an event loop."""
+        if self._depth or not self.shell.autoawait or len(lines) != 1:
+            return lines
+        return [re.sub(f"^{re.escape(_BLOCKING_CALL)}", _AWAITED_CALL, lines[0])]
+
+    def enter_cell(self) -> None:
+        self._depth += 1
+
+    def leave_cell(self) -> None:
+        self._depth = max(0, self._depth - 1)
+
+
+ClusterMagics.cluster_cell.__doc__ = "\n\n".join(
+    [
+        inspect.cleandoc(ClusterMagics.cluster_cell.__doc__ or ""),
+        arguments.cell_parser().format_help(),
+    ]
+)
+
+
+def _clicks_arrive() -> bool:
+    return tuple(map(int, version("ipykernel").split(".")[:2])) >= _FIRST_GOOD_IPYKERNEL
+
+
+def load(shell: InteractiveShell) -> None:
+    if "ClusterMagics" in shell.magics_manager.registry:
+        return
+    writers.remember_folders()
+    magics = ClusterMagics(shell)
+    shell.register_magics(magics)
+    if in_kernel(shell):
+        shell.input_transformers_post.append(magics.await_in_kernel)
+        shell.events.register("pre_execute", magics.enter_cell)
+        shell.events.register("post_execute", magics.leave_cell)
