@@ -30,6 +30,9 @@ class WorkerStatus(Message, frozen=True):
     threads: int
     memory_bytes: int
     run: str | None
+    # Of the whole machine, since Dask's own figures leave out the trainer.
+    cpu_percent: float
+    memory_used_bytes: int
 
 
 @dataclass
@@ -103,8 +106,9 @@ class RunScheduler(SchedulerPlugin):
                         joined.host,
                         joined.gpus,
                         worker.nthreads,
-                        worker.memory_limit or 0,
+                        joined.memory_bytes,
                         run.spec.name if run else None,
+                        *worker.metrics.get("nbcluster", (0, 0)),
                     )
                 )
         return encode(statuses)

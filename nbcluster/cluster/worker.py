@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from distributed import Worker, WorkerPlugin
 from distributed.comm import unparse_host_port
 
@@ -52,7 +53,8 @@ class TrainerSupervisor(WorkerPlugin):
         self._resting = True
         self._current: Assignment | None = None
         worker.stream_handlers["nbcluster_order"] = self._obey
-        self._report(orders.Joined(socket.gethostname(), self._gpus))
+        worker.metrics["nbcluster"] = _machine_load
+        self._report(orders.Joined(socket.gethostname(), self._gpus, psutil.virtual_memory().total))
 
     async def teardown(self, worker: Worker) -> None:
         self._resting = True
@@ -180,6 +182,11 @@ class TrainerSupervisor(WorkerPlugin):
         if self._spare_timer:
             self._spare_timer.cancel()
         self._spare_timer = asyncio.get_running_loop().call_later(delay, self._keep_a_spare)
+
+
+def _machine_load(worker: Worker) -> tuple[float, int]:
+    memory = psutil.virtual_memory()
+    return psutil.cpu_percent(), memory.total - memory.available
 
 
 def _free_address(ip: str) -> str:

@@ -58,6 +58,7 @@ class Joined(Message, frozen=True):
 
     host: str
     gpus: int
+    memory_bytes: int
 
 
 class Ready(Message, frozen=True):

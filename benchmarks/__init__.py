@@ -1,0 +1,1 @@
+"""Benchmarks. `make bench` runs `speed`; docs/performance.md has the results."""
