@@ -12,12 +12,13 @@ NPM := cd labextension && npm
 PACKAGES := .venv/.installed
 NODE_MODULES := labextension/node_modules/.package-lock.json
 BUNDLE := nbcluster/notebook/panel/static/panel.js
-FRONTEND_SOURCES := $(shell find labextension/src) labextension/build-panel.mjs
+EXTENSION := .venv/share/jupyter/labextensions/nbcluster
+FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextension/build.mjs
 
 .PHONY: setup demo lab test test-browser test-install lint bench
 .DELETE_ON_ERROR:
 
-setup: $(PACKAGES) $(BUNDLE)
+setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
 
 demo: setup
 	"$(BIN)/python" demo_notebooks/run.py demo_notebooks/quickstart.ipynb
@@ -60,3 +61,10 @@ $(NODE_MODULES): labextension/package.json labextension/package-lock.json | $(PA
 
 $(BUNDLE): $(NODE_MODULES) $(FRONTEND_SOURCES)
 	$(NPM) run build
+
+# An editable install copies the extension only as it was then. A link would not do: the next
+# install would delete the build's files through it.
+$(EXTENSION)/package.json: $(BUNDLE) $(PACKAGES)
+	rm -rf $(EXTENSION)
+	mkdir -p $(dir $(EXTENSION))
+	cp -R labextension/dist $(EXTENSION)

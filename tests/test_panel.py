@@ -8,9 +8,10 @@ from unittest.mock import Mock, call
 import pytest
 from PIL import Image
 
-from nbcluster.notebook.panel import Controls, Panel, widget
+from nbcluster.notebook.panel import Panel, widget
 from nbcluster.notebook.panel import panel as panel_module
 from nbcluster.notebook.panel.terminal import MAX_CHARACTERS, screen_text
+from nbcluster.notebook.steering import Controls
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import (
     Ended,

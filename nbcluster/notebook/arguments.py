@@ -29,6 +29,13 @@ class Parser(argparse.ArgumentParser):
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings]
 
+    def action_of(self, flag: str) -> argparse.Action | None:
+        return self._option_string_actions.get(flag)
+
+    @property
+    def takes_run(self) -> bool:
+        return any("RUN" in str(action.metavar) for action in self._actions)
+
     def parse_words(self, words: list[str]) -> argparse.Namespace:
         # An autocorrected "--name" has a single dash.
         words = [
@@ -97,6 +104,8 @@ def subcommand_parsers() -> dict[str, Parser]:
     subcommand("runs", "List this notebook's runs.")
     add = subcommand("logs", "Show what a rank printed.", takes_run=True)
     add("--rank", type=_number, default=0, metavar="R")
+    add = subcommand("compare", "Lay the curves of several runs over each other.")
+    add("runs", nargs="*", metavar="RUN", help="default: the latest that have curves")
     add = subcommand("pull", "Fetch values that stayed on the workers.")
     add("names", nargs="+", metavar="NAME")
     subcommand("pause", "Hold a run after its current step.", takes_run=True)

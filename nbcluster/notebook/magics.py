@@ -3,6 +3,7 @@
 import inspect
 import re
 import signal
+import threading
 from importlib.metadata import version
 from typing import Any
 
@@ -15,16 +16,31 @@ from nbcluster.client.connecting import connect, current
 from nbcluster.client.options import RunOptions, suggestion
 from nbcluster.client.run import Run
 from nbcluster.notebook import arguments
-from nbcluster.notebook.subcommands import Subcommands
+from nbcluster.notebook.background import BackgroundCell
+from nbcluster.notebook.completion import cluster_matcher
+from nbcluster.notebook.subcommands import Subcommands, connecting
 from nbcluster.notebook.tables import workers_table
 from nbcluster.notebook.text import UploadProgress
-from nbcluster.notebook.waiting import BackgroundCell, WaitingCell, in_kernel, on_interrupt
+from nbcluster.notebook.waiting import WaitingCell, in_kernel, on_interrupt
 from nbcluster.shipping import writers
 
 _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
 _AWAITED_CALL = "await get_ipython().magics_manager.registry['ClusterMagics'].run_cell("
 # Earlier kernels hold back the panel's clicks even while a cell awaits.
 _FIRST_GOOD_IPYKERNEL = (7, 4)
+
+
+class _Nesting(threading.local):
+    """Cells in progress. A subshell, which is a thread, has its own."""
+
+    depth = 0
+
+    def enter(self) -> None:
+        self.depth += 1
+
+    def leave(self) -> None:
+        # We did not see the start of the cell that loaded us.
+        self.depth = max(0, self.depth - 1)
 
 
 @magics_class
@@ -35,8 +51,7 @@ class ClusterMagics(Magics):
         super().__init__(shell)
         self._cell_parser = arguments.cell_parser()
         self._parsers = arguments.subcommand_parsers()
-        # Cells in progress. `%load_ext` is one, whose start we did not see.
-        self._depth = 0
+        self.nesting = _Nesting()
 
     @line_magic("cluster")
     def cluster_line(self, line: str) -> None:
@@ -49,6 +64,7 @@ class ClusterMagics(Magics):
           %cluster status                     workers and runs in progress; also bare %cluster
           %cluster runs                       this notebook's runs
           %cluster logs [RUN] [--rank R]      what a rank printed
+          %cluster compare [RUN...]           the runs' curves, laid over each other
           %cluster pull NAME...               fetch values that stayed on the workers
           %cluster pause|resume|step|stop [RUN]
           %cluster set [RUN] epochs=20 learning_rate=1e-3
@@ -72,7 +88,7 @@ class ClusterMagics(Magics):
         except arguments.HelpRequestedError as text:
             print(text)
             return
-        getattr(Subcommands(self.shell.user_ns), name)(given)
+        getattr(Subcommands(self.shell), name)(given)
 
     @cell_magic("cluster")
     def cluster_cell(self, line: str, cell: str) -> Any:
@@ -110,10 +126,10 @@ class ClusterMagics(Magics):
         background = flags.pop("background")
         # A wrong flag should not have to wait for workers to start.
         options = RunOptions.from_flags(flags)
-        cluster = current()
-        if cluster is None:
-            cluster = connect(workers=options.workers)
-            display(workers_table(cluster))
+        with connecting:
+            if (cluster := current()) is None:
+                cluster = connect(workers=options.workers)
+                display(workers_table(cluster))
         progress = UploadProgress()
         try:
             # The line of the magic, so that line numbers are those in the editor.
@@ -132,15 +148,9 @@ class ClusterMagics(Magics):
     def await_in_kernel(self, lines: list[str]) -> list[str]:
         """A magic cannot await, so the cell is rewritten to. Not inside `%%time` and the like,
         which run their body without an event loop."""
-        if self._depth or not self.shell.autoawait or len(lines) != 1:
+        if self.nesting.depth or not self.shell.autoawait or len(lines) != 1:
             return lines
         return [re.sub(f"^{re.escape(_BLOCKING_CALL)}", _AWAITED_CALL, lines[0])]
-
-    def enter_cell(self) -> None:
-        self._depth += 1
-
-    def leave_cell(self) -> None:
-        self._depth = max(0, self._depth - 1)
 
 
 ClusterMagics.cluster_cell.__doc__ = "\n\n".join(
@@ -161,7 +171,12 @@ def load(shell: InteractiveShell) -> None:
     writers.remember_folders()
     magics = ClusterMagics(shell)
     shell.register_magics(magics)
+    shell.Completer.custom_matchers.append(cluster_matcher)
     if in_kernel(shell):
+        # Here, because a terminal never needs the widget libraries.
+        from nbcluster.notebook.sidebar import Sidebar
+
         shell.input_transformers_post.append(magics.await_in_kernel)
-        shell.events.register("pre_execute", magics.enter_cell)
-        shell.events.register("post_execute", magics.leave_cell)
+        shell.events.register("pre_execute", magics.nesting.enter)
+        shell.events.register("post_execute", magics.nesting.leave)
+        Sidebar(shell).open()

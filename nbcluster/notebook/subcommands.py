@@ -1,23 +1,32 @@
 """What each `%cluster` subcommand does."""
 
 import re
+import threading
 from argparse import Namespace
 from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connecting import connect, current
 from nbcluster.client.options import suggestion
+from nbcluster.client.record import RunRecord
 from nbcluster.client.run import Run
+from nbcluster.notebook.steering import steer_and_report
 from nbcluster.notebook.tables import Table, counted, runs_table, workers_table
+from nbcluster.notebook.waiting import in_kernel, shows_widgets
 from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.events import State
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.shipping.kept import KeptValue
 
 _NOT_CONNECTED = "Not connected. `%cluster connect` starts local workers."
 _SETTINGS = {"epochs": int, "learning_rate": float}
+
+# The sidebar connects in a thread. A cell that runs meanwhile must not start a second cluster.
+connecting = threading.Lock()
 
 
 def _connected() -> Cluster:
@@ -30,13 +39,24 @@ def _run(name: str | None) -> Run:
     return _connected()._find_run(name)
 
 
+def _copy_record(run: Run) -> RunRecord:
+    """The run's own record goes on changing, in another thread."""
+    record = RunRecord(run.name)
+    for event in run._events_from(0):
+        record.apply(event)
+    return record
+
+
 class Subcommands:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace = namespace
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self._namespace: dict[str, Any] = shell.user_ns
 
     def connect(self, given: Namespace) -> None:
         target = self._namespace.get(given.target, given.target)
-        display(workers_table(connect(target, given.workers, given.user)))
+        with connecting:
+            cluster = connect(target, given.workers, given.user)
+        display(workers_table(cluster))
 
     def disconnect(self, given: Namespace) -> None:
         cluster = current()
@@ -68,17 +88,50 @@ class Subcommands:
             else:
                 print(f"`{name}` is already in the notebook.")
 
+    def compare(self, given: Namespace) -> None:
+        # Here, because the other subcommands never need the widget libraries.
+        from nbcluster.notebook.panel.comparison import MOST_RUNS, Comparison
+
+        runs = list(dict.fromkeys(map(_run, given.runs)))
+        if len(runs) > MOST_RUNS:
+            raise UsageError(f"At most {MOST_RUNS} runs can be compared, not {len(runs)}.")
+        if bare := [run.name for run in runs if not run._record.series]:
+            raise ClusterError(f"There are no curves in {', '.join(bare)}.")
+        runs = runs or [run for run in _connected().runs() if run._record.series]
+        if not runs:
+            raise ClusterError("No run has curves yet. Train a model in a %%cluster cell.")
+        if len(runs) > MOST_RUNS:
+            print(f"The latest {MOST_RUNS} of {len(runs)} runs; name others to see them.")
+        comparison = Comparison([_copy_record(run) for run in runs[-MOST_RUNS:]])
+        if in_kernel(self._shell):
+            data, metadata = comparison.output(interactive=shows_widgets(self._shell))
+            display(data, metadata=metadata, raw=True)
+        else:
+            print(comparison.text())
+
     def pause(self, given: Namespace) -> None:
-        _run(given.run).pause()
+        if (run := _run(given.run)).state is State.PAUSED:
+            print(f"{run.name} is already paused.")
+        else:
+            steer_and_report(run, run.pause, state=State.PAUSED)
 
     def resume(self, given: Namespace) -> None:
-        _run(given.run).resume()
+        if (run := _run(given.run)).state is State.PAUSED:
+            steer_and_report(run, run.resume, state=State.RUNNING)
+        else:
+            run.resume()
+            print(f"{run.name} will go on without pausing.")
 
     def step(self, given: Namespace) -> None:
-        _run(given.run).step()
+        run = _run(given.run)
+        run.step()
+        print(f"{run.name} will pause at the end of an epoch.")
 
     def stop(self, given: Namespace) -> None:
-        _run(given.run).stop()
+        if (run := _run(given.run)).state.ended:
+            print(f"{run.name} has already ended.")
+        else:
+            steer_and_report(run, run.stop)
 
     def set(self, given: Namespace) -> None:
         words = [
@@ -97,4 +150,5 @@ class Subcommands:
                 raise UsageError(
                     f"{text!r} is not a value for {key}. Write, say, {example}"
                 ) from None
-        _run(name).set(**values)
+        run = _run(name)
+        steer_and_report(run, lambda: run.set(**values), marks=len(values))

@@ -5,7 +5,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -13,10 +13,12 @@ from nbcluster import settings
 from nbcluster.client.run import Run
 from nbcluster.notebook.text import CellOutput, TextProgress
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import ClearOutput, Ended, Notice
+from nbcluster.protocol.events import ClearOutput, Display, Ended, Event, Output
+
+if TYPE_CHECKING:
+    from nbcluster.notebook.panel import Panel
 
 POLL_SECONDS = 0.02
-BACKGROUND_POLL_SECONDS = 0.1
 
 
 def in_kernel(shell: InteractiveShell) -> bool:
@@ -25,7 +27,7 @@ def in_kernel(shell: InteractiveShell) -> bool:
 
 @contextlib.contextmanager
 def on_interrupt(handler: Any) -> Iterator[None]:
-    """In a cell that awaits, ipykernel would cancel us at the first interrupt and ignore the rest."""
+    """In a cell that awaits, ipykernel would cancel us at one interrupt and ignore the rest."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -36,14 +38,21 @@ def on_interrupt(handler: Any) -> Iterator[None]:
         signal.signal(signal.SIGINT, previous)
 
 
-def _view(shell: InteractiveShell, run: Run, output: CellOutput, *, controls_work: bool) -> Any:
-    if in_kernel(shell) and settings.get("widgets"):
-        # Here, because a terminal never needs the widget libraries.
-        from nbcluster.notebook.panel import Panel, frontend_is_built  # noqa: PLC0415
+def shows_widgets(shell: InteractiveShell) -> bool:
+    if not (in_kernel(shell) and settings.get("widgets")):
+        return False
+    # Here and below, because a terminal never needs the widget libraries.
+    from nbcluster.notebook.panel import frontend_is_built
 
-        if frontend_is_built():
-            return Panel(run.name, run, controls_work=controls_work)
-    return TextProgress(run.name, output)
+    return frontend_is_built()
+
+
+def panel_for(shell: InteractiveShell, run: Run, *, controls_work: bool) -> "Panel | None":
+    if not shows_widgets(shell):
+        return None
+    from nbcluster.notebook.panel import Panel
+
+    return Panel(run.name, run, controls_work=controls_work)
 
 
 class WaitingCell:
@@ -52,7 +61,9 @@ class WaitingCell:
     def __init__(self, shell: InteractiveShell, run: Run, *, awaits: bool) -> None:
         self._shell, self._run = shell, run
         self._output = CellOutput(run.name)
-        self._view = _view(shell, run, self._output, controls_work=awaits)
+        panel = panel_for(shell, run, controls_work=awaits)
+        self._view = panel or TextProgress(run.name, self._output)
+        self._clear_is_due = False
         self._seen = 0
         self._interrupts = self._answered = 0
 
@@ -93,11 +104,30 @@ class WaitingCell:
         events = self._run._events_from(self._seen, wait)
         self._seen += len(events)
         for event in events:
-            self._output.show(event)
-            if isinstance(event, ClearOutput):
-                self._view.show()
+            self._show(event)
         self._view.update(events)
         return bool(events) and isinstance(events[-1], Ended)
+
+    def _show(self, event: Event) -> None:
+        """Clearing removes the panel too, so it is shown again.
+
+        That would set off a `clear_output(wait=True)`, so we hold it until the cell's next output.
+        """
+        match event:
+            case ClearOutput(wait=True):
+                self._clear_is_due = True
+            case ClearOutput():
+                self._clear()
+            case Output(rank=0) | Display(update=False) if self._clear_is_due:
+                self._clear()
+                self._output.show(event)
+            case _:
+                self._output.show(event)
+
+    def _clear(self) -> None:
+        self._clear_is_due = False
+        self._output.show(ClearOutput(wait=not isinstance(self._view, TextProgress)))
+        self._view.show()
 
     def _answer_interrupt(self) -> None:
         # In a thread, so that a scheduler that has hung cannot hold up the next interrupt.
@@ -135,73 +165,3 @@ def _interrupted(message: str) -> KeyboardInterrupt:
     # Our own frames would tell the user nothing.
     error._render_traceback_ = lambda: [f"KeyboardInterrupt: {message}"]  # type: ignore[attr-defined]
     return error
-
-
-class BackgroundCell:
-    """Its results arrive between cells, and never overwrite a name rebound since it started."""
-
-    def __init__(self, shell: InteractiveShell, run: Run) -> None:
-        self._shell, self._run = shell, run
-        self._output = CellOutput(run.name)
-        view = _view(shell, run, self._output, controls_work=True)
-        self._panel = None if isinstance(view, TextProgress) else view
-        self._names_at_start = dict(shell.user_ns)
-        self._seen = 0
-        self._ended = False
-        # Said in the next cell: between cells, printed text would land in whichever ran last.
-        self._news: list[str] = []
-
-    def start(self) -> None:
-        self._shell.events.register("pre_run_cell", self._before_cell)
-        if self._panel:
-            self._panel.show()
-            self._task = asyncio.ensure_future(self._follow())
-        else:
-            print(f"{self._run.name} runs in the background; `%cluster status` shows its progress.")
-
-    async def _follow(self) -> None:
-        while not self._ended:
-            self._poll()
-            await asyncio.sleep(BACKGROUND_POLL_SECONDS)
-
-    def _before_cell(self, info: object) -> None:
-        self._poll()
-        while self._news:
-            self._output.say(self._news.pop(0))
-        if self._ended:
-            self._shell.events.unregister("pre_run_cell", self._before_cell)
-
-    def _poll(self) -> None:
-        if self._ended:
-            return
-        events = self._run._events_from(self._seen)
-        self._seen += len(events)
-        self._news += [event.text for event in events if isinstance(event, Notice)]
-        if self._panel:
-            self._panel.update(events)
-        if events and isinstance(events[-1], Ended):
-            self._ended = True
-            self._merge()
-            if self._panel:
-                self._panel.close()
-
-    def _merge(self) -> None:
-        name, namespace = self._run.name, self._shell.user_ns
-        before, self._names_at_start = self._names_at_start, {}
-        try:
-            results = self._run._open()
-        except ClusterError as error:
-            self._news.append(f"{name} failed: {error}")
-            return
-        absent = object()
-        rebound = [
-            key
-            for key in (*results.values, *results.deleted)
-            if namespace.get(key, absent) is not before.get(key, absent)
-        ]
-        results.merge(namespace, skip=rebound)
-        if lost := [key for key in rebound if namespace.get(key) is not results.values.get(key)]:
-            self._news.append(
-                f"{name} did not overwrite {', '.join(lost)}, rebound since it started. "
-                "Its own values are in that run's result()."
-            )

@@ -68,6 +68,7 @@ export class Chart {
   }
 
   draw(scene: Scene): void {
+    const sameLines = colorsOf(scene) === colorsOf(this.scene);
     this.scene = scene;
     this.smoothed = scene.lines.map((line) => smooth(line.points, scene.smoothing));
     // Each line is two series: its values, faint when smoothed, and its moving average.
@@ -78,7 +79,7 @@ export class Chart {
         (this.smoothed[index] ?? []).map((value) => height(value, scene.logScale)),
       ]),
     );
-    if (this.plot?.series.length === data.length) {
+    if (this.plot && sameLines) {
       this.plot.setData(data);
     } else {
       this.plot?.destroy();
@@ -111,7 +112,7 @@ export class Chart {
       ...this.size(),
       padding: [16, 16, 0, 0],
       legend: { show: false },
-      series: [{}, ...this.scene.lines.flatMap((_, index) => lineSeries(lineColor(index)))],
+      series: [{}, ...this.scene.lines.flatMap((line) => lineSeries(lineColor(line.color)))],
       scales: {
         x: { time: false, range: () => this.scene.zoom ?? this.extent() },
         y: { range: (_, low, high) => padded(low, high) },
@@ -160,12 +161,12 @@ export class Chart {
     const step = left < 0 ? undefined : plot.data[0][plot.posToIdx(left)];
     this.tooltip.hidden = step === undefined;
     if (step === undefined) return;
-    const values = this.scene.lines.flatMap(({ name, points }, line) => {
+    const values = this.scene.lines.flatMap(({ name, color, points }, line) => {
       const index = nearest(points, step);
       const point = points[index];
       if (!point) return [];
       const label = point.step === step ? name : `${name} at ${formatCount(point.step)}`;
-      return [legendEntry(line, label, point.value, this.smoothed[line]?.[index])];
+      return [legendEntry(color, label, point.value, this.smoothed[line]?.[index])];
     });
     const marks = this.scene.marks
       .filter((mark) => Math.abs(plot.valToPos(mark.step, "x") - left) <= MARK_REACH_PIXELS)
@@ -216,4 +217,8 @@ export class Chart {
     event.preventDefault();
     action();
   }
+}
+
+function colorsOf({ lines }: Scene): string {
+  return lines.map((line) => line.color).join();
 }

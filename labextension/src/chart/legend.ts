@@ -4,11 +4,11 @@ import type { Line } from "./lines";
 import { lineColor } from "./theme";
 
 /** A line's name and value, and its smoothed value where that is given and differs. */
-export function legendEntry(index: number, name: string, value: number, smoothed = value) {
+export function legendEntry(color: number, name: string, value: number, smoothed = value) {
   const text = formatValue(value);
   const entry = element(
     "span",
-    { class: "nbc-entry", style: `--nbc-swatch: var(${lineColor(index)})` },
+    { class: "nbc-entry", style: `--nbc-swatch: var(${lineColor(color)})` },
     name,
     element("b", Number.isFinite(value) ? {} : { class: "nbc-bad" }, text),
   );
@@ -18,9 +18,9 @@ export function legendEntry(index: number, name: string, value: number, smoothed
 
 /** Each line's latest value, and the key to the flags if there are any. */
 export function legend(lines: Line[]): HTMLElement[] {
-  const entries = lines.flatMap(({ name, points }, index) => {
+  const entries = lines.flatMap(({ name, color, points }) => {
     const last = points.at(-1);
-    return last ? [legendEntry(index, name, last.value)] : [];
+    return last ? [legendEntry(color, name, last.value)] : [];
   });
   const odd = lines.flatMap((line) => line.points).filter(({ value }) => !Number.isFinite(value));
   const kinds = [...new Set(odd.map(({ value }) => formatValue(value)))].join(", ");

@@ -10,6 +10,8 @@ export interface Point {
 
 export interface Line {
   name: string;
+  /** Its place in the palette. */
+  color: number;
   /** Ordered by step. */
   points: Point[];
 }

@@ -95,11 +95,16 @@ export class Board {
   }
 
   private drawChart({ chart, index: { title, axis }, lines, detail }: Entry): void {
-    const { smoothing, logScale, zooms } = this.preferences;
-    const drawn = lines.map(({ name, points }) => ({
-      name,
-      points: withDetail(points, detail.find((line) => line.name === name)?.points),
-    }));
+    const { smoothing, logScale, zooms, hiddenLines } = this.preferences;
+    const drawn = lines
+      .filter(({ name }) => !hiddenLines.has(name))
+      .map(({ name, color, points }) => ({
+        name,
+        color,
+        points: withDetail(points, detail.find((line) => line.name === name)?.points),
+      }));
+    chart.node.hidden = drawn.length === 0;
+    if (drawn.length === 0) return;
     chart.draw({
       lines: drawn,
       // Nothing relates the steps of the cell's own scalars to epochs or batches.

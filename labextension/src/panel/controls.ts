@@ -1,6 +1,6 @@
 import { button, element, icon } from "../dom";
 import { formatValue } from "../format";
-import type { Action, Send, Status } from "./protocol";
+import type { Action, Control, Standing } from "./protocol";
 
 const ICONS: Record<Action, string> = {
   pause: "M3.5 2.5h3v11h-3zM9.5 2.5h3v11h-3z",
@@ -50,7 +50,7 @@ export class Controls {
   private readonly epochs = new Field("Epochs", "epochs");
   private readonly rate = new Field("Learning rate", "learning_rate");
 
-  constructor(send: Send) {
+  constructor(send: (control: Control) => void) {
     const control = (action: Action, label: string, title: string) => {
       const click = () => send({ type: "control", action });
       const node = button(click, "nbc-button", icon(ICONS[action]), label);
@@ -87,7 +87,7 @@ export class Controls {
     );
   }
 
-  update({ state, progress, controls_work }: Status): void {
+  update({ state, progress }: Standing): void {
     const { pause, resume } = this.buttons;
     const paused = state === "paused";
     const [shown, hidden] = paused ? [resume, pause] : [pause, resume];
@@ -95,7 +95,6 @@ export class Controls {
     shown.hidden = false;
     if (hadFocus) shown.focus();
     hidden.hidden = true;
-    this.node.disabled = !controls_work;
     this.epochs.follow(String(progress?.epochs ?? ""));
     const rate = progress?.learning_rate ?? null;
     this.rate.follow(rate === null ? "" : formatValue(rate));

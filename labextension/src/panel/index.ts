@@ -1,4 +1,5 @@
-/** The module that anywidget loads, once for each run. */
+/** The module that anywidget loads, once for each run or comparison. */
+import { createComparison } from "./comparison";
 import { Preferences } from "./preferences";
 import type { Model } from "./protocol";
 import { revive } from "./revive";
@@ -11,12 +12,14 @@ interface Context {
 
 export default function widget() {
   const preferences = new Preferences();
+  const create = (model: Model, signal: AbortSignal) =>
+    (model.get("runs") ? createComparison : createPanel)(model, preferences, signal);
   return {
     initialize({ model, signal }: Context): void {
-      revive(model.get("panel_id"), (view) => createPanel(model, preferences, view), signal);
+      revive(model.get("panel_id"), (view) => create(model, view), signal);
     },
     render({ model, signal, el }: Context & { el: HTMLElement }): void {
-      el.append(createPanel(model, preferences, signal));
+      el.append(create(model, signal));
     },
   };
 }

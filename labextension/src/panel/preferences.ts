@@ -6,6 +6,8 @@ export class Preferences implements Appearance {
   smoothing = 0;
   logScale = false;
   readonly zooms = new Map<string, Span>();
+  /** The runs of a comparison that are switched off. */
+  readonly hiddenLines = new Set<string>();
   /** The rank whose output is open. */
   outputRank: number | null = null;
 }

@@ -1,10 +1,14 @@
 import { element, setText } from "../dom";
 import { formatCompact, formatCount, formatDuration, plural } from "../format";
-import type { Progress, Status } from "./protocol";
+import type { Progress, Standing } from "./protocol";
 
-/** Where the run stands, in words. */
-export function progressText({ progress, state, ranks }: Status, ended: boolean): string {
-  if (!progress) return ranks.length ? plural(ranks.length, "rank") : "";
+/** Where the run stands, in words. `brief` leaves out the step and the speed. */
+export function progressText(
+  { progress, state }: Standing,
+  ended: boolean,
+  { brief = false } = {},
+): string {
+  if (!progress) return "";
   const { epoch, epochs, step, steps, samples_per_second, seconds_left } = progress;
   const outOf = (count: number, total: number | null) =>
     formatCount(count) + (total === null ? "" : `/${formatCount(total)}`);
@@ -15,9 +19,9 @@ export function progressText({ progress, state, ranks }: Status, ended: boolean)
     parts.push(`epoch ${outOf(epoch, epochs)} done`);
   } else {
     parts.push(`epoch ${outOf(Math.min(epoch + 1, epochs ?? Infinity), epochs)}`);
-    if (step || steps) parts.push(`step ${outOf(step, steps)}`);
+    if ((step || steps) && !brief) parts.push(`step ${outOf(step, steps)}`);
   }
-  if (samples_per_second) parts.push(`${formatCompact(samples_per_second)} samples/s`);
+  if (samples_per_second && !brief) parts.push(`${formatCompact(samples_per_second)} samples/s`);
   if (seconds_left !== null && !ended) parts.push(`${formatDuration(seconds_left)} left`);
   return parts.join(" · ");
 }
@@ -30,7 +34,7 @@ export class ProgressBar {
     this.fill,
   );
 
-  update({ progress, state }: Status): void {
+  update({ progress, state }: Standing): void {
     const done = state === "finished" ? 1 : fraction(progress);
     this.fill.style.width = `${100 * (done ?? 0)}%`;
     this.node.ariaValueNow = done === null ? null : String(Math.round(100 * done));

@@ -22,10 +22,13 @@ export interface Rank {
   samples_per_second: number | null;
 }
 
-export interface Status {
+export interface Standing {
   name: string;
   state: string;
   progress: Progress | null;
+}
+
+export interface Status extends Standing {
   ranks: Rank[];
   stragglers: number[];
   marks: { label: string; epoch: number; batch: number }[];
@@ -36,11 +39,17 @@ export interface Status {
   output_count: number;
 }
 
+export interface ComparedRun {
+  name: string;
+  state: string;
+  epochs: number;
+}
+
 export interface ChartIndex {
   title: string;
   axis: "epoch" | "batch" | "step";
   /** `length` points were sent, out of `total`. */
-  lines: { name: string; length: number; total: number }[];
+  lines: { name: string; color: number; length: number; total: number }[];
 }
 
 export interface Curves {
@@ -51,12 +60,13 @@ export interface Curves {
 
 export type Action = "pause" | "resume" | "step" | "stop";
 
-export type Request =
+export type Control =
   | { type: "control"; action: Action }
   /** Fields go as typed; an empty one is left as it was. */
-  | { type: "set"; epochs: string; learning_rate: string }
-  | { type: "logs"; rank: number }
-  | { type: "detail"; title: string; window: Span };
+  | { type: "set"; epochs: string; learning_rate: string };
+
+export type Request =
+  Control | { type: "logs"; rank: number } | { type: "detail"; title: string; window: Span };
 
 export type Reply =
   | { type: "logs"; rank: number; text: string }
@@ -64,7 +74,17 @@ export type Reply =
   | { type: "detail"; window: Span; charts: ChartIndex[] };
 
 export type Send = (request: Request) => void;
-export type Model = AnyModel<{ panel_id: string; status: Status; curves: Curves }>;
+export type Model = AnyModel<{
+  panel_id: string;
+  curves: Curves;
+  /** A run's panel has `status`, and a comparison has `runs`. */
+  status: Status;
+  runs: ComparedRun[] | null;
+}>;
+
+export function hasEnded(state: string): boolean {
+  return ["finished", "stopped", "failed"].includes(state);
+}
 
 /** Each chart's lines, from a buffer of four little-endian doubles a point. */
 export function unpack(charts: ChartIndex[], buffer: DataView): Line[][] {
@@ -72,6 +92,10 @@ export function unpack(charts: ChartIndex[], buffer: DataView): Line[][] {
   const next = () => buffer.getFloat64(8 * offset++, true);
   const point = (): Point => ({ step: next(), value: next(), mean: next(), count: next() });
   return charts.map((chart) =>
-    chart.lines.map(({ name, length }) => ({ name, points: Array.from({ length }, point) })),
+    chart.lines.map(({ name, color, length }) => ({
+      name,
+      color,
+      points: Array.from({ length }, point),
+    })),
   );
 }

@@ -1,17 +1,17 @@
 import { appearanceSettings } from "../chart/settings";
 import { button, element, setText } from "../dom";
+import { plural } from "../format";
 import { Board } from "./board";
 import { Controls } from "./controls";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
 import { ProgressBar, TimeSplit, progressText } from "./progress";
-import type { Model, Reply, Send } from "./protocol";
+import { type Model, type Reply, type Send, type Status, hasEnded } from "./protocol";
 import { RankTable } from "./ranks";
 
-const END_STATES = ["finished", "stopped", "failed"];
 const CONTROLS_BLOCKED =
-  "This kernel cannot take clicks while the cell waits. Use Interrupt to stop training, " +
-  "or run the cell with --background.";
+  "These controls cannot work here: the kernel takes no clicks while this cell blocks it, as " +
+  "under %%time. Use Interrupt to stop training, or run the cell with --background.";
 
 /** Builds a panel that follows `model` until `signal` aborts. */
 export function createPanel(model: Model, preferences: Preferences, signal: AbortSignal) {
@@ -50,18 +50,17 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
 
   function showStatus(): void {
     const status = model.get("status");
-    const ended = status.closed || END_STATES.includes(status.state);
+    const ended = status.closed || hasEnded(status.state);
     const hasCharts = model.get("curves").charts.length > 0;
     const quiet = !status.progress && !hasCharts;
     root.ariaLabel = `Run ${status.name}`;
     // Closed before the run's end, the panel no longer knows the run's state.
-    const shownState =
-      status.closed && !END_STATES.includes(status.state) ? "detached" : status.state;
+    const shownState = status.closed && !hasEnded(status.state) ? "detached" : status.state;
     root.dataset.state = shownState;
     root.classList.toggle("nbc-quiet", quiet);
     setText(name, status.name);
     setText(state, shownState);
-    setText(summary, progressText(status, ended));
+    setText(summary, progressText(status, ended) || rankCount(status));
     setText(alert, status.refusal || (quiet ? "" : status.failure));
     outputLink.hidden = !quiet || status.ranks.length === 0;
     outputLink.ariaExpanded = String(preferences.outputRank !== null);
@@ -71,6 +70,7 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
     bar.node.hidden = quiet;
     settings.hidden = !hasCharts;
     ranks.node.hidden = status.ranks.length === 0 || (quiet && preferences.outputRank === null);
+    controls.node.disabled = !status.controls_work;
     controls.update(status);
     bar.update(status);
     split.update(status.progress?.split);
@@ -101,4 +101,8 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
   }
   showCurves();
   return root;
+}
+
+function rankCount({ ranks }: Status): string {
+  return ranks.length ? plural(ranks.length, "rank") : "";
 }

@@ -1,6 +1,6 @@
 """The inline panel that shows and steers a run. Its frontend is in labextension/src/panel."""
 
-from nbcluster.notebook.panel.panel import Controls, Panel
+from nbcluster.notebook.panel.panel import Panel
 from nbcluster.notebook.panel.widget import frontend_is_built
 
-__all__ = ["Controls", "Panel", "frontend_is_built"]
+__all__ = ["Panel", "frontend_is_built"]

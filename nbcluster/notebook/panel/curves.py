@@ -29,6 +29,11 @@ class Chart:
     axis: Axis
     # Series keys by the name of their line: "train", "validation", or "" for a lone line.
     keys: dict[str, str] = field(default_factory=dict)
+    # Places in the palette by line, where a line must look the same in every chart.
+    colors: dict[str, int] = field(default_factory=dict)
+
+    def color(self, line: str) -> int:
+        return self.colors.get(line, list(self.keys).index(line))
 
 
 def group(keys: Iterable[str]) -> list[Chart]:
@@ -101,7 +106,22 @@ def pack(
         lines = []
         for name, key in chart.keys.items():
             points = thin(series[key], chart.axis, limit, window)
-            lines.append({"name": name, "length": len(points), "total": len(series[key].values)})
+            sizes = {"length": len(points), "total": len(series[key].values)}
+            lines.append({"name": name, "color": chart.color(name), **sizes})
             buffers.append(points.astype("<f8").tobytes())
         index.append({"title": chart.title, "axis": chart.axis, "lines": lines})
     return index, b"".join(buffers)
+
+
+def snapshot(charts: list[Chart], series: Mapping[str, Series]) -> dict[str, Any]:
+    """The value of a widget's `curves`."""
+    index, points = pack(charts[:MAX_CHARTS], series)
+    return {"charts": index, "points": points, "left_out": len(charts) - len(index)}
+
+
+def detail(
+    charts: list[Chart], series: Mapping[str, Series], title: str, window: tuple[float, float]
+) -> tuple[dict[str, Any], list[bytes]]:
+    """The message and buffers that answer a zoom into one chart."""
+    index, points = pack([chart for chart in charts if chart.title == title], series, window)
+    return {"type": "detail", "window": window, "charts": index}, [points]

@@ -4,14 +4,15 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from IPython.display import DisplayHandle
 
 from nbcluster.client.record import RunRecord
-from nbcluster.notebook.panel import curves, saved, status
+from nbcluster.notebook.panel import curves, outputs, saved, status
 from nbcluster.notebook.panel.terminal import screen_text
 from nbcluster.notebook.panel.widget import PanelWidget
+from nbcluster.notebook.steering import Controls, apply_request
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import Event, Output, Refused, Scalars, StateChanged, Steered
 
@@ -21,17 +22,6 @@ CURVES_SECONDS = 0.25
 CURVES_BYTES_PER_SECOND = 200_000
 # Thinning long series may take this share of the kernel's time.
 CURVES_TIME_SHARE = 0.05
-
-
-class Controls(Protocol):
-    """What the panel asks of a run. Each returns at once, or raises `ClusterError`."""
-
-    def pause(self) -> None: ...
-    def resume(self) -> None: ...
-    def step(self) -> None: ...
-    def stop(self) -> None: ...
-    def set(self, epochs: int | None = None, learning_rate: float | None = None) -> None: ...
-    def logs(self, rank: int = 0) -> str: ...
 
 
 class Panel:
@@ -58,8 +48,10 @@ class Panel:
         """Display the panel in the current cell."""
         data, metadata = self.widget._repr_mimebundle_() or ({}, {})
         data["text/plain"] = f"{self._record.name}: this live panel needs its kernel"
+        metadata["nbcluster"] = {"live_panel": self.widget.panel_id}
         self._display = DisplayHandle()
         self._display.display(data, metadata=metadata, raw=True)
+        outputs.keep_live(self.widget.panel_id, data, metadata)
 
     def update(self, events: Sequence[Event]) -> None:
         """Take in new events. Call it also with none, so that what was held back gets sent."""
@@ -84,6 +76,7 @@ class Panel:
             if self._display:
                 data, metadata = saved.final_output(self._record, self.widget.panel_id)
                 self._display.update(data, metadata=metadata, raw=True)
+                outputs.keep_final(self.widget.panel_id, data, metadata)
 
     def _apply(self, event: Event) -> None:
         self._record.apply(event)
@@ -107,9 +100,7 @@ class Panel:
         }
 
     def _curves(self) -> dict[str, Any]:
-        charts = curves.group(self._record.series)
-        index, points = curves.pack(charts[: curves.MAX_CHARTS], self._record.series)
-        return {"charts": index, "points": points, "left_out": len(charts) - len(index)}
+        return curves.snapshot(curves.group(self._record.series), self._record.series)
 
     def _send_status(self) -> None:
         # Traits send nothing when the value is unchanged.
@@ -135,19 +126,9 @@ class Panel:
             case {"type": "control" | "set"}:
                 self._refuse("")
                 try:
-                    self._steer(request)
+                    apply_request(self._run, request)
                 except ClusterError as error:
                     self._refuse(str(error))
-
-    def _steer(self, request: dict[str, Any]) -> None:
-        match request:
-            case {"action": "pause" | "resume" | "step" | "stop" as action}:
-                getattr(self._run, action)()
-            case {"epochs": str(epochs), "learning_rate": str(rate)}:
-                self._run.set(
-                    epochs=_parse(epochs, int, "Epochs must be a whole number"),
-                    learning_rate=_parse(rate, float, "The learning rate must be a number"),
-                )
 
     def _refuse(self, reason: str) -> None:
         with self._lock:
@@ -156,9 +137,9 @@ class Panel:
 
     def _send_detail(self, title: str, window: tuple[float, float]) -> None:
         with self._lock:
-            charts = [chart for chart in curves.group(self._record.series) if chart.title == title]
-            index, points = curves.pack(charts, self._record.series, window)
-        self.widget.send({"type": "detail", "window": window, "charts": index}, [points])
+            series = self._record.series
+            reply = curves.detail(curves.group(series), series, title, window)
+        self.widget.send(*reply)
 
     def _send_logs(self, rank: int) -> None:
         try:
@@ -166,11 +147,3 @@ class Panel:
         except ClusterError as error:
             text = str(error)
         self.widget.send({"type": "logs", "rank": rank, "text": text})
-
-
-def _parse(text: str, number: type[int] | type[float], rule: str) -> Any:
-    """A field's value, or None for a field left as it was."""
-    try:
-        return number(text) if text else None
-    except ValueError:
-        raise ClusterError(f"{rule}, not {text!r}.") from None

@@ -2,26 +2,39 @@
 
 import io
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from nbcluster.client.record import RunRecord
+from nbcluster.client.record import Series
 from nbcluster.notebook.panel.curves import POINTS_PER_LINE, Chart, Points, thin
+from nbcluster.protocol.events import Steered
 
 MAX_CHARTS = 12
 
 _COLUMNS, _WIDTH, _HEIGHT = 3, 300, 200
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, _WIDTH - 16, 46, _HEIGHT - 26
+_LEFT, _RIGHT, _BOTTOM = 48, _WIDTH - 16, _HEIGHT - 26
 # Pillow's lines are jagged, so draw at four times the size and keep twice, for dense screens.
 _SCALE, _SHRINK = 4, 2
-_LINE_COLORS = ("#1f77d0", "#e8710a", "#12a37f", "#b455d6")
+_LINE_COLORS = (
+    "#1f77d0",
+    "#e8710a",
+    "#12a37f",
+    "#b455d6",
+    "#e0458b",
+    "#b59a00",
+    "#12a5bd",
+    "#7d8590",
+)
 _INK, _MUTED, _GRID, _ALARM = "#212529", "#667079", "#e9ecef", "#d1242f"
 
 
-def draw(charts: list[Chart], record: RunRecord) -> tuple[bytes, int]:
+def draw(
+    charts: list[Chart], series: Mapping[str, Series], marks: Sequence[Steered]
+) -> tuple[bytes, int]:
     """The PNG, and the width at which to show it."""
     charts = charts[:MAX_CHARTS]
     width = _WIDTH * min(len(charts), _COLUMNS)
@@ -30,7 +43,7 @@ def draw(charts: list[Chart], record: RunRecord) -> tuple[bytes, int]:
     sheet = Image.new("RGB", (width * density, height * density), "white")
     for position, chart in enumerate(charts):
         row, column = divmod(position, _COLUMNS)
-        tile = _draw_chart(chart, record).reduce(_SHRINK)
+        tile = _draw_chart(chart, series, marks).reduce(_SHRINK)
         sheet.paste(tile, (column * tile.width, row * tile.height))
     png = io.BytesIO()
     sheet.quantize(64, Image.Quantize.MAXCOVERAGE).save(png, "PNG")
@@ -51,11 +64,9 @@ class _Canvas:
         else:
             self._pen.line(scaled, color, round(width * _SCALE))
 
-    def text(self, x: float, y: float, text: str, color: str, anchor: str, size: int = 10) -> float:
-        """Returns the width drawn."""
+    def text(self, x: float, y: float, text: str, color: str, anchor: str, size: int = 10) -> None:
         text = " ".join(text.split())
         self._pen.text((x * _SCALE, y * _SCALE), text, color, _font(size), anchor)
-        return self._pen.textlength(text, _font(size)) / _SCALE
 
 
 @cache
@@ -88,37 +99,56 @@ class _Scale:
         return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
-def _draw_chart(chart: Chart, record: RunRecord) -> Image.Image:
+def _draw_chart(
+    chart: Chart, series: Mapping[str, Series], marks: Sequence[Steered]
+) -> Image.Image:
     lines = {
-        name: thin(record.series[key], chart.axis, POINTS_PER_LINE)[:, :2]
+        name: thin(series[key], chart.axis, POINTS_PER_LINE)[:, :2]
         for name, key in chart.keys.items()
     }
     for points in lines.values():
         # Nearer the largest float, the span of an axis would overflow.
         np.clip(points, -1e300, 1e300, out=points, where=np.isfinite(points))
     every = np.concatenate(list(lines.values()))
-    x = _Scale.fit(every[:, 0], _LEFT, _RIGHT, margin=0)
-    y = _Scale.fit(every[:, 1], _BOTTOM, _TOP, margin=0.05)
 
     canvas = _Canvas()
     canvas.text(10, 14, chart.title[:44], _INK, "lm", size=12)
+    legend = [
+        (f"{name[:24]} {values[-1]:.4g}", _color(chart, name))
+        for name, key in chart.keys.items()
+        if (values := series[key].values)
+    ]
+    if not np.isfinite(every[:, 1]).all():
+        legend.append(("NaN or inf", _ALARM))
+    top = _draw_legend(canvas, legend)
+
+    x = _Scale.fit(every[:, 0], _LEFT, _RIGHT, margin=0)
+    y = _Scale.fit(every[:, 1], _BOTTOM, top, margin=0.05)
     _draw_axes(canvas, x, y)
-    for mark in record.marks if chart.axis != "step" else []:
+    for mark in marks if chart.axis != "step" else []:
         at = x(mark.epoch if chart.axis == "epoch" else mark.batch)
         if _LEFT <= at <= _RIGHT:
-            for top in range(_TOP, _BOTTOM, 6):
-                canvas.line([(at, top), (at, top + 3)], _MUTED, 0.75)
-
-    legend_x = 10.0
-    for position, (name, points) in enumerate(lines.items()):
-        color = _LINE_COLORS[position % len(_LINE_COLORS)]
-        _draw_line(canvas, points, x, y, color)
-        if values := record.series[chart.keys[name]].values:
-            label = f"{name} {values[-1]:.4g}"
-            legend_x += canvas.text(legend_x, 31, label, color, "lm", size=11) + 12
-    if not np.isfinite(every[:, 1]).all():
-        canvas.text(_RIGHT, 31, "NaN or inf", _ALARM, "rm")
+            for dash in range(top, _BOTTOM, 6):
+                canvas.line([(at, dash), (at, dash + 3)], _MUTED, 0.75)
+    for name, points in lines.items():
+        _draw_line(canvas, points, x, y, _color(chart, name))
     return canvas.image
+
+
+def _color(chart: Chart, line: str) -> str:
+    return _LINE_COLORS[chart.color(line) % len(_LINE_COLORS)]
+
+
+def _draw_legend(canvas: _Canvas, entries: list[tuple[str, str]]) -> int:
+    """Returns the height at which the plot can begin."""
+    x, y = 10.0, 31
+    for label, color in entries:
+        width = _font(11).getlength(label) / _SCALE
+        if x + width > _WIDTH:
+            x, y = 10.0, y + 13
+        canvas.text(x, y, label, color, "lm", size=11)
+        x += width + 12
+    return y + 15
 
 
 def _draw_axes(canvas: _Canvas, x: _Scale, y: _Scale) -> None:
@@ -126,7 +156,7 @@ def _draw_axes(canvas: _Canvas, x: _Scale, y: _Scale) -> None:
         canvas.line([(_LEFT, y(tick)), (_RIGHT, y(tick))], _GRID)
         canvas.text(_LEFT - 6, y(tick), f"{tick:.4g}", _MUTED, "rm")
     for tick in x.ticks(smallest=1):
-        canvas.line([(x(tick), _TOP), (x(tick), _BOTTOM)], _GRID)
+        canvas.line([(x(tick), y.end), (x(tick), _BOTTOM)], _GRID)
         label = f"{tick / 1000:g}k" if x.high >= 10_000 and tick else f"{tick:g}"
         canvas.text(x(tick), _BOTTOM + 11, label, _MUTED, "mm")
 
@@ -138,6 +168,6 @@ def _draw_line(canvas: _Canvas, points: Points, x: _Scale, y: _Scale, color: str
             stretch.append((x(step), y(value)))
             continue
         canvas.line(stretch, color, 1.5)
-        canvas.line([(x(step), _TOP)], _ALARM, 1.5)
+        canvas.line([(x(step), y.end)], _ALARM, 1.5)
         stretch = []
     canvas.line(stretch, color, 1.5)

@@ -25,7 +25,7 @@ def describe(record: RunRecord) -> dict[str, Any]:
         "ranks": [record.ranks[rank] for rank in sorted(record.ranks)],
         "stragglers": slow,
         "marks": record.marks[-MAX_MARKS:],
-        "failure": _failure(record),
+        "failure": failure_line(record),
     }
     # The round trip turns NaN into null; Jupyter's own encoder would refuse it.
     return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])
@@ -54,7 +54,7 @@ def headline(record: RunRecord) -> str:
     return " · ".join(parts)
 
 
-def _failure(record: RunRecord) -> str:
+def failure_line(record: RunRecord) -> str:
     if not (record.outcome and (failure := record.outcome.failure)):
         return ""
     # The cell shows the whole traceback below the panel.

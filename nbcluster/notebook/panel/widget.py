@@ -20,7 +20,9 @@ class PanelWidget(AnyWidget):
     _esm = Unicode().tag(sync=True)
     _css = Unicode().tag(sync=True)
     panel_id = Unicode().tag(sync=True)
+    # A run's panel has a status; a comparison has runs.
     status = Any().tag(sync=True)
+    runs = Any().tag(sync=True)
     curves = Any().tag(sync=True)
 
     def __init__(self, **traits: object) -> None:

@@ -1,4 +1,5 @@
-// Bundles the panel into the Python package, where anywidget reads it.
+// Bundles the panel into the Python package, where anywidget reads it, and the JupyterLab plugin
+// into lib/, from where Jupyter's builder makes the prebuilt extension in dist/.
 import { readFile } from "node:fs/promises";
 import { build } from "esbuild";
 
@@ -17,5 +18,18 @@ await build({
   format: "esm",
   target: "es2022",
   banner: { js: notice, css: notice },
+  logLevel: "warning",
+});
+
+await build({
+  entryPoints: [
+    { in: "src/lab/index.ts", out: "index" },
+    { in: "src/lab/lab.css", out: "index" },
+  ],
+  outdir: "lib",
+  bundle: true,
+  packages: "external",
+  format: "esm",
+  target: "es2022",
   logLevel: "warning",
 });

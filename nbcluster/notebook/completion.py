@@ -1,0 +1,67 @@
+"""Tab completion of subcommands, flags and run names."""
+
+import re
+import shlex
+from typing import get_args
+
+from IPython.core.completer import (
+    CompletionContext,
+    SimpleCompletion,
+    SimpleMatcherResult,
+    context_matcher,
+)
+
+from nbcluster.client.connecting import current
+from nbcluster.notebook.arguments import Parser, cell_parser, subcommand_parsers
+from nbcluster.protocol.spec import StrategyName
+
+_MAGIC_LINE = re.compile(r"\s*(?P<percents>%%?)cluster\s+(?P<before>(?:\S+\s+)*)(?P<typed>\S*)")
+_VALUES = {"--strategy": get_args(StrategyName), "--compress": ("fp16",)}
+
+
+@context_matcher(identifier="nbcluster", priority=100)
+def cluster_matcher(context: CompletionContext) -> SimpleMatcherResult:
+    """With nothing to offer, it leaves the word to IPython, which knows variables and paths."""
+    line = _MAGIC_LINE.fullmatch(context.text_until_cursor)
+    if not line:
+        return {"completions": []}
+    before, typed = line["before"].split(), line["typed"]
+    if line["percents"] == "%%":
+        choices = _flag_choices(cell_parser(), before)
+    else:
+        choices = _subcommand_choices(before, typed)
+    found = [SimpleCompletion(word, type="param") for word in choices if word.startswith(typed)]
+    if not found:
+        return {"completions": []}
+    return {"completions": found, "matched_fragment": typed, "suppress": True}
+
+
+def _subcommand_choices(before: list[str], typed: str) -> list[str]:
+    parsers = subcommand_parsers()
+    if not before:
+        return list(parsers)
+    if not (parser := parsers.get(before[0])):
+        return []
+    if typed.startswith("-") or _awaits_value(parser, before):
+        return _flag_choices(parser, before)
+    runs = _run_names() if parser.takes_run else []
+    if before[0] == "compare":
+        return [name for name in runs if name not in before]
+    settings = ["epochs=", "learning_rate="] if before[0] == "set" else []
+    return settings + (runs if len(before) == 1 else [])
+
+
+def _flag_choices(parser: Parser, before: list[str]) -> list[str]:
+    if _awaits_value(parser, before):
+        return list(_VALUES.get(before[-1], ()))
+    return [flag for flag in parser.flags if flag.startswith("--")]
+
+
+def _awaits_value(parser: Parser, before: list[str]) -> bool:
+    action = parser.action_of(before[-1]) if before else None
+    return action is not None and action.nargs != 0
+
+
+def _run_names() -> list[str]:
+    cluster = current()
+    return [shlex.quote(run.name) for run in cluster.runs()] if cluster else []
