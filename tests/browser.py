@@ -1,5 +1,6 @@
 """Real JupyterLab on loopback, driven through the Chromium on PATH."""
 
+import ast
 import json
 import os
 import secrets
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import nbformat
 import psutil
@@ -70,6 +72,8 @@ def chromium_page(width: int = 1280, height: int = 1000, scale: float = 1) -> It
             viewport={"width": width, "height": height}, device_scale_factor=scale
         )
         page.set_default_timeout(TIMEOUT_SECONDS * 1000)
+        # JupyterLab asks before a page with unsaved changes is left.
+        page.on("dialog", lambda dialog: dialog.accept())
         yield page
 
 
@@ -97,6 +101,45 @@ class Notebook:
     def output(self, index: int) -> Locator:
         return self.cell(index).locator(".jp-OutputArea")
 
+    def set_cells(self, *sources: str) -> None:
+        """Replace every cell. The kernel goes on."""
+        self.page.evaluate(
+            f"""(sources) => {{
+                const shared = {_CURRENT}.model.sharedModel;
+                const old = shared.cells.length;
+                const blank = {{ cell_type: "code", metadata: {{ trusted: true }} }};
+                shared.insertCells(old, sources.map((source) => ({{ ...blank, source }})));
+                shared.deleteCellRange(0, old);
+            }}""",
+            sources,
+        )
+
+    def source(self, index: int) -> str:
+        return self.page.evaluate(f"{_CURRENT}.model.cells.get({index}).sharedModel.getSource()")
+
+    def evaluate(self, expression: str) -> Any:
+        """The value of `expression` in the kernel, once the cells before it have ended."""
+        reply = self.page.evaluate(
+            f"""async (value) => {{
+                const request = {{ code: "", silent: true, user_expressions: {{ value }} }};
+                const kernel = {_CURRENT}.sessionContext.session.kernel;
+                for (;;) {{
+                    // A cell that fails aborts what was queued behind it.
+                    const {{ content }} = await kernel.requestExecute(request).done;
+                    if (content.status !== "aborted") return content;
+                }}
+            }}""",
+            f"__import__('json').dumps({expression})",
+        )
+        value = reply.get("user_expressions", {}).get("value", reply)
+        if value["status"] != "ok":
+            raise RuntimeError(f"{expression} gave {value}")
+        return json.loads(ast.literal_eval(value["data"]["text/plain"]))
+
+    def saved_outputs(self, index: int) -> list[Any]:
+        self.save()
+        return nbformat.read(self.path, as_version=4).cells[index].outputs
+
     def run(self, index: int) -> None:
         """Start one cell, without waiting for it."""
         self.page.evaluate(f"{_CURRENT}.content.activeCellIndex = {index}")
@@ -118,10 +161,12 @@ class Notebook:
         self.page.evaluate(f"{_CURRENT}.context.save()")
 
     def reload(self) -> None:
-        """Save and reload the page. The kernel goes on."""
-        self.save()
+        """Reload the page, without saving. The kernel goes on."""
         self.page.reload()
         self._wait_for_kernel()
+
+    def restart_kernel(self) -> None:
+        self.page.evaluate(f"{_CURRENT}.sessionContext.restartKernel()")
 
     def shut_down_kernel(self) -> None:
         self.page.evaluate(f"{_CURRENT}.sessionContext.shutdown()")

@@ -1,7 +1,7 @@
 """`%cluster` and `%%cluster`."""
 
+import ast
 import inspect
-import re
 import signal
 import threading
 from importlib.metadata import version
@@ -150,7 +150,9 @@ class ClusterMagics(Magics):
         which run their body without an event loop."""
         if self.nesting.depth or not self.shell.autoawait or len(lines) != 1:
             return lines
-        return [re.sub(f"^{re.escape(_BLOCKING_CALL)}", _AWAITED_CALL, lines[0])]
+        if not _is_whole_magic_call(lines[0]):
+            return lines
+        return [_AWAITED_CALL + lines[0].removeprefix(_BLOCKING_CALL)]
 
 
 ClusterMagics.cluster_cell.__doc__ = "\n\n".join(
@@ -159,6 +161,17 @@ ClusterMagics.cluster_cell.__doc__ = "\n\n".join(
         arguments.cell_parser().format_help(),
     ]
 )
+
+
+def _is_whole_magic_call(line: str) -> bool:
+    """A user's own call may begin as IPython's does, and then go on to use the result."""
+    if not line.startswith(_BLOCKING_CALL):
+        return False
+    try:
+        ast.literal_eval(f"({line.removeprefix(_BLOCKING_CALL)}")
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 def _clicks_arrive() -> bool:

@@ -16,7 +16,7 @@ MOST_ENDED_RUNS = 10
 def describe_cluster(cluster: Cluster, notebook_folder: str) -> dict[str, Any]:
     return {
         "address": cluster._connection.address,
-        "dashboard": cluster.client.dashboard_link,
+        "dashboard": _dashboard(cluster),
         "logs": _folder(LOG_ROOT, notebook_folder),
     }
 
@@ -43,6 +43,14 @@ def describe_run(run: Run, notebook_folder: str) -> dict[str, Any]:
             "failure": failure_line(record),
             "logs": _folder(run.logdir, notebook_folder) if record.series else None,
         }
+
+
+def _dashboard(cluster: Cluster) -> str:
+    try:
+        return str(cluster.client.dashboard_link or "")
+    except (AttributeError, KeyError):
+        # How Dask fails once its client has closed, and for a scheduler that serves no dashboard.
+        return ""
 
 
 def _folder(path: Path, notebook_folder: str) -> str | None:
