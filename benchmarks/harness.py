@@ -22,7 +22,15 @@ def free_port():
 
 @contextmanager
 def python(arguments, cores=CORES, environment=None, prefix=()):
-    command = [*prefix, "taskset", "-c", ",".join(map(str, cores)), sys.executable, "-m", *arguments]
+    command = [
+        *prefix,
+        "taskset",
+        "-c",
+        ",".join(map(str, cores)),
+        sys.executable,
+        "-m",
+        *arguments,
+    ]
     with subprocess.Popen(
         command,
         env=os.environ | QUIET | (environment or {}),

@@ -1,5 +1,6 @@
 """A handle on one run."""
 
+import shlex
 import threading
 import time
 import warnings
@@ -225,7 +226,7 @@ def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Fai
     if missing and failure.kind == "NameError" and missing in namespace:
         hint = f"The notebook has `{missing}`, but the cell does not name it: add `-i {missing}`."
     elif missing and failure.kind != "NameError" and (folder / missing).exists():
-        hint = f"The notebook's folder has it, but it was not sent: add `--upload {missing}`."
+        hint = f"The notebook's folder has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
         if Path(missing).is_absolute():
             hint = "An absolute path is looked up on the worker. A relative one is sent from here."
     return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure

@@ -13,7 +13,6 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
 from nbcluster.shipping import paths
 from nbcluster.shipping.inputs import InputPacker, over_limit
-from nbcluster.shipping.modules import own_modules
 
 LOG_ROOT = Path("logs", "nbcluster")
 
@@ -34,7 +33,7 @@ class Shipment:
         self.sent = packer.sent
         self._limit, self._size = limit, packer.size
 
-        modules = own_modules(packer.modules, self.folder)
+        modules = packer.own_modules
         self.import_paths = modules.import_paths
         named, parents = paths.named_paths(packer.strings | modules.strings, self.folder)
         self._places = {parent: self.folder / parent for parent in parents} | modules.files

@@ -27,7 +27,7 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
         reasons = [
             f"rank {other} finished the cell without it"
             for other, report in finished.items()
-            if report.tally and report.tally[0] < stuck.count
+            if report.tally is not None and report.tally < stuck.count
         ] + [
             f"rank {other} is in a different one"
             for other, peer in waiting.items()

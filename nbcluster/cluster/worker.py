@@ -178,7 +178,7 @@ class TrainerSupervisor(WorkerPlugin):
         if assignment.fetching:
             assignment.fetching.cancel()
         # If this trainer is still warm, the next cell of a Run All should have the cores.
-        delay = SPARE_DELAY_SECONDS if report.tally else 0
+        delay = 0 if report.tally is None else SPARE_DELAY_SECONDS
         if self._spare_timer:
             self._spare_timer.cancel()
         self._spare_timer = asyncio.get_running_loop().call_later(delay, self._keep_a_spare)

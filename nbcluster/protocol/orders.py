@@ -85,9 +85,9 @@ class Waiting(Message, frozen=True):
 class Finished(Message, frozen=True):
     run: str
     outcome: Outcome
-    # Collectives entered and traced so far. Ranks that differ cannot work together again.
+    # Collectives entered so far. Ranks that differ cannot work together again.
     # None if the trainer is gone.
-    tally: tuple[int, int] | None = None
+    tally: int | None = None
     # Its error only reflects the loss of another rank.
     collateral: bool = False
 

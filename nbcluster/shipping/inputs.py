@@ -4,6 +4,7 @@ import ast
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dask.utils import format_bytes
@@ -11,7 +12,7 @@ from dask.utils import format_bytes
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Blob, Parcel
-from nbcluster.shipping import paths, registry
+from nbcluster.shipping import modules, paths, registry
 from nbcluster.shipping.diagnosis import culprit
 from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.packing import Packer
@@ -56,6 +57,12 @@ class InputPacker(Packer):
         self._wanted = deque(Wanted(name) for name in extra)
         self._wanted += (Wanted(name, (), assigned) for name, assigned in reads.names.items())
         self._add_wanted()
+        self.own_modules = modules.own_modules(self.modules, Path.cwd())
+        for module, attribute in modules.assigned_attributes(self.own_modules.packages, namespace):
+            label = f"{module.__name__}.{attribute}"
+            self._add_checked(
+                Wanted(label), "attribute", module, attribute, vars(module)[attribute]
+            )
         registry.add_registrations(self)
         self._follow_globals(Wanted(""))
         self._add_wanted()
@@ -79,10 +86,13 @@ class InputPacker(Packer):
         self.strings.update(paths.strings_in(value))
         if isinstance(value, KeptValue):
             self.globals_read.update(dict.fromkeys(value.needs, wanted.name))
+        self._add_checked(wanted, "name", wanted.name, value)
+
+    def _add_checked(self, wanted: Wanted, *record: object) -> None:
         try:
-            self.add("name", wanted.name, value)
+            self.add(*record)
         except Exception as error:
-            raise self._refusal(wanted, value, error) from None
+            raise self._refusal(wanted, record[-1], error) from None
         if self.size > self._limit:
             raise over_limit(f"`{wanted.name}`", self.size, self._limit)
 
@@ -119,6 +129,8 @@ def open_inputs(
         match record:
             case ("name", name, value):
                 namespace[name] = value
+            case ("attribute", module, name, value):
+                setattr(module, name, value)
             case ("anchors", found):
                 anchors = found
             case ("register", name, value):

@@ -1,12 +1,16 @@
 """Finding the user's own modules, which the workers have not installed."""
 
 import importlib.util
+import linecache
 import os
+import re
 import site
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
+from typing import cast
 
 from nbcluster.shipping import bytecode
 
@@ -21,6 +25,7 @@ class OwnModules:
     files: dict[str, Path] = field(default_factory=dict)
     import_paths: list[str] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
+    packages: set[str] = field(default_factory=set)
 
 
 def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
@@ -34,6 +39,7 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
             continue
         seen.add(name)
         for location in _locations(name):
+            found.packages.add(name)
             root = location.parent
             place = os.path.relpath(root, folder) if root.is_relative_to(folder) else OUTSIDE
             if place not in found.import_paths:
@@ -66,3 +72,20 @@ def _locations(name: str) -> list[Path]:
         for path in map(Path, map(os.path.abspath, places))
         if not any(path.is_relative_to(root) for root in installed)
     ]
+
+
+def assigned_attributes(
+    packages: set[str], namespace: Mapping[str, object]
+) -> Iterator[tuple[ModuleType, str]]:
+    """What earlier cells have set on these modules, as in `config.RATE = 0.5`.
+
+    The workers import the files afresh, and would otherwise train with the value in the file.
+    """
+    # Entries with no modification time are cells, not files.
+    entries = list(linecache.cache.values()) if packages else []
+    cells = "".join("".join(entry[2]) for entry in entries if len(entry) > 1 and entry[1] is None)
+    for name, attribute in sorted(set(re.findall(r"\b(\w+)\.(\w+) *[-+*/]?=(?!=)", cells))):
+        module = namespace.get(name)
+        is_own = isinstance(module, ModuleType) and module.__name__.partition(".")[0] in packages
+        if is_own and attribute in vars(module):
+            yield cast(ModuleType, module), attribute

@@ -29,7 +29,7 @@ class Gang:
         self.replicas = ranks * len(devices)
         self.first_replica = rank * len(devices)
         self.strategy: Any = None
-        # Traces and eager calls of TensorFlow's own collectives, which draw keys from a counter.
+        # Traces and eager calls of TensorFlow's own collectives.
         self.stock_calls = 0
         with tf.device("CPU:0"):
             # The number of collectives entered, and the latest one's key.
@@ -45,7 +45,7 @@ class Gang:
 
     def local_replica(self) -> int:
         context = tf.distribute.get_replica_context()
-        return int(context._replica_id) - self.first_replica if len(self.devices) > 1 else 0
+        return int(context._replica_id) if len(self.devices) > 1 else 0
 
     def each_replica(self, function: Callable[[int], Any]) -> Any:
         """Call `function(local index)` on each of this rank's replicas; return the first result."""

@@ -48,10 +48,11 @@ def _reduce(
     elif reduction in _MEANS and mask is not None:
         divisor = tf.math.count_nonzero(mask)
     else:
-        value = original(values, sample_weight, mask, reduction, dtype)
+        # Keras leaves the losses of an empty batch unreduced.
+        value = tf.reduce_sum(original(values, sample_weight, mask, reduction, dtype))
         return step.convert(value, Rule.SUM if reduction == "sum" else Rule.MEAN, step.plan.default)
     # The divisor depends on the data, so this replica's weight is its part of the divisors' sum.
-    value = original(values, sample_weight, mask, reduction, dtype)
+    value = tf.reduce_sum(original(values, sample_weight, mask, reduction, dtype))
     divisor = tf.cast(divisor, tf.float32)
     (total,) = step.sum_now([step.weighted(divisor, Rule.SUM)])
     part = value * tf.cast(tf.math.divide_no_nan(divisor, total), value.dtype)

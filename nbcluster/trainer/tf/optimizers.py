@@ -71,11 +71,7 @@ def _apply(
         optimizer.built = True
     slot = step.slot("gradient", optimizer.name, [g for g in gradients if g is not None])
     rule = step.rule(slot)
-    same_rows = [
-        isinstance(gradient, tf.IndexedSlices)
-        and step.rule(step.slot("rows", optimizer.name, [gradient])) is Rule.SAME_ROWS
-        for gradient in gradients
-    ]
+    gradients = [_dense_if_needed(step, optimizer, gradient) for gradient in gradients]
     if current.probing:
         return
 
@@ -90,12 +86,8 @@ def _apply(
         finish([_map_values(g, lambda v: step.convert(v, rule, Rule.MEAN)) for g in gradients])
     else:
         cargo = step.cargo if step.defers_gradients else Cargo()
-        tickets = [
-            _load(step, cargo, gradient, list(variable.shape), rule, same_rows=same)
-            for gradient, variable, same in zip(
-                gradients, variables or optimizer._trainable_variables, same_rows, strict=True
-            )
-        ]
+        pairs = zip(gradients, variables or optimizer._trainable_variables, strict=True)
+        tickets = [_load(step, cargo, g, list(variable.shape), rule) for g, variable in pairs]
 
         def arrive(arrival: Arrival) -> None:
             finish([ticket(arrival) for ticket in tickets])
@@ -112,9 +104,14 @@ def _map_values(gradient: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return None if gradient is None else function(tf.convert_to_tensor(gradient))
 
 
-def _load(
-    step: Step, cargo: Cargo, gradient: Any, shape: list[int], rule: Rule, *, same_rows: bool
-) -> Ticket:
+def _dense_if_needed(step: Step, optimizer: Any, gradient: Any) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rule = step.rule(step.slot("rows", optimizer.name, [gradient]))
+    return tf.convert_to_tensor(gradient) if rule is Rule.DENSE else gradient
+
+
+def _load(step: Step, cargo: Cargo, gradient: Any, shape: list[int], rule: Rule) -> Ticket:
     wire = tf.float16 if running_cell().spec.compress else None
     if gradient is None:
         return lambda arrival: None
@@ -126,12 +123,10 @@ def _load(
     values, index_dtype = gradient.values, gradient.indices.dtype
     digits = tf.stack([gradient.indices // _INDEX_BASE, gradient.indices % _INDEX_BASE], 1)
     digits = tf.cast(digits, tf.float32)
-    if same_rows:
+    if step.plan.whole:
         digits /= step.gang.replicas
     else:
-        share = step.share
-        per_sample = _rows_per_sample(step, tf.shape(values)[0])
-        start, total = share.start * per_sample, share.total * per_sample
+        start, total = _place_among_replicas(step, tf.shape(values)[0])
         values = place_rows(values, start, total)
         digits = place_rows(step.weighted(digits, Rule.SUM), start, total)
     tickets = cargo.load(values, wire), cargo.load(digits)
@@ -145,10 +140,9 @@ def _load(
     return unload
 
 
-def _rows_per_sample(step: Step, rows: Tensor) -> Tensor:
-    own = rows // tf.maximum(step.share.rows, 1)
-    if step.plan.default is Rule.MEAN:
-        return own
-    # In `strategy.run` a replica can have no samples, and so not know.
-    (mean,) = step.sum_now([step.weighted(tf.cast(own, tf.float32), Rule.MEAN)])
-    return tf.cast(tf.round(mean), tf.int32)
+def _place_among_replicas(step: Step, rows: Tensor) -> tuple[Tensor, Tensor]:
+    if step.plan.is_plain:
+        per_sample = rows // step.share.rows
+        return step.share.start * per_sample, step.share.total * per_sample
+    starts, totals = step.places(rows[None])
+    return starts[0], totals[0]

@@ -40,7 +40,7 @@ class Rule(Enum):
     SUM = auto()  # its rows' part of a sum
     SCALED_MEAN = auto()  # a mean, divided by the number of replicas
     GATHER = auto()  # a loss that needs every replica's rows
-    SAME_ROWS = auto()  # a sparse gradient whose rows do not depend on the batch
+    DENSE = auto()  # a sparse gradient whose rows are not each one sample's, as with positions
 
 
 def factor(rule: Rule, share: Share, replicas: int, dtype: Any) -> Tensor:
@@ -70,3 +70,5 @@ class Plan:
     rules: dict[Slot, Rule] = field(default_factory=dict)
     # The step does not split by sample, so every replica computes all of each batch.
     whole: bool = False
+    # Keras's own layers on dense input: a sparse gradient has as many rows for every sample.
+    is_plain: bool = False

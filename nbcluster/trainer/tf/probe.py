@@ -14,6 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 
 from nbcluster.trainer.tf import variables
 from nbcluster.trainer.tf.context import current
@@ -120,8 +121,8 @@ def _revise(verdict: Verdict, reference: _Findings, found: _Findings, tolerance:
             # A loss of zero shows nothing, as a triplet loss often gives on so few samples.
             if (usual not in fits or not wanted.any()) and slot not in plan.rules:
                 plan.rules[slot], losses_changed = Rule.GATHER, True
-        elif slot.kind == "rows" and fits:
-            plan.rules[slot] = Rule.SUM if Rule.SUM in fits else Rule.SAME_ROWS
+        elif slot.kind == "rows":
+            plan.rules[slot] = Rule.SUM if Rule.SUM in fits else Rule.DENSE
         elif fits:
             if plan.rules.get(slot, usual) not in fits:
                 plan.rules[slot] = fits[0]
@@ -174,6 +175,14 @@ def _try(trial: Trial, plan: Plan) -> _Findings:
 
 
 @contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    with tf.init_scope():
+        # It has just stopped every gradient tape, the step's own included.
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        yield
+
+
+@contextlib.contextmanager
 def _held_still() -> Iterator[list[tuple[Any, list[Any]]]]:
     saved: list[tuple[Any, list[Any]]] = []
 
@@ -182,7 +191,7 @@ def _held_still() -> Iterator[list[tuple[Any, list[Any]]]]:
         saved.append((variable, [copy.read_value() for copy in variables.copies(variable)]))
 
     with (
-        tf.init_scope(),
+        _eagerly(),
         tf.summary.record_if(False),
         contextlib.redirect_stdout(io.StringIO()),
     ):

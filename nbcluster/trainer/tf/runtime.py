@@ -61,12 +61,10 @@ class Runtime:
         assert self._gang is not None
         return self._gang.last_collective()
 
-    def tally(self) -> tuple[int, int] | None:
+    def tally(self) -> int | None:
         if self._gang is None:
             return None
-        return (
-            (self.last_collective()[0], self._gang.stock_calls) if self._gang.ranks > 1 else (0, 0)
-        )
+        return self.last_collective()[0] if self._gang.ranks > 1 else 0
 
     @contextlib.contextmanager
     def cell(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Iterator[None]:

@@ -119,14 +119,17 @@ class Step:
         arrival = self.send(cargo)
         return [ticket(arrival) for ticket in tickets]
 
-    def gather(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """Each value with every replica's rows. Gradients flow back to this replica's."""
+    def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For tensors with these numbers of rows: where each starts among all, and the totals."""
         replica = self.gang.first_replica + self.gang.local_replica()
-        rows = tf.stack([tf.shape(value)[0] for value in values])
         (table,) = self.sum_now([place_rows(rows[None], replica, self.gang.replicas)])
         is_copy = self.share.copies > 1
         starts = tf.where(is_copy, 0, tf.reduce_sum(table[:replica], 0))
-        totals = tf.where(is_copy, rows, tf.reduce_sum(table, 0))
+        return starts, tf.where(is_copy, rows, tf.reduce_sum(table, 0))
+
+    def gather(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """Each value with every replica's rows. Gradients flow back to this replica's."""
+        starts, totals = self.places(tf.stack([tf.shape(value)[0] for value in values]))
         placed = [
             place_rows(tf.cast(value, wire_dtype(value.dtype)), starts[i], totals[i])
             for i, value in enumerate(values)

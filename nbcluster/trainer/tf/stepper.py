@@ -129,7 +129,7 @@ class Stepper:
         rows = probe.probe_rows(batch.total, gang.replicas)
         is_dense = all(isinstance(t, tf.Tensor | None) for t in tf.nest.flatten(batch.rows(0, 1)))
         if is_dense and known.splits_by_sample(model):
-            return Plan()
+            return Plan(is_plain=True)
         if rows < gang.replicas:
             return self._whole("its first batch has fewer samples than there are replicas")
         sample = Batch.of(batch.rows(0, rows))

@@ -4,6 +4,7 @@ Every replica applies the same summed gradient to its own copy of a variable, so
 equal with no collective on creating, reading or assigning one.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -33,7 +34,9 @@ class _Extended:
     def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
         aggregates = kwargs.get("aggregation") not in (None, tf.VariableAggregation.NONE)
         if len(self.worker_devices) > 1 or aggregates:
-            return track(super()._create_variable(next_creator, **kwargs))  # type: ignore[misc]
+            # The later copies start from the first, which a trace could not lift out by itself.
+            with tf.init_scope() if callable(kwargs["initial_value"]) else nullcontext():
+                return track(super()._create_variable(next_creator, **kwargs))  # type: ignore[misc]
         # A plain variable works wherever it would in the notebook, in `strategy.run` or not.
         kwargs.pop("colocate_with", None)
         with tf.device(self.worker_devices[0]):

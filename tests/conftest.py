@@ -1,0 +1,53 @@
+import os
+
+# Before anything loads TensorFlow.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import dask.config  # noqa: E402
+import pytest  # noqa: E402
+
+import nbcluster  # noqa: E402
+import nbcluster.settings  # noqa: E402
+
+pytest.register_assert_rewrite("tests.support", "tests.parity.compare")
+
+from tests.support import Cells, Kernel  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Three local workers, with room to keep a warm trainer for every gang that the tests use."""
+    with dask.config.set({"nbcluster.idle-trainers": 8}):
+        started = nbcluster.connect(workers=3)
+    with started:
+        yield started
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The notebook's folder."""
+    path = tmp_path / "notebook"
+    path.mkdir()
+    monkeypatch.chdir(path)
+    monkeypatch.syspath_prepend(path)
+    return path
+
+
+@pytest.fixture
+def cells(cluster, folder):
+    return Cells(cluster)
+
+
+@pytest.fixture(scope="session")
+def shared_kernel(cluster, tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("kernel")) as started:
+        started.run("%load_ext nbcluster")
+        started.run(f"%cluster connect {cluster.client.scheduler.address}")
+        yield started
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    """A real kernel that has joined the shared cluster, with no variables."""
+    shared_kernel.run("%reset -f")
+    return shared_kernel

@@ -1,0 +1,125 @@
+"""Starting, joining and leaving clusters."""
+
+import codecs
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import dask.config
+import psutil
+import pytest
+from distributed import Client
+
+import nbcluster
+from nbcluster import ClusterError, RemoteError
+from tests.support import Kernel, is_gone, wait_until
+
+
+@contextmanager
+def dask_command(*arguments, cwd):
+    loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+    command = [sys.executable, "-m", "dask", *map(str, arguments), *loopback]
+    with subprocess.Popen(command, cwd=cwd, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def trainers(worker):
+    found = []
+    for child in worker.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] if "nbcluster.trainer" in child.cmdline() else []
+    return found
+
+
+def test_importing_loads_neither_tensorflow_nor_ipython():
+    script = (
+        "import sys, nbcluster; print(sorted({'tensorflow', 'IPython', 'dask'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    assert (nbcluster.rank(), nbcluster.world_size(), list(nbcluster.epochs(2))) == (0, 1, [0, 1])
+
+
+def test_a_stock_dask_cluster_from_empty_to_lost(folder, tmp_path):
+    file = tmp_path / "scheduler.json"
+    with ExitStack() as stack:
+        scheduler = stack.enter_context(
+            dask_command("scheduler", "--port=0", "--scheduler-file", file, cwd=tmp_path)
+        )
+        wait_until(lambda: file.exists() and file.read_text().endswith("}"))
+        cluster = stack.enter_context(nbcluster.connect(file))
+        with pytest.raises(ClusterError, match="no workers. Start some with `dask worker"):
+            cluster.submit("1")
+
+        address = json.loads(file.read_text())["address"]
+        worker = stack.enter_context(dask_command("worker", address, "--nworkers=2", cwd=tmp_path))
+        wait_until(lambda: len(cluster._connection.workers()) == 2)
+        assert nbcluster.connect(address.removeprefix("tcp://")) is cluster is nbcluster.current()
+        source = "import os, tensorflow as tf\ntotal = float(tf.distribute.get_strategy().reduce('SUM', 1.0, None))"
+        result = cluster.submit(f"{source}\nthreads = os.environ.get('OMP_NUM_THREADS')").result()
+        assert (result["total"], result["threads"]) == (2, None)
+        loaded = cluster.client.run(lambda: "tensorflow" in __import__("sys").modules)
+        assert not any(loaded.values())
+
+        cluster.close()
+        wait_until(lambda: not trainers(worker))
+        assert nbcluster.current() is None
+
+        client = stack.enter_context(Client(address, set_as_default=False))
+        cluster = stack.enter_context(nbcluster.connect(client))
+        run = cluster.submit("import time; time.sleep(1000)")
+        scheduler.kill()
+        with pytest.raises(RemoteError, match="is not answering"):
+            run.result(100)
+        wait_until(lambda: not worker.is_running() or not trainers(worker))
+
+
+def test_an_unreachable_scheduler_gets_its_fix():
+    with socket.socket() as closed, dask.config.set({"nbcluster.connect-timeout": "0.5s"}):
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(ClusterError, match="No Dask scheduler answered.*leave the address out"):
+            nbcluster.connect(f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"),
+    [
+        ("http://127.0.0.1:8787/status", "looks like Dask's dashboard"),
+        ("absent.json", "Cannot read the scheduler file"),
+        ("notes.json", "is not a scheduler file"),
+        (42, "Cannot connect to a int"),
+    ],
+)
+def test_a_wrong_target_gets_its_fix(folder, target, advice):
+    (folder / "notes.json").write_text("[1]")
+    with pytest.raises(ClusterError, match=advice):
+        nbcluster.connect(target)
+
+
+def test_a_scheduler_file_saved_on_windows(cluster, folder):
+    text = json.dumps({"address": cluster.client.scheduler.address}, indent=1).replace("\n", "\r\n")
+    (folder / "my cluster.json").write_bytes(codecs.BOM_UTF8 + text.encode())
+    with nbcluster.connect("my cluster.json") as second:
+        assert len(second._connection.workers()) == 3
+
+
+def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    with Kernel(folder, DASK_TEMPORARY_DIRECTORY=str(scratch)) as kernel:
+        kernel.run("%load_ext nbcluster")
+        source = "%%cluster\nimport subprocess\nprint('started')\nsubprocess.run(['sleep', '1000'])"
+        kernel.read(kernel.start(source), lambda reply: "started" in reply.stdout)
+        wait_until(lambda: [p.name() for p in kernel.process.children(True)].count("sleep") == 2)
+        family = kernel.process.children(recursive=True)
+        nodes = [p for p in family if "nbcluster.cluster.node" in p.cmdline()]
+        listening = [c.laddr.ip for p in nodes for c in p.net_connections() if c.status == "LISTEN"]
+        assert (len(nodes), set(listening)) == (3, {"127.0.0.1"})
+        kernel.process.kill()
+        wait_until(lambda: all(map(is_gone, family)), timeout=30)
+    assert list(Path(scratch).iterdir()) == []

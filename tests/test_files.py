@@ -1,0 +1,147 @@
+"""Files and modules beside the notebook. The workers run in other folders."""
+
+import sys
+
+import dask.config
+import pytest
+
+from nbcluster import ClusterError, RemoteError
+from tests.support import notices
+
+LISTING = (
+    "import os; listing = sorted(os.path.join(d, f)[2:] for d, _, fs in os.walk('.') for f in fs)"
+)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def test_the_files_that_a_cell_names_and_no_others(cells, folder):
+    named = [
+        "mes données/été 1.csv",
+        "part-1.txt",
+        "by/function.txt",
+        "by/path.txt",
+        "by/column.txt",
+    ]
+    write(folder, dict.fromkeys([*named, "secret.txt", "data/private.txt", "by/other.txt"], "x"))
+    cells.local("""
+        import pandas as pd, pathlib
+        path, frame, record = pathlib.Path("by") / "path.txt", pd.DataFrame({"f": ["by/column.txt"]}), {"data": 1}
+        def load(): return open("./by/function.txt").read()
+    """)
+    cells.remote(f"""
+        "mes données", f"part-{{1}}.txt", load(), path, frame, record["data"]
+        {LISTING}
+    """)
+    assert cells["listing"] == sorted(named)
+
+
+def test_a_path_above_the_folder_is_read_but_never_written(cells, folder):
+    write(folder, {"../shared/in.txt": "above"})
+    run = cells.remote("""
+        text = open("../shared/in.txt").read()
+        open("../escaped.txt", "w").close()
+    """)
+    assert cells["text"] == "above"
+    assert not (folder.parent / "escaped.txt").exists()
+    assert "../escaped.txt was not written" in notices(run)
+
+
+def test_a_link_does_not_lead_a_write_outside(cells, folder, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (folder / "link").symlink_to(tmp_path / "elsewhere")
+    run = cells.remote("open('link/out.txt', 'w').close()")
+    assert not list((tmp_path / "elsewhere").iterdir())
+    assert "outside the notebook's folder" in notices(run)
+
+
+def test_upload_sends_what_the_cell_does_not_spell_out(cells, folder):
+    write(folder, {"hidden file.txt": "found"})
+    source = "text = open('txt.elif neddih'[::-1]).read()"
+    with pytest.raises(RemoteError, match="add `--upload 'hidden file.txt'`"):
+        cells.remote(source)
+    cells.remote(source, upload="hidden file.txt")
+    assert cells["text"] == "found"
+    with pytest.raises(ClusterError, match="there is no 'typo'"):
+        cells.start("", upload="typo")
+
+
+def test_edits_and_deletions_are_followed(cells, folder):
+    source = "import glob; texts = [open(name).read() for name in sorted(glob.glob('*.txt'))]"
+    write(folder, {"a.txt": "one", "b.txt": "two"})
+    cells.remote(source)
+    write(folder, {"a.txt": "uno"})
+    (folder / "b.txt").unlink()
+    cells.remote(source)
+    assert cells["texts"] == ["uno"]
+
+
+def test_written_files_arrive_once_and_every_rank_reads_them_back(cells, folder):
+    write(folder, {"log.txt": "before\n", "out/keep": ""})
+    run = cells.remote("""
+        import keras, numpy as np
+        with open("log.txt", "a") as file:
+            file.write("during\\n")
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        callbacks = [keras.callbacks.ModelCheckpoint("ckpt/{epoch}.keras"), keras.callbacks.CSVLogger("out/log.csv")]
+        model.fit(np.ones((4, 1)), np.ones(4), epochs=2, callbacks=callbacks, verbose=0)
+        model.save("out/model.keras")
+        print(keras.saving.load_model("out/model.keras").count_params())
+    """)
+    assert run.logs(0) == run.logs(1) == "2\n"
+    assert notices(run) == ""
+    assert (folder / "log.txt").read_text() == "before\nduring\n"
+    assert len((folder / "out/log.csv").read_text().splitlines()) == 3
+    assert sorted(path.name for path in (folder / "ckpt").iterdir()) == ["1.keras", "2.keras"]
+    saved = cells["keras"].saving.load_model(folder / "out/model.keras")
+    assert saved.get_weights()[0] == cells["model"].get_weights()[0]
+
+
+def test_files_written_before_an_error_still_arrive(cells, folder):
+    with pytest.raises(RemoteError):
+        cells.remote("open('checkpoint', 'w').close(); raise ValueError")
+    assert (folder / "checkpoint").exists()
+
+
+def test_a_folder_over_the_limit_is_refused_by_name(cells, folder):
+    write(folder, {"images/a": "x" * 2_000_000})
+    with (
+        dask.config.set({"nbcluster.ship.limit": "1 MB"}),
+        pytest.raises(ClusterError, match="'images'"),
+    ):
+        cells.start("root = 'images'")
+
+
+def test_modules_beside_the_notebook_also_after_an_edit(cells, folder):
+    write(
+        folder,
+        {
+            "my_tools/__init__.py": "from .inner import Thing\n",
+            "my_tools/inner.py": "import my_base\nclass Thing:\n    def value(self): return my_base.VALUE\n",
+            "my_base.py": "VALUE = 1\n",
+        },
+    )
+    try:
+        cells.local("from my_tools import Thing")
+        cells.remote("thing = Thing(); first = thing.value()")
+        write(folder, {"my_base.py": "VALUE = 2\n"})
+        cells.remote("second = thing.value()")
+        assert (cells["first"], cells["second"], type(cells["thing"])) == (1, 2, cells["Thing"])
+    finally:
+        for name in ("my_tools", "my_tools.inner", "my_base"):
+            sys.modules.pop(name, None)
+
+
+def test_a_setting_changed_on_an_own_module_travels(cells, folder):
+    write(folder, {"my_config.py": "RATE = 0.1\nDEPTH = 2\n"})
+    try:
+        cells.local("import my_config; my_config.RATE = 0.5")
+        cells.remote("seen = my_config.RATE, my_config.DEPTH")
+        assert cells["seen"] == (0.5, 2)
+    finally:
+        sys.modules.pop("my_config")

@@ -1,0 +1,107 @@
+"""Small parts that need no cluster."""
+
+import ast
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from nbcluster import ClusterError
+from nbcluster.client.local import _gpu_share
+from nbcluster.cluster.devices import visible_gpus
+from nbcluster.protocol import blobs
+from nbcluster.protocol.blobs import BlobStore, batches, blob_of
+from nbcluster.protocol.terminal import drop_overwritten
+from nbcluster.shipping.reads import CellReads, to_python
+from nbcluster.trainer import fence
+
+
+@pytest.mark.parametrize(
+    ("cell", "reads"),
+    [
+        ("a = b; a.c", "b"),
+        ("a = a + 1; b += 1; del c", "a b c"),
+        ("if c:\n a = b = 1\nelse:\n b = 2\na, b", "a c"),
+        ("for i in items:\n total = i\ntotal", "items total"),
+        ("def f(x=d):\n return x + late + outer\nlate = 1\nf()", "d outer"),
+        ("def unused():\n return secret", ""),
+        ("class A(Base):\n k = 1\n j = k + m", "Base m"),
+        ("[x * y for x in xs]; lambda z: z + w", "w xs y"),
+        ("import a.b, c as d\nwith e as f: a, d, f", "e"),
+        ("try:\n a = 1\nexcept E as error:\n a = error\na", "E"),
+        ("%time a = b\na", "b"),
+        ("%timeit -n 3 f(x)", "f x"),
+        ("!ls {folder} $name", "folder name"),
+    ],
+)
+def test_a_cell_reads_only_what_it_has_not_assigned(cell, reads):
+    names = CellReads(ast.parse(to_python(cell))).names
+    assert sorted(names.keys() - {"get_ipython", "__name__"}) == reads.split()
+
+
+def test_blobs_travel_in_bounded_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(blobs, "BATCH_BYTES", 10)
+    source, target = BlobStore(tmp_path / "a"), BlobStore(tmp_path / "b")
+    contents = [b"", b"abc", bytes(range(25)), b"de"]
+    stored = [source.add(content) for content in contents]
+    for spans in batches(target.missing(stored)):
+        assert len(data := source.read(spans)) <= 10
+        target.write("me", spans, data)
+    assert [bytes(target.open(blob)) for blob in stored] == contents
+
+
+def test_a_blob_that_changed_on_the_way_is_refused(tmp_path):
+    store, blob = BlobStore(tmp_path), blob_of(b"abc")
+    with pytest.raises(ClusterError, match="changed while it was being sent"):
+        store.write("me", next(batches([blob])), b"abd")
+    assert store.missing([blob]) == [blob]
+
+
+def test_the_cache_drops_the_least_recently_used(tmp_path):
+    store = BlobStore(tmp_path)
+    needed, old, recent = stored = [store.add(letter * 10) for letter in (b"a", b"b", b"c")]
+    for age, blob in enumerate(stored):
+        os.utime(store.path(blob), (age, age))
+    store.trim(20, keep=[needed])
+    assert store.missing([needed, old, recent]) == [old]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [("a\nb", "a\nb"), ("\b\b\r1/3\b\b\b\r2/3\nok", "\r2/3\nok"), ("a\r\nb\r", "a\nb\r")],
+)
+def test_redrawn_lines_travel_once(text, shown):
+    assert drop_overwritten(text) == shown
+
+
+def test_local_workers_share_the_visible_gpus_equally(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 1,0,2,7")
+    shares = [_gpu_share(visible_gpus(), index, 2)["CUDA_VISIBLE_DEVICES"] for index in (0, 1)]
+    assert shares == ["3,1", "0,2"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has socket filters")
+def test_the_collective_port_admits_only_the_gang(cells):
+    cells.remote("""
+        import psutil, socket
+        (port,) = {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+    """)
+    address = ("127.0.0.1", cells["port"])
+    socket.create_connection(address, timeout=10).close()
+    with pytest.raises(TimeoutError):
+        socket.create_connection(address, timeout=0.5, source_address=("127.0.0.2", 0))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        fence.admit_only(server.getsockname()[1], ["127.0.0.3", "fd00::1"])
+        socket.create_connection(server.getsockname(), 10, source_address=("127.0.0.3", 0)).close()
+
+
+def test_an_untested_keras_version_is_refused():
+    script = "import keras; keras.__version__ = '3.99.0'; import nbcluster.trainer.tf"
+    ended = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=False
+    )
+    assert ended.returncode == 1
+    assert "pip install 'keras==3.16.*'" in ended.stderr
