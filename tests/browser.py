@@ -17,7 +17,7 @@ from typing import Any
 
 import nbformat
 import psutil
-from playwright.sync_api import Locator, Page, sync_playwright
+from playwright.sync_api import Locator, Page, expect, sync_playwright
 
 TIMEOUT_SECONDS = 120
 
@@ -185,6 +185,38 @@ class Notebook:
         kernel = f"window.jupyterapp && {_CURRENT}?.sessionContext?.session?.kernel"
         self.page.wait_for_function(f"{kernel}?.connectionStatus == 'connected'")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def start(notebook: Notebook, *cells: str) -> Locator:
+    """Run All, and return the first cell's panel."""
+    notebook.set_cells(*cells)
+    notebook.run_all()
+    return notebook.output(0).locator(".nbc-panel")
+
+
+def click(scope: Locator, name: str) -> None:
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def apply(scope: Locator, field: str, value: str) -> None:
+    scope.get_by_label(field, exact=True).fill(value)
+    click(scope, "Apply")
+
+
+def expect_state(scope: Locator, state: str, text: str = "") -> None:
+    expect(scope).to_contain_text(text)
+    expect(scope).to_have_attribute("data-state", state)
+
+
+def expect_chart_to_move(panel: Locator) -> None:
+    canvas = panel.locator("[data-title=batch_loss] canvas")
+    drawn = [canvas.element_handle(), canvas.evaluate("(canvas) => canvas.toDataURL()")]
+    panel.page.wait_for_function("([canvas, old]) => canvas.toDataURL() !== old", arg=drawn)
+
+
+def open_sidebar(notebook: Notebook) -> Locator:
+    notebook.command("nbcluster:show-sidebar")
+    return notebook.page.locator(".nbc-sidebar")
 
 
 def _configure(home: Path) -> dict[str, str]:

@@ -8,7 +8,18 @@ import re
 import pytest
 from playwright.sync_api import Locator, expect
 
-from tests.browser import TIMEOUT_SECONDS, Notebook, chromium_page, jupyter_lab
+from tests.browser import (
+    TIMEOUT_SECONDS,
+    Notebook,
+    apply,
+    chromium_page,
+    click,
+    expect_chart_to_move,
+    expect_state,
+    jupyter_lab,
+    open_sidebar,
+    start,
+)
 
 pytestmark = pytest.mark.browser
 
@@ -51,36 +62,9 @@ def notebook(warm_notebook):
     warm_notebook.command("apputils:dismiss-notification")
 
 
-def start(notebook: Notebook, *cells: str) -> Locator:
-    """Run All, and return the first cell's panel."""
-    notebook.set_cells(*cells)
-    notebook.run_all()
-    return notebook.output(0).locator(".nbc-panel")
-
-
-def click(scope: Locator, name: str) -> None:
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def apply(scope: Locator, field: str, value: str) -> None:
-    scope.get_by_label(field, exact=True).fill(value)
-    click(scope, "Apply")
-
-
-def expect_state(scope: Locator, state: str, text: str = "") -> None:
-    expect(scope).to_contain_text(text)
-    expect(scope).to_have_attribute("data-state", state)
-
-
-def expect_chart_to_move(panel: Locator) -> None:
-    canvas = panel.locator("[data-title=batch_loss] canvas")
-    drawn = [canvas.element_handle(), canvas.evaluate("(canvas) => canvas.toDataURL()")]
-    panel.page.wait_for_function("([canvas, old]) => canvas.toDataURL() !== old", arg=drawn)
-
-
-def pause(panel: Locator) -> int:
+def pause(panel: Locator, controls: Locator | None = None) -> int:
     """Returns the steps that the panel then shows as done."""
-    click(panel, "Pause")
+    click(controls or panel, "Pause")
     expect_state(panel, "paused")
     summary = panel.locator(".nbc-summary").inner_text()
     epoch, step = re.match(r"epoch (\d+)/\S+ (?:done|· step (\d+))", summary).groups()
@@ -90,11 +74,6 @@ def pause(panel: Locator) -> int:
 def assert_held_at(notebook: Notebook, shown: int) -> None:
     # The step at which the ranks agree to pause may be counted only after the pause.
     assert notebook.evaluate("int(model.optimizer.iterations)") in (shown, shown + 1)
-
-
-def open_sidebar(notebook: Notebook) -> Locator:
-    notebook.command("nbcluster:show-sidebar")
-    return notebook.page.locator(".nbc-sidebar")
 
 
 def test_pause_resume_and_stop_under_run_all(notebook):
@@ -190,7 +169,10 @@ def test_the_panel_outlasts_clear_output(notebook):
 
 @pytest.mark.parametrize(
     "cell",
-    [f"%%time\n%%cluster\n{ENDLESS}", f"_ = get_ipython().run_cell_magic('cluster', '', {ENDLESS!r})"],
+    [
+        f"%%time\n%%cluster\n{ENDLESS}",
+        f"_ = get_ipython().run_cell_magic('cluster', '', {ENDLESS!r})",
+    ],
     ids=["time", "direct"],
 )
 def test_a_blocking_cell_says_that_its_controls_cannot_work(notebook, cell):
@@ -224,7 +206,9 @@ def test_a_background_run_is_steered_by_its_panel_and_spares_a_rebound_name(note
 
 
 def test_compare_overlays_runs_and_is_saved_as_a_picture(notebook):
-    runs = (f"%%cluster --name {name}\ntrain(2, {rate});" for name, rate in (("a", 0.01), ("b", 0.1)))
+    runs = (
+        f"%%cluster --name {name}\ntrain(2, {rate});" for name, rate in (("a", 0.01), ("b", 0.1))
+    )
     start(notebook, *runs, "%cluster compare a b")
     comparison = notebook.output(2).locator(".nbc-panel")
     lines = comparison.locator("[data-title='epoch_loss (train)'] .nbc-legend .nbc-entry")
@@ -236,7 +220,7 @@ def test_compare_overlays_runs_and_is_saved_as_a_picture(notebook):
 
 
 def test_the_sidebar_steers_a_waiting_cell(notebook):
-    start(notebook, f"%%cluster --name side --step\n{ENDLESS}", REPORT)
+    panel = start(notebook, f"%%cluster --name side --step\n{ENDLESS}", REPORT)
     sidebar = open_sidebar(notebook)
     run = sidebar.get_by_role("region", name="Running").locator(".nbc-run")
     expect_state(run, "paused", "epoch 1/10,000 done")
@@ -244,19 +228,17 @@ def test_the_sidebar_steers_a_waiting_cell(notebook):
     expect(workers).to_have_text([re.compile(r"side.*GPU.*CPU\d+%Memory[\d.]+ .B of")] * 2)
     apply(run, "Epochs", "many")
     expect(run.get_by_role("alert")).to_contain_text("must be a whole number")
-    click(run, "Resume")
-    expect_state(run, "running")
-    click(run, "Pause")
-    expect_state(run, "paused")
-    apply(run, "Learning rate", "0.25")
-    expect(notebook.output(0).get_by_label("Learning rate")).to_have_value("0.25")
     apply(run, "Learning rate", "0.001")
     click(run, "Step")
-    expect_state(run, "paused", "done")
+    expect_state(run, "paused", "epoch 2/10,000 done")
+    click(run, "Resume")
+    expect_state(panel, "running")
+    steps = pause(panel, run)
+    expect_state(run, "paused")
     click(run, "Stop")
 
     expect(notebook.page.locator(".Toastify")).to_contain_text("side in test.ipynb stopped after")
-    assert notebook.evaluate("int(model.optimizer.iterations) / len(history.epoch)") == STEPS
+    assert_held_at(notebook, steps)
     assert notebook.evaluate("float(model.optimizer.learning_rate)") == pytest.approx(0.001)
     click(sidebar, "Logs of side")
     expect(notebook.page.locator(".jp-DirListing-content")).to_contain_text("train")

@@ -1,4 +1,4 @@
-"""Tab completion of subcommands, flags and run names."""
+"""Tab completion of subcommands, flags, run names and variables."""
 
 import re
 import shlex
@@ -10,6 +10,7 @@ from IPython.core.completer import (
     SimpleMatcherResult,
     context_matcher,
 )
+from IPython.core.getipython import get_ipython
 
 from nbcluster.client.connecting import current
 from nbcluster.notebook.arguments import Parser, cell_parser, subcommand_parsers
@@ -21,7 +22,7 @@ _VALUES = {"--strategy": get_args(StrategyName), "--compress": ("fp16",)}
 
 @context_matcher(identifier="nbcluster", priority=100)
 def cluster_matcher(context: CompletionContext) -> SimpleMatcherResult:
-    """With nothing to offer, it leaves the word to IPython, which knows variables and paths."""
+    """With nothing to offer, it leaves the word to IPython, which knows paths."""
     line = _MAGIC_LINE.fullmatch(context.text_until_cursor)
     if not line:
         return {"completions": []}
@@ -44,6 +45,8 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
         return []
     if typed.startswith("-") or _awaits_value(parser, before):
         return _flag_choices(parser, before)
+    if before[0] == "pull":
+        return _variables()
     runs = _run_names() if parser.takes_run else []
     if before[0] == "compare":
         return [name for name in runs if name not in before]
@@ -52,6 +55,8 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
 
 
 def _flag_choices(parser: Parser, before: list[str]) -> list[str]:
+    if before and before[-1] in ("-i", "--input"):
+        return _variables()
     if _awaits_value(parser, before):
         return list(_VALUES.get(before[-1], ()))
     return [flag for flag in parser.flags if flag.startswith("--")]
@@ -60,6 +65,11 @@ def _flag_choices(parser: Parser, before: list[str]) -> list[str]:
 def _awaits_value(parser: Parser, before: list[str]) -> bool:
     action = parser.action_of(before[-1]) if before else None
     return action is not None and action.nargs != 0
+
+
+def _variables() -> list[str]:
+    shell = get_ipython()
+    return [name for name in shell.user_ns if name not in shell.user_ns_hidden] if shell else []
 
 
 def _run_names() -> list[str]:

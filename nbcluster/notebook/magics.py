@@ -53,7 +53,8 @@ class ClusterMagics(Magics):
         self._parsers = arguments.subcommand_parsers()
         self.nesting = _Nesting()
 
-    @line_magic("cluster")
+    # IPython's types for these decorators do not cover giving a name.
+    @line_magic("cluster")  # type: ignore[arg-type]
     def cluster_line(self, line: str) -> None:
         """Connect to workers, and look at or steer runs.
 
@@ -90,7 +91,7 @@ class ClusterMagics(Magics):
             return
         getattr(Subcommands(self.shell), name)(given)
 
-    @cell_magic("cluster")
+    @cell_magic("cluster")  # type: ignore[arg-type]
     def cluster_cell(self, line: str, cell: str) -> Any:
         """Run this cell on the workers, as if it ran here.
 
@@ -155,7 +156,7 @@ class ClusterMagics(Magics):
         return [_AWAITED_CALL + lines[0].removeprefix(_BLOCKING_CALL)]
 
 
-ClusterMagics.cluster_cell.__doc__ = "\n\n".join(
+ClusterMagics.cluster_cell.__doc__ = "\n\n".join(  # type: ignore[assignment]
     [
         inspect.cleandoc(ClusterMagics.cluster_cell.__doc__ or ""),
         arguments.cell_parser().format_help(),
