@@ -72,9 +72,7 @@ def shipping(cluster, sides):
             run = cluster.submit("import time; reached = time.time(); total = array.sum()", names)
             seconds.append(run.result()["reached"] - began)
     first, second = seconds
-    print(
-        f"A 1 GB array reaches the cell in {first:.2f} s, then {second:.2f} s: {first / second:.1f}x"
-    )
+    print(f"1 GB reaches the cell in {first:.2f} s, then {second:.2f} s: {first / second:.1f}x")
     extra = (f"{side} {peak / GB:.2f}x" for side, peak in zip(sides, peaks, strict=True))
     print(f"  peak extra memory: {', '.join(extra)}")
 

@@ -14,6 +14,7 @@ from benchmarks import workload
 from benchmarks.harness import pinned_cluster
 
 HOSTS = ("10.77.0.1", "10.77.0.2")
+CAP = "tbf rate 100mbit burst 256kb latency 50ms"
 MODES = {
     "exact": {},
     "--compress fp16": {"compress": "fp16"},
@@ -62,9 +63,7 @@ def main():
             run(f"ip -n {space} address add {host}/24 dev wire")
             run(f"ip -n {space} link set lo up")
             run(f"ip -n {space} link set wire up")
-            run(
-                f"tc -n {space} qdisc replace dev wire root tbf rate 100mbit burst 256kb latency 50ms"
-            )
+            run(f"tc -n {space} qdisc replace dev wire root {CAP}")
         inside = ["ip", "netns", "exec", first, sys.executable, "-m", "benchmarks.network", second]
         subprocess.run(inside, check=True)
 

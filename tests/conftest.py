@@ -3,11 +3,11 @@ import os
 # Before anything loads TensorFlow.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-import dask.config  # noqa: E402
-import pytest  # noqa: E402
+import dask.config
+import pytest
 
-import nbcluster  # noqa: E402
-import nbcluster.settings  # noqa: E402
+import nbcluster
+import nbcluster.settings
 
 pytest.register_assert_rewrite("tests.support", "tests.parity.compare")
 

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import dask.config
 import psutil
@@ -53,15 +52,18 @@ def test_a_stock_dask_cluster_from_empty_to_lost(folder, tmp_path):
         )
         wait_until(lambda: file.exists() and file.read_text().endswith("}"))
         cluster = stack.enter_context(nbcluster.connect(file))
-        with pytest.raises(ClusterError, match="no workers. Start some with `dask worker"):
+        with pytest.raises(ClusterError, match=r"no workers\. Start some with `dask worker"):
             cluster.submit("1")
 
         address = json.loads(file.read_text())["address"]
         worker = stack.enter_context(dask_command("worker", address, "--nworkers=2", cwd=tmp_path))
         wait_until(lambda: len(cluster._connection.workers()) == 2)
         assert nbcluster.connect(address.removeprefix("tcp://")) is cluster is nbcluster.current()
-        source = "import os, tensorflow as tf\ntotal = float(tf.distribute.get_strategy().reduce('SUM', 1.0, None))"
-        result = cluster.submit(f"{source}\nthreads = os.environ.get('OMP_NUM_THREADS')").result()
+        result = cluster.submit("""
+            import os, tensorflow as tf
+            total = float(tf.distribute.get_strategy().reduce("SUM", 1.0, None))
+            threads = os.environ.get("OMP_NUM_THREADS")
+        """).result()
         assert (result["total"], result["threads"]) == (2, None)
         loaded = cluster.client.run(lambda: "tensorflow" in __import__("sys").modules)
         assert not any(loaded.values())
@@ -82,7 +84,7 @@ def test_a_stock_dask_cluster_from_empty_to_lost(folder, tmp_path):
 def test_an_unreachable_scheduler_gets_its_fix():
     with socket.socket() as closed, dask.config.set({"nbcluster.connect-timeout": "0.5s"}):
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(ClusterError, match="No Dask scheduler answered.*leave the address out"):
+        with pytest.raises(ClusterError, match=r"No Dask scheduler answered.*leave the address"):
             nbcluster.connect(f"127.0.0.1:{closed.getsockname()[1]}")
 
 
@@ -111,6 +113,7 @@ def test_a_scheduler_file_saved_on_windows(cluster, folder):
 def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
+    (scratch / "the user's own").touch()
     with Kernel(folder, DASK_TEMPORARY_DIRECTORY=str(scratch)) as kernel:
         kernel.run("%load_ext nbcluster")
         source = "%%cluster\nimport subprocess\nprint('started')\nsubprocess.run(['sleep', '1000'])"
@@ -122,4 +125,4 @@ def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
         assert (len(nodes), set(listening)) == (3, {"127.0.0.1"})
         kernel.process.kill()
         wait_until(lambda: all(map(is_gone, family)), timeout=30)
-    assert list(Path(scratch).iterdir()) == []
+    assert [path.name for path in scratch.iterdir()] == ["the user's own"]

@@ -30,7 +30,11 @@ def test_the_files_that_a_cell_names_and_no_others(cells, folder):
     write(folder, dict.fromkeys([*named, "secret.txt", "data/private.txt", "by/other.txt"], "x"))
     cells.local("""
         import pandas as pd, pathlib
-        path, frame, record = pathlib.Path("by") / "path.txt", pd.DataFrame({"f": ["by/column.txt"]}), {"data": 1}
+        path, frame, record = (
+            pathlib.Path("by") / "path.txt",
+            pd.DataFrame({"f": ["by/column.txt"]}),
+            {"data": 1},
+        )
         def load(): return open("./by/function.txt").read()
     """)
     cells.remote(f"""
@@ -62,7 +66,7 @@ def test_a_link_does_not_lead_a_write_outside(cells, folder, tmp_path):
 def test_upload_sends_what_the_cell_does_not_spell_out(cells, folder):
     write(folder, {"hidden file.txt": "found"})
     source = "text = open('txt.elif neddih'[::-1]).read()"
-    with pytest.raises(RemoteError, match="add `--upload 'hidden file.txt'`"):
+    with pytest.raises(RemoteError, match=r"add `--upload 'hidden file\.txt'`"):
         cells.remote(source)
     cells.remote(source, upload="hidden file.txt")
     assert cells["text"] == "found"
@@ -88,7 +92,10 @@ def test_written_files_arrive_once_and_every_rank_reads_them_back(cells, folder)
             file.write("during\\n")
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
-        callbacks = [keras.callbacks.ModelCheckpoint("ckpt/{epoch}.keras"), keras.callbacks.CSVLogger("out/log.csv")]
+        callbacks = [
+            keras.callbacks.ModelCheckpoint("ckpt/{epoch}.keras"),
+            keras.callbacks.CSVLogger("out/log.csv"),
+        ]
         model.fit(np.ones((4, 1)), np.ones(4), epochs=2, callbacks=callbacks, verbose=0)
         model.save("out/model.keras")
         print(keras.saving.load_model("out/model.keras").count_params())
@@ -122,7 +129,7 @@ def test_modules_beside_the_notebook_also_after_an_edit(cells, folder):
         folder,
         {
             "my_tools/__init__.py": "from .inner import Thing\n",
-            "my_tools/inner.py": "import my_base\nclass Thing:\n    def value(self): return my_base.VALUE\n",
+            "my_tools/inner.py": "import my_base\nclass Thing:\n  value = lambda _: my_base.VALUE",
             "my_base.py": "VALUE = 1\n",
         },
     )

@@ -51,7 +51,7 @@ def test_ipython_syntax_and_rich_output(kernel):
         assert text in reply.stdout
     assert kernel.value("(loud, list(lines))") == ("HELLO", ["captured"])
     assert any(data.get("text/html") == "<b>bold</b>" for data in reply.displays)
-    assert any("head (Dense)" in data.get("text/plain", "") for data in reply.displays)
+    assert any("Dense" in data.get("text/html", "") for data in reply.displays)
     assert sum("Figure" in d["text/plain"] and "image/png" in d for d in reply.displays) == 1
 
 
@@ -62,7 +62,8 @@ def test_an_error_shows_one_traceback_with_the_editors_line(kernel):
     for text in ("ranks 0, 1", "line 3", "b = a / 0", "ZeroDivisionError"):
         assert text in reply.traceback
     syntax = kernel.attempt("%%cluster -n 2\na = 1\nb = (")
-    assert syntax.error_name == "SyntaxError"
+    assert "line 3\n    b = (" in syntax.traceback
+    assert "SyntaxError" in syntax.traceback
     assert "nbcluster/" not in syntax.traceback
     assert kernel.value("'a' in globals()") is False
 

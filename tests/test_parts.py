@@ -47,7 +47,8 @@ def test_blobs_travel_in_bounded_batches(tmp_path, monkeypatch):
     contents = [b"", b"abc", bytes(range(25)), b"de"]
     stored = [source.add(content) for content in contents]
     for spans in batches(target.missing(stored)):
-        assert len(data := source.read(spans)) <= 10
+        data = source.read(spans)
+        assert len(data) <= 10
         target.write("me", spans, data)
     assert [bytes(target.open(blob)) for blob in stored] == contents
 

@@ -1,10 +1,10 @@
 """A run's life on a real cluster: scalars, output, errors and controls."""
 
+import json
 import math
 import subprocess
 import sys
 import urllib.request
-import json
 
 import numpy as np
 import psutil
@@ -61,6 +61,7 @@ with early.as_default():
         name="my run",
     )
     scalars = run.scalars
+    assert "own/a/b" in scalars, " ".join(scalars)
     losses = cells["first"].history["loss"] + cells["second"].history["loss"]
     assert scalars["train/epoch_loss"] == list(enumerate(losses))
     assert scalars["validation/epoch_loss"] == list(enumerate(cells["first"].history["val_loss"]))
@@ -239,7 +240,9 @@ def test_a_control_that_cannot_apply_says_why(cells):
 
 def test_an_own_loop_takes_controls_between_epochs(cells):
     source = """
-rates = [float(model.optimizer.learning_rate.numpy()) for _ in nbcluster.epochs(2, state={"m": [model]})]
+rates = [
+    float(model.optimizer.learning_rate.numpy()) for _ in nbcluster.epochs(2, state={"m": [model]})
+]
 """
     run = cells.start(MODEL + source, step=True)
     wait_until(lambda: run.state == "paused")

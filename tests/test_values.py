@@ -75,7 +75,13 @@ def test_changes_in_place_reach_every_reference(cells):
         from sklearn.preprocessing import StandardScaler
         results, scaler, frame = [], StandardScaler(), pd.DataFrame({"a": [1.0, 3.0]})
         array, rng, doomed = np.zeros(100_000), np.random.default_rng(0), 1
-        others = {"results": results, "scaler": scaler, "frame": frame, "view": array[:2], "rng": rng}
+        others = {
+            "results": results,
+            "scaler": scaler,
+            "frame": frame,
+            "view": array[:2],
+            "rng": rng,
+        }
     """)
     source = """
         results.append(rng.random())
@@ -142,7 +148,9 @@ def make():
     keras.utils.set_random_seed(0)
     inputs = keras.Input((4,))
     code = Scale({"by": 2.0})(keras.layers.Dense(3)(inputs))
-    model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Lambda(lambda t: tf.tanh(t))(code)))
+    model = keras.Model(
+        inputs, keras.layers.Dense(1)(keras.layers.Lambda(lambda t: tf.tanh(t))(code))
+    )
     optimizer = keras.optimizers.AdamW(0.05, weight_decay=0.5)
     optimizer.exclude_from_weight_decay(var_list=model.layers[1].weights)
     model.compile(optimizer, "mse", metrics=["mae"])
@@ -180,7 +188,8 @@ def test_a_model_made_on_the_workers_saves_and_exports(cells):
         model.save("model.keras")
         model.export("exported", verbose=False)
         loaded = keras.saving.load_model("model.keras").predict(x, verbose=0)
-        served = tf.saved_model.load("exported").serve(x)
+        exported = tf.saved_model.load("exported")
+        served = exported.serve(x)
     """)
     cells.remote("reloaded = keras.saving.load_model('model.keras').predict(x, verbose=0)")
     for name in ("loaded", "served", "reloaded"):
@@ -205,7 +214,11 @@ def test_preprocessing_layers_travel_fitted_both_ways(cells):
     cells.local(
         MODEL
         + """
-words, scale, lookup = keras.layers.TextVectorization(), keras.layers.Normalization(), keras.layers.StringLookup()
+words, scale, lookup = (
+    keras.layers.TextVectorization(),
+    keras.layers.Normalization(),
+    keras.layers.StringLookup(),
+)
 words.adapt(["a b b", "é"])
 scale.adapt(x)
 """
@@ -217,7 +230,7 @@ scale.adapt(x)
 
 
 def test_the_dtype_policy_travels_both_ways(cells):
-    cells.local("import keras; keras.config.set_dtype_policy('mixed_bfloat16')")
+    cells.local("from tensorflow import keras; keras.config.set_dtype_policy('mixed_bfloat16')")
     cells.remote(
         "seen = keras.layers.Dense(1).compute_dtype; keras.config.set_dtype_policy('float32')"
     )
@@ -232,11 +245,13 @@ def test_datasets_from_a_plain_cell(cells):
             yield from (n + offset for n in range(3))
         words = keras.layers.TextVectorization(vocabulary=["a", "b"])
         flip = keras.layers.RandomFlip()
+        scaled = lambda n: tf.py_function(lambda n: n * offset, [n], tf.int64)
+        Dataset = tf.data.Dataset
         datasets = [
-            tf.data.Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.int32)),
-            tf.data.Dataset.range(3).map(lambda n: tf.py_function(lambda n: n * offset, [n], tf.int64)),
-            tf.data.Dataset.from_tensor_slices(["b", "a"]).map(words).cache().unbatch(),
-            tf.data.Dataset.from_tensors(np.ones((1, 1, 1, 1))).map(flip).map(tf.reduce_sum),
+            Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.int32)),
+            Dataset.range(3).map(scaled),
+            Dataset.from_tensor_slices(["b", "a"]).map(words).cache().unbatch(),
+            Dataset.from_tensors(np.ones((1, 1, 1, 1))).map(flip).map(tf.reduce_sum),
         ]
         shuffled = tf.data.Dataset.range(50).shuffle(50)
         shuffled.class_names = ["kept"]
@@ -330,5 +345,5 @@ def test_large_and_unpicklable_values_stay_on_the_workers(cells, cluster):
         cells.remote("large[0] = 3; seen = [large.sum(), next(numbers), rebound]")
         assert cells["seen"] == [50_002, 0, 7]
         assert cluster.pull("large")[:2].tolist() == [3, 1]
-    with pytest.raises(RemoteError, match="Run the cell that made it again: run .*import keras"):
+    with pytest.raises(RemoteError, match=r"Run the cell that made it again: run .*import keras"):
         cells.remote("large.sum()", workers=3)

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import itertools
 import random
+import traceback
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -42,7 +43,8 @@ class Cluster:
     @property
     def client(self) -> Client:
         """The Dask client."""
-        return self._connection.client
+        client: Client = self._connection.client
+        return client
 
     def submit(self, source: str, namespace: dict[str, Any] | None = None, **flags: Any) -> Run:
         """Start `source` on the workers, with the values that it reads from `namespace`.
@@ -103,9 +105,7 @@ class Cluster:
         run_id = uuid.uuid4().hex
         name = options.name or self._unused_name()
         filename = f"<cell {run_id[:8]}>"
-        register_source(filename, python := to_python(source))
-        tree = ast.parse(python, filename)
-        compile(tree, filename, "exec", dont_inherit=True)
+        python, tree = _parse(source, filename)
 
         limit = settings.size("ship.limit")
         shipment = Shipment(tree, namespace, options.input, options.upload, limit)
@@ -192,6 +192,18 @@ class Cluster:
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         folders = (Path.cwd() / LOG_ROOT / f"{name}{suffix}" for suffix in suffixes)
         return next(folder for folder in folders if folder not in taken and not folder.exists())
+
+
+def _parse(source: str, filename: str) -> tuple[str, ast.Module]:
+    try:
+        register_source(filename, python := to_python(source))
+        tree = ast.parse(python, filename)
+        # Some errors, such as `return` outside a function, show only on compiling.
+        compile(tree, filename, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        where = "".join(traceback.format_exception_only(error)).rstrip()
+        raise ClusterError(f"The cell was not sent.\n{where}") from None
+    return python, tree
 
 
 def _limits() -> Limits:

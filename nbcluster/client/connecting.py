@@ -46,7 +46,7 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
     `target` is a scheduler's address, a scheduler file, or a Dask client or cluster. With none,
     it is Dask's configured scheduler, or else `workers` local workers: one for each GPU, else 2.
     """
-    global _current  # noqa: PLW0603
+    global _current
     if workers is not None:
         workers = whole_number("workers", workers)
     target = _resolve(target)

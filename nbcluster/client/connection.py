@@ -28,7 +28,7 @@ class SchedulerLostError(ClusterError):
 
 
 class Connection:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Any) -> None:
         self.client = client
         self.kernel: str = client.id
         self.address: str = client.scheduler.address
@@ -127,7 +127,7 @@ class _Rpc:
         return call
 
 
-def _check_installations(client: Client) -> None:
+def _check_installations(client: Any) -> None:
     found = client.get_versions(packages=["nbcluster"])
     nodes = {"The scheduler": found["scheduler"]}
     nodes |= {f"The worker {address}": node for address, node in found["workers"].items()}

@@ -1,6 +1,5 @@
 """Fetching what a run hands back, and putting its files in the notebook's folder."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,4 +62,4 @@ def _atomically(target: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".nbcluster-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
         yield draft
-        os.replace(draft, target)
+        draft.replace(target)

@@ -21,7 +21,7 @@ class EventFiles:
 
     def write(self, scalars: Scalars) -> None:
         # Here, because the import is slow and a trivial cell should not wait for it.
-        from tensorboard.compat.proto.event_pb2 import Event  # noqa: PLC0415
+        from tensorboard.compat.proto.event_pb2 import Event
 
         for key, points in scalars.points.items():
             folder = scalars.folders.get(key, "")
@@ -37,8 +37,8 @@ class EventFiles:
         self._files.close()
 
     def _writer(self, folder: str) -> Any:
-        from tensorboard.compat.proto.event_pb2 import Event  # noqa: PLC0415
-        from tensorboard.summary.writer.record_writer import RecordWriter  # noqa: PLC0415
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         if folder not in self._writers:
             inside = [part for part in folder.split("/") if part not in ("", os.pardir)]

@@ -53,7 +53,8 @@ class LocalNodes:
         scheduler, workers = self._processes[:1], self._processes[1:]
         for group in (workers, scheduler):
             for process in group:
-                assert process.stdin and process.stdout
+                assert process.stdin
+                assert process.stdout
                 process.stdout.close()
                 # Closing alone is not seen while a forked child of the kernel holds the pipe.
                 with contextlib.suppress(BrokenPipeError), process.stdin:
@@ -68,11 +69,10 @@ class LocalNodes:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _spawn(self, arguments: list[str], environment: dict[str, str]) -> "subprocess.Popen[str]":
-        config = dask.config.merge(dask.config.config, {"temporary-directory": str(self._folder)})
-        inherited = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(config)}
+        inherited = {"DASK_INTERNAL_INHERIT_CONFIG": dask.config.serialize(dask.config.config)}
         with (self._folder / "nodes.log").open("a") as log:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nbcluster.cluster.node", *arguments],
+                [sys.executable, "-P", "-m", "nbcluster.cluster.node", self._folder, *arguments],
                 cwd=self._folder,
                 env=os.environ | inherited | environment,
                 stdin=subprocess.PIPE,

@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -74,14 +74,15 @@ def whole_number(what: str, value: Any, lowest: int = 1, highest: int = SEEDS - 
 
 
 def learning_rate(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value < math.inf:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < math.inf:
         raise ClusterError(
             f"learning_rate must be a number from 0 up, such as 1e-3, not {value!r}."
         )
     return float(value)
 
 
-def _check_choice(what: str, value: object, choices: Iterable[str]) -> None:
+def _check_choice(what: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ClusterError(f"{what} cannot be {value!r}. {suggestion(str(value), choices)}")
 

@@ -80,8 +80,7 @@ class Run:
     def logs(self, rank: int = 0) -> str:
         """What one rank has printed so far."""
         options.whole_number("rank", rank, lowest=0, highest=self._workers - 1)
-        printed = (event for event in self._events_from(0) if isinstance(event, events.Output))
-        return "".join(event.text for event in printed if event.rank == rank)
+        return "".join(_text_of(event, rank) for event in self._events_from(0))
 
     def pause(self) -> None:
         """Hold all ranks after the current step."""
@@ -163,6 +162,11 @@ class Run:
                 "this notebook does not. Install it here, or `del` the names that use it at the "
                 "end of the cell."
             ) from None
+        except Exception as error:
+            raise ClusterError(
+                f"The cell's results could not be rebuilt here ({error!r}). Check that the "
+                "notebook and the workers have the same package versions."
+            ) from error
         if not self._in_place:
             namespace.update(results.values)
         return results
@@ -220,13 +224,21 @@ class Run:
                 self._changed.notify_all()
 
 
+def _text_of(event: Event, rank: int) -> str:
+    if isinstance(event, events.Output) and event.rank == rank:
+        return event.text
+    if isinstance(event, events.Display) and rank == 0:
+        return str(event.data.get("text/plain", "")).removesuffix("\n") + "\n"
+    return ""
+
+
 def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Failure:
     """Name the flag for a variable or file that exists here but was not sent."""
     missing, hint = failure.missing, ""
     if missing and failure.kind == "NameError" and missing in namespace:
         hint = f"The notebook has `{missing}`, but the cell does not name it: add `-i {missing}`."
     elif missing and failure.kind != "NameError" and (folder / missing).exists():
-        hint = f"The notebook's folder has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
+        hint = f"The notebook has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
         if Path(missing).is_absolute():
             hint = "An absolute path is looked up on the worker. A relative one is sent from here."
     return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure

@@ -62,11 +62,12 @@ class Shipment:
         return blob
 
     def _upload_path(self, upload: str) -> str:
-        path = self.folder / os.path.expanduser(upload)
+        given = Path(upload).expanduser()
+        path = self.folder / given
         if not path.exists():
             raise ClusterError(f"--upload: there is no {upload!r} in {self.folder}.")
         place = os.path.relpath(path, self.folder)
-        if os.path.isabs(os.path.expanduser(upload)) and place.startswith(os.pardir):
+        if given.is_absolute() and place.startswith(os.pardir):
             raise ClusterError(
                 f"--upload: {upload!r} is outside the notebook's folder, and the workers look "
                 "for an absolute path on their own disks. Give it, and read it, by a relative path."

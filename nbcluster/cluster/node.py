@@ -1,7 +1,7 @@
-"""One process of a local cluster: `python -m nbcluster.cluster.node [SCHEDULER THREADS]`.
+"""One process of a local cluster: `python -m nbcluster.cluster.node FOLDER [SCHEDULER THREADS]`.
 
-Without arguments it is the scheduler. It prints its address when it is up, listens on loopback
-only, and ends when its standard input closes or its parent dies.
+With only the folder it is the scheduler, which deletes that folder in the end. A node prints its
+address when it is up, listens on loopback only, and ends with its standard input or its parent.
 """
 
 import asyncio
@@ -10,9 +10,8 @@ import select
 import shutil
 import sys
 
+import dask.config
 from distributed import Scheduler, Worker
-
-from nbcluster import settings
 
 LOOPBACK = "127.0.0.1"
 CLOSE_SECONDS = 3
@@ -24,7 +23,8 @@ def _wait_for_release(parent: int) -> None:
         pass
 
 
-async def _serve(arguments: list[str]) -> None:
+async def _serve(folder: str, *arguments: str) -> None:
+    dask.config.set({"temporary-directory": folder})
     parent = os.getppid()
     node: Scheduler | Worker
     if arguments:
@@ -40,11 +40,11 @@ async def _serve(arguments: list[str]) -> None:
         await asyncio.to_thread(_wait_for_release, parent)
         await asyncio.wait_for(node.close(), CLOSE_SECONDS)
     finally:
-        if not arguments and (scratch := settings.scratch_folder()):
+        if not arguments:
             # The kernel made it for this cluster, and may have been killed.
             await asyncio.sleep(CLOSE_SECONDS if os.getppid() != parent else 0)
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(sys.argv[1:]))
+    asyncio.run(_serve(*sys.argv[1:]))

@@ -180,8 +180,9 @@ class ClusterState:
             return run.prepare(fresh=True)
         run.phase = "executing"
         start = orders.Start(run.spec.id, [ready.peer for _, ready in sorted(run.ready.items())])
-        steers = [orders.Steer(run.spec.id, control) for control in run.early_controls]
-        return [Send(worker, order) for worker in run.gang for order in (start, *steers)]
+        sequence: list[orders.Order] = [start]
+        sequence += [orders.Steer(run.spec.id, control) for control in run.early_controls]
+        return [Send(worker, order) for worker in run.gang for order in sequence]
 
     def _finished(self, run: LiveRun, rank: int, report: orders.Finished) -> list[Instruction]:
         first_failure = report.outcome.failure is not None and root_cause(run.finished) is None

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 from distributed import Worker, WorkerPlugin
-from distributed.comm import unparse_host_port
+from distributed.comm.addressing import unparse_host_port
 
 from nbcluster import settings
 from nbcluster.cluster import transfer

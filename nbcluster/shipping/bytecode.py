@@ -2,6 +2,7 @@
 
 import dis
 from collections.abc import Iterator
+from itertools import pairwise
 from types import CodeType
 
 
@@ -49,7 +50,7 @@ def strings(code: CodeType) -> set[str]:
     found: set[str] = set()
     for part in _with_nested(code):
         instructions = [i for i in dis.get_instructions(part) if i.opname != "EXTENDED_ARG"]
-        for instruction, following in zip(instructions, instructions[1:], strict=False):
+        for instruction, following in pairwise(instructions):
             is_index = following.opname.endswith("_SUBSCR") or following.argrepr == "[]"
             # These take tuples of keyword, key or import names.
             is_names = following.opname in ("BUILD_CONST_KEY_MAP", "IMPORT_NAME", "CALL_KW")

@@ -52,6 +52,7 @@ class ChangeWatch:
         self.known = numbered(anchors)
         self._namespace = namespace
         self._reaches: dict[int, set[int]] = {}
+        self.settings_before = kinds.settings()
         self._before = [self._fingerprint(index) for index in range(len(anchors))]
 
     def changed(self) -> list[int]:

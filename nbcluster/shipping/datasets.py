@@ -64,7 +64,6 @@ def reduce_dataset(dataset: Any) -> Reduction:
     # A distributed dataset holds only one rank's rows.
     dataset = getattr(dataset, "_whole", dataset)
     serialized = dataset._as_serialized_graph(
-        strip_device_assignment=True,
         external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE,
     )
     graph = Graph(serialized.numpy())
@@ -84,6 +83,8 @@ def reduce_dataset(dataset: Any) -> Reduction:
 def _dataset(graph: Graph, functions: dict[str, Any], spec: Any, attributes: dict[str, Any]) -> Any:
     tokens = {old: script_ops._py_funcs.insert(function) for old, function in functions.items()}
     for node in graph.nodes():
+        # It names the sender's job.
+        node.device = ""
         if node.op in _PYTHON_OPS:
             node.attr["token"].s = tokens[node.attr["token"].s.decode()].encode()
         # Ranks share out each batch, so they must all see the same order.

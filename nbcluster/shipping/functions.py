@@ -8,7 +8,6 @@ import importlib
 import linecache
 import marshal
 import sys
-from functools import reduce
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -30,8 +29,10 @@ def is_importable(value: Any) -> bool:
     module = sys.modules.get(getattr(value, "__module__", None) or "__main__")
     if module is None or module.__name__ == "__main__":
         return False
-    parts = getattr(value, "__qualname__", "").split(".")
-    return reduce(lambda owner, part: getattr(owner, part, None), parts, module) is value  # type: ignore[arg-type]
+    found: object = module
+    for part in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is value
 
 
 class ModuleGlobals:

@@ -17,7 +17,7 @@ from nbcluster.shipping.diagnosis import culprit
 from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.packing import Packer
 from nbcluster.shipping.reads import CellReads
-from nbcluster.shipping.unpacking import Unpacker
+from nbcluster.shipping.unpacking import Unpacker, settle
 
 # IPython's own. A trainer has its own of these.
 _NEVER_SENT = {"get_ipython", "exit", "quit", "open", "display", "__name__", "__builtins__"}
@@ -135,4 +135,5 @@ def open_inputs(
                 anchors = found
             case ("register", name, value):
                 registry.register(name, value)
+    settle(unpacker.filled)
     return anchors

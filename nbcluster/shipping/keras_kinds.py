@@ -21,7 +21,7 @@ from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import Kind, replace_attributes
 
 # What belongs to one process or one trace, and what stands in its place.
-_LOCAL_ATTRIBUTES = {
+_LOCAL_ATTRIBUTES: dict[str, type] = {
     "train_function": type(None),
     "test_function": type(None),
     "predict_function": type(None),

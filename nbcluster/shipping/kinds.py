@@ -5,7 +5,7 @@ import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from types import FunctionType, ModuleType
@@ -48,7 +48,7 @@ def replace_attributes(target: object, attributes: dict[str, Any]) -> None:
 
 
 def _refill_instance(target: Any, state: Any) -> None:
-    if hasattr(target, "__setstate__"):
+    if hasattr(type(target), "__setstate__"):
         target.__setstate__(state)
         return
     attributes, slots = state if isinstance(state, tuple) else (state, {})
@@ -81,6 +81,10 @@ def _refill_class(cls: type, data: dict[str, Any]) -> None:
         setattr(cls, name, value)
 
 
+def _reduce_delegating(value: object) -> Reduction:
+    return *value.__reduce_ex__(5)[:3], None, None, _refill_instance
+
+
 def _closed_file() -> io.StringIO:
     with io.StringIO() as file:
         return file
@@ -88,11 +92,13 @@ def _closed_file() -> io.StringIO:
 
 def _reduce_file(file: io.IOBase) -> Reduction:
     # `with open(...) as f` leaves one behind, which is no reason to trouble the user.
-    return (_closed_file, ()) if file.closed else NotImplemented  # type: ignore[no-any-return]
+    return (_closed_file, ()) if file.closed else NotImplemented
 
 
 PLAIN = Kind()
 INSTANCE = Kind(contents=lambda value: value.__getstate__(), refill=_refill_instance)
+# Pickle would ask the empty object for `__setstate__`, and its `__getattr__` would recurse.
+_DELEGATING = replace(INSTANCE, reduce=_reduce_delegating)
 NOTEBOOK_CLASS = Kind(contents=_class_data, refill=_refill_class)
 # It is watched, but a change can only come back as a new object.
 OPAQUE = Kind(contents=lambda value: value.__reduce_ex__(5))
@@ -109,9 +115,15 @@ def frameworks() -> list[Any]:
     return [import_module(f"nbcluster.shipping.{name}_kinds") for name in loaded]
 
 
+def settings() -> dict[str, Any]:
+    """The loaded frameworks' global settings, such as Keras's dtype policy."""
+    return {framework.__name__: framework.settings() for framework in frameworks()}
+
+
 def kind_of(value: object) -> Kind:
     """The kind of an object wherever it is met."""
-    return _kind_of_type(type(value), "tensorflow" in sys.modules, "keras" in sys.modules)
+    cls: Any = type(value)
+    return _kind_of_type(cls, "tensorflow" in sys.modules, "keras" in sys.modules)
 
 
 def kind_of_anchor(value: Any) -> Kind:
@@ -148,9 +160,6 @@ def _kind_of_type(cls: type, *loaded: bool) -> Kind:
         getattr(cls, method) is getattr(object, method)
         for method in ("__reduce__", "__reduce_ex__")
     )
-    is_builtin = cls.__module__ == "builtins"
-    return (
-        INSTANCE
-        if is_python_class and pickles_by_state and not (has_items or is_builtin)
-        else PLAIN
-    )
+    if not is_python_class or not pickles_by_state or has_items or cls.__module__ == "builtins":
+        return PLAIN
+    return _DELEGATING if hasattr(cls, "__getattr__") else INSTANCE

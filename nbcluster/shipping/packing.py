@@ -1,5 +1,6 @@
 """Pickling several values into one parcel, so that what they share stays shared."""
 
+import importlib
 import io
 import linecache
 import pickle
@@ -32,7 +33,7 @@ class Preamble:
     submodules: set[str] = field(default_factory=set)
 
 
-class Reducer(cloudpickle.Pickler):  # type: ignore[misc]
+class Reducer(cloudpickle.Pickler):
     """Pickles by `kinds`, and refers to the namespace and to `known` objects by number."""
 
     def __init__(
@@ -54,6 +55,9 @@ class Reducer(cloudpickle.Pickler):  # type: ignore[misc]
             return functions.reduce_code(value)
         if isinstance(value, CellType):
             return functions.reduce_cell(value)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            # A lazy loader, such as `from tensorflow import keras` gives.
+            return importlib.import_module, (value.__name__,)
         if type(value) is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
             # Only a contiguous array gives up its buffer.
             return np.ascontiguousarray(value).__reduce_ex__(5)
@@ -80,6 +84,7 @@ class Packer(Reducer):
         self.modules: set[str] = set()
         self.strings: set[str] = set()
         self.weight_bytes = 0
+        self.sends_settings = True
 
     @property
     def size(self) -> int:
@@ -114,10 +119,7 @@ class Packer(Reducer):
 
     def seal(self, store: Callable[[Bytes], Blob]) -> Parcel:
         self.dump(("end",))
-        # A process that is sent none of a framework's objects should not have to load it.
-        uses_keras = any(name.startswith(("tensorflow", "keras")) for name in self.modules)
-        frameworks = kinds.frameworks() if uses_keras else []
-        settings = {framework.__name__: framework.settings() for framework in frameworks}
+        settings = kinds.settings() if self.sends_settings else {}
         head = pickle.dumps((self._preamble.sources, sorted(self._preamble.submodules), settings))
         stream = store(head + self._stream.getbuffer())
         return Parcel(stream, [store(buffer) for buffer in self._buffers])

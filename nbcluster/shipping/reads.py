@@ -1,5 +1,7 @@
 """Which of the notebook's names a cell reads before it assigns them itself."""
 
+# ruff: noqa: N815 (NodeVisitor chooses the method names)
+
 import ast
 import re
 from collections.abc import Iterable

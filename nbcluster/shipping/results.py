@@ -55,6 +55,8 @@ class ResultPacker(Packer):
             known = {k: i for k, i in known.items() if isinstance(watch.anchors[i], by_identity)}
         super().__init__(namespace, known)
         self._spec = spec
+        # Unchanged ones would only make the notebook import TensorFlow.
+        self.sends_settings = kinds.settings() != watch.settings_before
         self.notices: list[str] = []
         self.kept: dict[str, KeptValue] = {}
 
@@ -147,6 +149,7 @@ class Results:
     deleted: list[str] = field(default_factory=list)
     _refills: list[tuple[object, object]] = field(default_factory=list)
     _registrations: list[tuple[str, object]] = field(default_factory=list)
+    _unsettled: list[object] = field(default_factory=list)
     _apply_settings: Callable[[], None] = lambda: None
 
     @classmethod
@@ -169,6 +172,10 @@ class Results:
                     results._refills.append((anchors[index], contents))
                 case ("register", name, value):
                     results._registrations.append((name, value))
+        # New objects may be complete only once the notebook's own are refilled.
+        results._unsettled = unpacker.filled
+        if not results._refills:
+            settle(unpacker.filled)
         results.last_expression = results.values.pop(LAST_EXPRESSION, None)
         return results
 
@@ -176,7 +183,7 @@ class Results:
         """Make the notebook what it would be had the cell run there."""
         for anchor, contents in self._refills:
             refill(anchor, contents)
-        settle([anchor for anchor, _ in self._refills])
+        settle([*self._unsettled, *(anchor for anchor, _ in self._refills)])
         for name, value in self._registrations:
             registry.register(name, value)
         self._apply_settings()

@@ -63,7 +63,10 @@ def _function(python_function: Any, options: dict[str, Any]) -> Any:
 
 def _reduce_table(table: Any) -> Reduction:
     is_static = isinstance(table, tf.lookup.StaticHashTable)
-    return _table, (is_static, *table.export(), table._default_value)
+    # A table with no entries counts as not yet initialized, and cannot be exported.
+    empty = (tf.zeros([0], table.key_dtype), tf.zeros([0], table.value_dtype))
+    entries = table.export() if table.size() else empty
+    return _table, (is_static, *entries, table._default_value)
 
 
 def _table(is_static: bool, keys: Any, values: Any, default: Any) -> Any:

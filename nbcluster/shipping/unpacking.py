@@ -26,6 +26,8 @@ class Unpacker(pickle.Unpickler):
         self._stream = io.BytesIO(open_blob(parcel.stream))
         self._namespace = namespace
         self._known = known
+        # For the caller to `settle`.
+        self.filled: list[object] = []
         self._sources, self._submodules, self._settings = pickle.load(self._stream)
         super().__init__(self._stream, buffers=map(open_blob, parcel.buffers))
 
@@ -43,14 +45,13 @@ class Unpacker(pickle.Unpickler):
             register_source(filename, source)
         for module in self._submodules:
             importlib.import_module(module)
-        records, filled = [], []
+        records = []
         while (record := self.load()) != ("end",):
             if record[0] == "fill":
                 refill(*record[1:])
-                filled.append(record[1])
+                self.filled.append(record[1])
             else:
                 records.append(record)
-        settle(filled)
         return records
 
 

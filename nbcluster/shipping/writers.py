@@ -31,6 +31,6 @@ def reduce_writer(writer: Any) -> Reduction:
 
 
 def _writer(folder: str) -> Any:
-    import tensorflow as tf  # noqa: PLC0415
+    import tensorflow as tf
 
     return tf.summary.create_file_writer(folder)

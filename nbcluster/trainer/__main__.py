@@ -11,7 +11,7 @@ from nbcluster.trainer.channel import Channel
 def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     # The slow imports come after the channel is watched, so that a lost worker still ends us.
-    from nbcluster.trainer.execution import Executor  # noqa: PLC0415
+    from nbcluster.trainer.execution import Executor
 
     executor = Executor(channel, BlobStore(Path(sys.argv[2])), Path.cwd())
     sys.argv[1:] = []

@@ -44,8 +44,10 @@ def _plain(bundle: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-class CellShell(InteractiveShell):
-    display_pub_class = Type(_Publisher)  # type: ignore[assignment]
+class ZMQInteractiveShell(InteractiveShell):
+    """Libraries such as rich, which draws `model.summary()`, know a notebook by this name."""
+
+    display_pub_class = Type(_Publisher)
 
     def enable_gui(self, gui: str | None = None) -> None:
         """There is no window to run an event loop for; `%matplotlib inline` still asks."""
@@ -58,8 +60,11 @@ class Shell:
         config = Config({"HistoryManager": {"enabled": False}})
         # Held here, because the shell replaces it in sys.modules.
         self._our_main = sys.modules["__main__"]
-        self._shell = CellShell.instance(config=config, user_module=ModuleType("__main__"))
+        self._shell = ZMQInteractiveShell.instance(
+            config=config, user_module=ModuleType("__main__")
+        )
         self.namespace: dict[str, Any] = self._shell.user_ns
+        self._shell.builtin_trap.activate()
         self._fresh = dict(self.namespace)
 
     def reset(self) -> None:
@@ -71,7 +76,7 @@ class Shell:
         body = ast.parse(source, filename).body
         is_quiet = self._shell.displayhook.semicolon_at_end_of_expression(source or "pass")
         last = body[-1] if body and isinstance(body[-1], ast.Expr) and not is_quiet else None
-        self._shell.display_pub.outbox = outbox
+        _Publisher.outbox = outbox
         self._shell.events.trigger("pre_execute")
         try:
             statements = ast.Module(body[:-1] if last else body, [])
@@ -83,4 +88,4 @@ class Shell:
         finally:
             # This is where matplotlib shows the figures that are still open.
             self._shell.events.trigger("post_execute")
-            self._shell.display_pub.outbox = None
+            _Publisher.outbox = None

@@ -70,7 +70,9 @@ CASES = {
         words = np.array([" ".join(f"w{t}" for t in row) for row in tokens], dtype=object)
         vectorize = layers.TextVectorization(output_mode="count")
         vectorize.adapt(words)
-        text = keras.Sequential([keras.Input((), dtype="string"), vectorize, layers.Dense(3, "softmax")])
+        text = keras.Sequential(
+            [keras.Input((), dtype="string"), vectorize, layers.Dense(3, "softmax")]
+        )
         text.compile("sgd", SPARSE)
         sparse = keras.Sequential([keras.Input((6,), sparse=True), layers.Dense(3, "softmax")])
         sparse.compile("sgd", SPARSE)
@@ -106,7 +108,9 @@ def test_any_size_batch_and_rank_count(cluster, tmp_path_factory, rows, batch, w
     inputs = f"pairs(1).unbatch().take({rows}).batch({batch})"
     body = f"""
         model = classifier()
-        out = fit(model, {inputs if data else f"x[:{rows}], y[:{rows}], batch_size={batch}"}, epochs=1)
+        out = fit(
+            model, {inputs if data else f"x[:{rows}], y[:{rows}], batch_size={batch}"}, epochs=1
+        )
     """
     assert_parity(Cells(cluster), body, workers=workers, logdir=tmp_path_factory.mktemp("logs"))
 

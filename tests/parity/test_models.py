@@ -6,9 +6,14 @@ CASES = {
     "several inputs and outputs": """
         a, b = keras.Input((4,), name="a"), keras.Input((2,), name="b")
         hidden = layers.Dense(8, "tanh")(layers.Concatenate()([a, b]))
-        heads = {"kind": layers.Dense(3, "softmax", name="kind")(hidden), "size": layers.Dense(2, name="size")(hidden)}
+        heads = {
+            "kind": layers.Dense(3, "softmax", name="kind")(hidden),
+            "size": layers.Dense(2, name="size")(hidden),
+        }
         model = keras.Model({"a": a, "b": b}, heads)
-        model.compile("adam", {"kind": SPARSE, "size": "mse"}, {"kind": 1.0, "size": 0.3}, {"size": ["mae"]})
+        model.compile(
+            "adam", {"kind": SPARSE, "size": "mse"}, {"kind": 1.0, "size": 0.3}, {"size": ["mae"]}
+        )
         inputs = {"a": x[:, :4], "b": x[:, 4:]}
         out = fit(model, inputs, {"kind": y, "size": target}, batch_size=22)
         out["predict"] = model.predict(inputs, verbose=0)
@@ -38,12 +43,16 @@ CASES = {
                 self.token, self.position = layers.Embedding(9, 4), layers.Embedding(5, 4)
             def call(self, tokens):
                 return self.token(tokens) + self.position(ops.arange(5))
-        model = keras.Sequential([keras.Input((5,)), Embed(), layers.Flatten(), layers.Dense(3, "softmax")])
+        model = keras.Sequential(
+            [keras.Input((5,)), Embed(), layers.Flatten(), layers.Dense(3, "softmax")]
+        )
         model.compile(keras.optimizers.Adagrad(0.1, clipnorm=0.1), SPARSE)
         out = fit(model, tokens, y)
     """,
     "regularisers, constraints and a frozen layer": """
-        model = network(kernel_regularizer="l2", activity_regularizer="l1", kernel_constraint="unit_norm")
+        model = network(
+            kernel_regularizer="l2", activity_regularizer="l1", kernel_constraint="unit_norm"
+        )
         model.layers[-1].trainable = False
         model.compile(keras.optimizers.SGD(0.3), SPARSE)
         out = fit(model, x, y)
@@ -56,7 +65,11 @@ CASES = {
             out.append(fit(model, x, target, sample_weight=rng.random(101)))
     """,
     "synchronized BatchNormalization": """
-        stack = [layers.Dense(4), layers.BatchNormalization(synchronized=True), layers.Dense(3, "softmax")]
+        stack = [
+            layers.Dense(4),
+            layers.BatchNormalization(synchronized=True),
+            layers.Dense(3, "softmax"),
+        ]
         model = keras.Sequential([keras.Input((6,)), *stack])
         model.compile(keras.optimizers.SGD(0.3), SPARSE)
         out = fit(model, x[:100], y[:100], batch_size=19, validation_data=(x, y))
@@ -73,7 +86,11 @@ CASES = {
         def spread(y_true, y_pred):
             return ops.std(y_pred)
         model = network(1, "sigmoid")
-        builtin = [keras.metrics.AUC(name="auc"), keras.metrics.F1Score(threshold=0.5), keras.metrics.R2Score()]
+        builtin = [
+            keras.metrics.AUC(name="auc"),
+            keras.metrics.F1Score(threshold=0.5),
+            keras.metrics.R2Score(),
+        ]
         model.compile("adam", "binary_crossentropy", metrics=[*builtin, Worst(), spread])
         out = fit(model, x, (y[:, None] > 0).astype("float32"), validation_split=0.3)
     """,
@@ -87,7 +104,9 @@ def test_model(cells, case):
 
 def test_batch_normalization_leaves_the_ranks_equal(cells):
     body = """
-        model = keras.Sequential([keras.Input((6,)), layers.BatchNormalization(momentum=0.5), layers.Dense(2)])
+        model = keras.Sequential(
+            [keras.Input((6,)), layers.BatchNormalization(momentum=0.5), layers.Dense(2)]
+        )
         model.compile(keras.optimizers.SGD(0.0), "mse")
         fit(model, x[:100], target[:100])
         out = model.layers[0].moving_mean.numpy()

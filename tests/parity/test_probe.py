@@ -41,8 +41,14 @@ GAN = """
         def train_step(self, real):
             noise, ones = tf.sin(9 * real), tf.ones_like(real[:, :1])
             both, labels = tf.concat([real, self.maker(noise)], 0), tf.concat([ones, 0 * ones], 0)
-            judged = self.learn(self.for_judge, self.judge, lambda: self.entropy(labels, self.judge(both)))
-            made = self.learn(self.for_maker, self.maker, lambda: self.entropy(ones, self.judge(self.maker(noise))))
+            judged = self.learn(
+                self.for_judge, self.judge, lambda: self.entropy(labels, self.judge(both))
+            )
+            made = self.learn(
+                self.for_maker,
+                self.maker,
+                lambda: self.entropy(ones, self.judge(self.maker(noise))),
+            )
             return {"judge": judged, "maker": made}
     model = Gan()
     model.compile()
@@ -64,7 +70,9 @@ CORRECTED = {
     "a contrastive loss": """
         def contrastive(y_true, y_pred):
             scores = ops.matmul(y_pred, ops.transpose(y_true))
-            return ops.sparse_categorical_crossentropy(ops.arange(ops.shape(scores)[0]), scores, True)
+            return ops.sparse_categorical_crossentropy(
+                ops.arange(ops.shape(scores)[0]), scores, True
+            )
         model = network(2, None, kernel_regularizer="l2")
         model.compile(keras.optimizers.SGD(0.3), contrastive)
         out = fit(model, x, target, batch_size=25)
@@ -94,7 +102,9 @@ WHOLE = {
         out = fit(model, x, target)
     """,
     "it fails on a smaller batch": """
-        model = keras.Sequential([keras.Input(batch_shape=(20, 3, 2)), layers.SimpleRNN(2, stateful=True)])
+        model = keras.Sequential(
+            [keras.Input(batch_shape=(20, 3, 2)), layers.SimpleRNN(2, stateful=True)]
+        )
         model.compile("sgd", "mse")
         out = fit(model, x[:100].reshape(100, 3, 2), target[:100])
     """,
@@ -117,7 +127,9 @@ def test_randomness_does_not_alarm_the_probe(cells):
             def call(self, x):
                 return x + tf.random.normal(tf.shape(x)) * tf.random.uniform(tf.shape(x))
         stack = [layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.5), Noisy()]
-        model = keras.Sequential([keras.Input((6,)), *stack, layers.GaussianNoise(1), layers.Dense(2)])
+        model = keras.Sequential(
+            [keras.Input((6,)), *stack, layers.GaussianNoise(1), layers.Dense(2)]
+        )
         model.compile("adam", "mse")
         fit(model, x, target)
         out = int(model.optimizer.iterations.numpy())

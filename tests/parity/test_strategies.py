@@ -19,7 +19,9 @@ def own_loop(loss):
             with tf.GradientTape() as tape:
                 guess = model(x, training=True)
                 loss = {loss}
-            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+            optimizer.apply(
+                tape.gradient(loss, model.trainable_variables), model.trainable_variables
+            )
             accuracy.update_state(y, guess)
             return loss
 
@@ -43,7 +45,9 @@ def test_the_tutorial_runs_unchanged_on_all_workers(cells):
         strategy = tf.distribute.MirroredStrategy()
         replicas = strategy.num_replicas_in_sync
         is_real = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
-        is_the_runs = strategy is tf.distribute.MultiWorkerMirroredStrategy() is tf.distribute.get_strategy()
+        is_the_runs = (
+            strategy is tf.distribute.MultiWorkerMirroredStrategy() is tf.distribute.get_strategy()
+        )
         x = np.linspace(-1, 1, 64, dtype="float32")[:, None]
         train_dataset = tf.data.Dataset.from_tensor_slices((x, 3 * x)).shuffle(64).batch(16)
         with strategy.scope():
@@ -75,7 +79,9 @@ def test_a_gradient_tape_loop_without_strategy_run(cells):
         def step():
             with tf.GradientTape() as tape:
                 loss = keras.losses.MeanSquaredError()(target, model(x))
-            optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+            optimizer.apply(
+                tape.gradient(loss, model.trainable_variables), model.trainable_variables
+            )
             return loss
         out = [[float(step()) for _ in range(3)], model.get_weights()]
     """

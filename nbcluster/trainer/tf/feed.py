@@ -23,7 +23,7 @@ from nbcluster.trainer.tf.own_loops import undistributed
 from nbcluster.trainer.tf.patching import overrides
 
 
-class Feed(EpochIterator):  # type: ignore[misc]
+class Feed(EpochIterator):
     """Stands in for Keras's TFEpochIterator."""
 
     # `fit` sets this before Keras makes the feed.

@@ -13,6 +13,7 @@ import numpy as np
 from keras.src.backend.tensorflow import trainer
 from keras.src.backend.tensorflow.trainer import Trainer
 
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.steering import Loop
 from nbcluster.trainer.tf import variables
 from nbcluster.trainer.tf.context import Cell, running_cell
@@ -20,6 +21,7 @@ from nbcluster.trainer.tf.feed import Feed
 from nbcluster.trainer.tf.patching import overrides
 from nbcluster.trainer.tf.randomness import shuffle_seed
 from nbcluster.trainer.tf.rates import rate_of, steerable_loop
+from nbcluster.trainer.tf.stepper import Stepper
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
@@ -82,13 +84,15 @@ def _begin_training(original: Any, callbacks: Any, logs: Any = None) -> None:
     original(callbacks, logs)
 
 
-class _Fit(keras.callbacks.Callback):  # type: ignore[misc]
+class _Fit(keras.callbacks.Callback):
     def __init__(self, cell: Cell, model: Any, epochs: int) -> None:
         super().__init__()
         self.set_model(model)
         self._cell = cell
         self._total = epochs
         self._list: Any = None
+        self._stepper: Any = None
+        self._has_news = False
         self._steps_done = 0
         self._last_average: np.ndarray | None = None
 
@@ -103,8 +107,15 @@ class _Fit(keras.callbacks.Callback):  # type: ignore[misc]
         self._has_tensorboard = any(
             isinstance(c, keras.callbacks.TensorBoard) for c in self._others
         )
+        self._stepper = self.model.train_function
+        if not isinstance(self._stepper, Stepper):
+            raise ClusterError(
+                f"{type(self.model).__name__} replaces Keras's train function, so its batches "
+                "cannot be shared out. Override `train_step` instead of `make_train_function`."
+            )
+        self._stepper.on_news = self._note_news
         if self._cell.spec.sync_every > 1:
-            self.model.train_function.after_step = self._count_local_step
+            self._stepper.after_step = self._count_local_step
         _running[id(self.model)] = self
 
     def close(self) -> None:
@@ -113,8 +124,8 @@ class _Fit(keras.callbacks.Callback):  # type: ignore[misc]
         if self._list:
             self._list.callbacks.remove(self)
             _running.pop(id(self.model), None)
-        if self.model.train_function:
-            self.model.train_function.after_step = lambda: None
+        if isinstance(self._stepper, Stepper):
+            self._stepper.reset_hooks()
 
     def epochs(self, first: int) -> Iterator[int]:
         cell = self._cell
@@ -135,6 +146,10 @@ class _Fit(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._cell.reporter.end_batch(batch, logs or {})
+        if self._has_news:
+            # Only now, so that a pause finds the step reported and its callbacks done.
+            self._has_news = False
+            self._cell.steering.exchange()
         if self._votes_each_step:
             self._agree_on_stopping()
         if self._cell.steering.stopped:
@@ -146,6 +161,9 @@ class _Fit(keras.callbacks.Callback):  # type: ignore[misc]
             logs.pop("learning_rate", None)
         self._cell.reporter.end_epoch(logs)
         self._agree_on_stopping()
+
+    def _note_news(self) -> None:
+        self._has_news = True
 
     def _agree_on_stopping(self) -> None:
         self.model.stop_training = self._cell.gang.any(self.model.stop_training, "stop")

@@ -68,7 +68,7 @@ def _configure_devices(cpu_devices: int, neighbours: int) -> None:
 
 
 def _multi_worker_strategy(order: Execute, kind: str, count: int) -> Any:
-    class Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):  # type: ignore[misc]
+    class Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
         _enable_check_health = False
 
         def _initialize_local_devices(self, resolver: Any, worker: str) -> tuple[Any, str]:

@@ -53,7 +53,7 @@ class Gang:
             return function(0)
         results = {}
 
-        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        @tf.autograph.experimental.do_not_convert
         def call() -> None:
             index = self.local_replica()
             results[index] = function(index)

@@ -146,7 +146,7 @@ def _synchronized_moments(original: Any, x: Tensor, axes: Any, keepdims: bool) -
     if step is None:
         return nn._compute_moments(x, axes, keepdims)
 
-    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    @tf.custom_gradient
     def over_batch(local: Tensor) -> Any:
         def gradient(upstream: Tensor) -> Tensor:
             (total,) = step.sum_now([step.weighted(upstream, step.plan.default)])

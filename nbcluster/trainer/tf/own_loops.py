@@ -26,14 +26,14 @@ class _Latest:
     batch: Any = None
 
 
-class _SharedDataset(dataset_ops._VariantDataset):  # type: ignore[misc]
+class _SharedDataset(dataset_ops._VariantDataset):
     """Each replica's rows of every batch. All ranks have as many batches, so none need vote."""
 
     def __init__(self, whole: Any, gang: Gang) -> None:
         # It also travels back in place of this dataset.
         self._whole = whole
 
-        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        @tf.autograph.experimental.do_not_convert
         def parts(*element: Any) -> Any:
             batch = tf.nest.pack_sequence_as(whole.element_spec, tf.nest.flatten(element))
             return map_leaves(lambda leaf: _own_rows(leaf, gang), batch)
@@ -46,7 +46,7 @@ class _SharedDataset(dataset_ops._VariantDataset):  # type: ignore[misc]
         return _Iterator(self) if tf.executing_eagerly() else super().__iter__()
 
 
-class _Iterator(iterator_ops.OwnedIterator):  # type: ignore[misc]
+class _Iterator(iterator_ops.OwnedIterator):
     def __next__(self) -> Any:
         element = super().__next__()
         _Latest.batch = element if tf.executing_eagerly() else None
@@ -76,7 +76,7 @@ def run(gang: Gang, function: Any, converted: Any, args: Any, kwargs: Any) -> An
             return extended.call_for_each_replica(converted, args, kwargs)
         plan = _plan_for(gang, function, (args, kwargs))
 
-        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        @tf.autograph.experimental.do_not_convert
         def on_replica(*args: Any, **kwargs: Any) -> Any:
             step: Step = Step(gang, plan, lambda: _share(step, (args, kwargs)))
             return own_pass(step, lambda: converted(*args, **kwargs))

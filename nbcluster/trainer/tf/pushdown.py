@@ -63,7 +63,7 @@ def _can_batch(dataset: Any) -> bool:
     return _is_dense(dataset) and all(spec.shape.is_fully_defined() for spec in specs)
 
 
-def _peel(dataset: Any, kinds: tuple[type, ...]) -> tuple[list[Any], Any]:
+def _peel(dataset: Any, kinds: Any) -> tuple[list[Any], Any]:
     """The last stages that are of these kinds, first to last, and the dataset that they take."""
     stages: list[Any] = []
     while isinstance(dataset, kinds):

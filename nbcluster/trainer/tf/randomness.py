@@ -23,7 +23,7 @@ from nbcluster.trainer.tf.patching import overrides, replace
 _SEEDS = 2**31 - 1
 _REPLICA_STRIDE = 15_485_863
 # Not the global generator: drawing from that would shift the seeds of later layers.
-_stream = random.Random()  # noqa: S311
+_stream = random.Random()
 
 
 class _Tracing(threading.local):
@@ -37,11 +37,11 @@ _tracing = _Tracing()
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed)
     tf.random.set_seed(None)
     _stream.seed(f"tensorflow {seed}")
     # What `np.random.default_rng()` takes its entropy from.
-    np.random.bit_generator.randbits = random.Random(f"numpy {seed}").getrandbits  # type: ignore[attr-defined]  # noqa: S311
+    np.random.bit_generator.randbits = random.Random(f"numpy {seed}").getrandbits  # type: ignore[attr-defined]
 
 
 def shuffle_seed(iterations: int) -> int:
@@ -98,7 +98,7 @@ def _stateful(stateless: Any, still: float) -> Any:
     def draw(
         original: Any, shape: Any, *args: Any, seed: int = 0, seed2: int = 0, **kwargs: Any
     ) -> Any:
-        bounds, dtype = (args, tf.as_dtype(args[0].dtype)) if len(args) == 2 else ((), None)  # noqa: PLR2004
+        bounds, dtype = (args, tf.as_dtype(args[0].dtype)) if len(args) == 2 else ((), None)
         dtype = dtype or (args[0] if args else kwargs["dtype"])
         if current.probing and not _tracing.initial_value:
             return tf.fill(shape, bounds[0] if bounds else tf.cast(still, dtype))

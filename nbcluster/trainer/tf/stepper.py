@@ -27,7 +27,7 @@ def _make_function(original: Any, model: Any, step_function: Any) -> "Stepper":
 
 @overrides(Trainer, "_maybe_symbolic_build")
 def _build_when_traced(original: Any, model: Any, **batch: Any) -> None:
-    """As with no strategy. Keras's version fails on several workers, and on a model with no `call`."""
+    """As with no strategy. Keras's version fails on several workers, and without a `call`."""
 
 
 @overrides(base_trainer, "_uses_multi_replica_tf_distribute")
@@ -45,8 +45,12 @@ class Stepper:
         self._traces = Traces(self._on_replicas, eager=model.run_eagerly)
         self._compiles = bool(model.jit_compile)
         self._headers: dict[tuple[int, bool], tuple[list[Share], Tensor]] = {}
-        # Called after each training step.
+        self.reset_hooks()
+
+    def reset_hooks(self) -> None:
+        """`fit` sets these while it runs."""
         self.after_step: Callable[[], None] = lambda: None
+        self.on_news: Callable[[], None] = lambda: running_cell().steering.exchange()
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         logs = _NO_STEP
@@ -72,7 +76,7 @@ class Stepper:
                 cell.reporter.time_step(batch.total, own, fetched - began, call, network)
             self.after_step()
         if news:
-            cell.steering.exchange()
+            self.on_news()
         return logs
 
     def _header(self, total: int, news: bool) -> tuple[list[Share], Tensor]:

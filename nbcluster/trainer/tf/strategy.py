@@ -94,7 +94,7 @@ class _Extended:
             return super()._replica_ctx_all_reduce(*args, **kwargs)  # type: ignore[misc]
 
 
-class _Replica(tf.distribute.ReplicaContext):  # type: ignore[misc]
+class _Replica(tf.distribute.ReplicaContext):
     @property
     def devices(self) -> tuple[str, ...]:
         return tuple(self.strategy.extended.worker_devices)
@@ -109,7 +109,7 @@ class _Strategy:
         step = current.thread.step
         return 1 if step and step.plan.whole else int(self.extended._num_replicas_in_sync)
 
-    @autograph.autograph_artifact  # type: ignore[untyped-decorator]
+    @autograph.autograph_artifact
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         converted = autograph.tf_convert(fn, ag_ctx.control_status_ctx(), convert_by_default=False)
         return own_loops.run(self.extended.gang, fn, converted, tuple(args), kwargs or {})
