@@ -72,8 +72,7 @@ def pause(panel: Locator, controls: Locator | None = None) -> int:
 
 
 def assert_held_at(notebook: Notebook, shown: int) -> None:
-    # The step at which the ranks agree to pause may be counted only after the pause.
-    assert notebook.evaluate("int(model.optimizer.iterations)") in (shown, shown + 1)
+    assert notebook.evaluate("int(model.optimizer.iterations)") == shown
 
 
 def test_pause_resume_and_stop_under_run_all(notebook):

@@ -6,7 +6,7 @@ import dask.config
 import pytest
 
 from nbcluster import ClusterError, RemoteError
-from tests.support import notices
+from tests.support import notices, wait_until
 
 LISTING = (
     "import os; listing = sorted(os.path.join(d, f)[2:] for d, _, fs in os.walk('.') for f in fs)"
@@ -52,7 +52,8 @@ def test_a_path_above_the_folder_is_read_but_never_written(cells, folder):
     """)
     assert cells["text"] == "above"
     assert not (folder.parent / "escaped.txt").exists()
-    assert "../escaped.txt was not written" in notices(run)
+    assert "../escaped.txt is outside" in notices(run)
+    assert (run.logdir / "files/escaped.txt").exists()
 
 
 def test_a_link_does_not_lead_a_write_outside(cells, folder, tmp_path):
@@ -115,6 +116,30 @@ def test_files_written_before_an_error_still_arrive(cells, folder):
     assert (folder / "checkpoint").exists()
 
 
+def test_a_file_that_the_cell_never_saw_is_not_lost(cells, folder):
+    write(folder, {"named.csv": "old\n", "hidden": "old\n"})
+    cells.local("""
+        def log(name):
+            with open(f"{name}.csv", "a") as file:
+                file.write("new\\n")
+    """)
+    run = cells.remote("log('named'); open('neddih'[::-1], 'a').close()")
+    assert (folder / "named.csv").read_text() == "old\nnew\n"
+    assert (folder / "hidden.1.bak").read_text() == "old\n"
+    assert "is now hidden.1.bak" in notices(run)
+
+
+def test_deletions_come_back_unless_the_file_has_changed(cells, folder):
+    write(folder, {"backup/a": "1", "edited": "1", "unsent": "1"})
+    source = "import os, shutil; list(__import__('nbcluster').epochs(2))\n"
+    run = cells.start(source + "shutil.rmtree('backup'); os.remove('edited')", step=True)
+    wait_until(lambda: run.state == "paused")
+    write(folder, {"edited": "2"})
+    run.resume()
+    run.result()
+    assert sorted(path.name for path in folder.iterdir()) == ["edited", "unsent"]
+
+
 def test_a_folder_over_the_limit_is_refused_by_name(cells, folder):
     write(folder, {"images/a": "x" * 2_000_000})
     with (
@@ -144,11 +169,25 @@ def test_modules_beside_the_notebook_also_after_an_edit(cells, folder):
             sys.modules.pop(name, None)
 
 
-def test_a_setting_changed_on_an_own_module_travels(cells, folder):
-    write(folder, {"my_config.py": "RATE = 0.1\nDEPTH = 2\n"})
+def test_settings_changed_in_an_own_module_travel_both_ways(cells, folder):
+    module = """
+RATE, DEPTH, SIZES, OPTIONS = 0.1, 2, {"hidden": 1}, {"name": "file"}
+class Config:
+    epochs = 1
+def read():
+    return RATE, DEPTH, SIZES["hidden"], OPTIONS["name"], Config.epochs
+"""
+    write(folder, {"my_config.py": module})
     try:
-        cells.local("import my_config; my_config.RATE = 0.5")
-        cells.remote("seen = my_config.RATE, my_config.DEPTH")
-        assert cells["seen"] == (0.5, 2)
+        cells.local("""
+            import my_config
+            from my_config import OPTIONS, Config
+            my_config.RATE = 0.5
+            my_config.SIZES["hidden"] = 8
+            OPTIONS["name"], Config.epochs = "cell", 3
+        """)
+        cells.remote("OPTIONS; seen = my_config.read(); my_config.DEPTH = 4")
+        assert cells["seen"] == (0.5, 2, 8, "cell", 3)
+        assert cells["my_config"].DEPTH == 4
     finally:
         sys.modules.pop("my_config")

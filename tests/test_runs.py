@@ -61,14 +61,13 @@ with early.as_default():
         name="my run",
     )
     scalars = run.scalars
-    assert "own/a/b" in scalars, " ".join(scalars)
     losses = cells["first"].history["loss"] + cells["second"].history["loss"]
     assert scalars["train/epoch_loss"] == list(enumerate(losses))
     assert scalars["validation/epoch_loss"] == list(enumerate(cells["first"].history["val_loss"]))
     assert steps(run, "train/batch_loss") == list(range(1, 11))
     assert steps(run, "train/epoch_learning_rate") == [0, 1]
     assert steps(run, "validation/evaluation_loss_vs_iterations") == [3, 6]
-    assert scalars["own/a/b"] == [(step, step) for step in range(3000)]
+    assert scalars["own/while/a/b"] == [(step, step) for step in range(3000)]
     assert scalars["early/c"] == [(1, 2.5)]
     assert math.isnan(scalars["bare"][0][1])
     assert (run.epoch, run.logdir) == (3, folder / "logs/nbcluster/my run")
@@ -127,13 +126,14 @@ def test_output_from_below_python_is_kept_by_rank(cells):
         run.logs(2)
 
 
-def test_an_error_on_one_rank_ends_all_and_names_the_line(cells):
+def test_an_error_on_one_rank_ends_all_and_names_the_line(cells, folder):
     pids = cells.remote(PIDS)
     with pytest.raises(RemoteError) as failure:
         cells.remote(
             MODEL
             + """
 def check(epoch, logs):
+    open(f'checkpoint-{epoch}', 'w').close()
     if epoch == 1 and nbcluster.rank() == 1:
         raise ValueError("only here")
 fit(epochs=10**6, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=check)])
@@ -144,6 +144,7 @@ fit(epochs=10**6, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=check)]
     assert 'raise ValueError("only here")' in text
     assert text.endswith("ValueError: only here")
     assert "nbcluster/" not in text
+    assert (folder / "checkpoint-1").exists()
     wait_until(lambda: not any(psutil.pid_exists(int(pids.logs(rank))) for rank in (0, 1)))
     assert cells.remote(MODEL + "fit()").epoch == 1
 

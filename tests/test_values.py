@@ -347,3 +347,14 @@ def test_large_and_unpicklable_values_stay_on_the_workers(cells, cluster):
         assert cluster.pull("large")[:2].tolist() == [3, 1]
     with pytest.raises(RemoteError, match=r"Run the cell that made it again: run .*import keras"):
         cells.remote("large.sum()", workers=3)
+
+
+def test_a_kept_value_cannot_quietly_train_a_stale_model(cells):
+    run = cells.remote("""
+        import keras
+        model = keras.Sequential()
+        agent = {"model": model, "samples": (n for n in range(3))}
+    """)
+    assert "keeps its own copy of model" in notices(run)
+    with pytest.raises(ClusterError, match="own copy of `model`"):
+        cells.start("agent, model")

@@ -3,10 +3,11 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from nbcluster.client.connection import Connection
-from nbcluster.protocol.blobs import Bytes, Span, split
+from nbcluster.protocol.blobs import Bytes, Span, blob_of_file, split
 from nbcluster.protocol.spec import Blob, File, Parcel
 
 
@@ -30,30 +31,66 @@ class FetchedValues:
         return bytearray(self._data[blob]) if is_repeat else self._data[blob]
 
 
-def deliver_files(connection: Connection, files: list[File], folder: Path) -> list[str]:
-    """Write each file whole or not at all. Returns a line about each that was not written."""
-    problems = []
-    for file in files:
-        target = folder / file.path
-        if not target.resolve().is_relative_to(folder.resolve()):
-            problems.append(f"{file.path} was not written: it is outside the notebook's folder.")
-            continue
-        try:
-            if file.content is None:
+class FileDelivery:
+    """Makes the cell's writes and deletions in the notebook's folder, and loses nothing unasked."""
+
+    def __init__(
+        self, connection: Connection, folder: Path, sent: list[File], logdir: Path
+    ) -> None:
+        self._connection = connection
+        self._folder, self._logdir = folder.resolve(), logdir
+        self._sent = {file.path: file.content for file in sent}
+
+    def deliver(self, files: list[File]) -> Iterator[str]:
+        """Yields a line about each file that did not simply arrive."""
+        has_failed = False
+        for file in files:
+            try:
+                if not file.deleted:
+                    yield from self._write(file)
+                elif not has_failed:
+                    self._delete(file)
+            except OSError as error:
+                has_failed = True
+                yield f"{file.path} could not be written: {error}"
+
+    def _write(self, file: File) -> Iterator[str]:
+        target = (self._folder / file.path).resolve()
+        is_inside = target.is_relative_to(self._folder)
+        if file.content is None:
+            if is_inside:
                 target.mkdir(parents=True, exist_ok=True)
-            else:
-                _deliver(connection, file.content, target.resolve(), file.executable)
-        except OSError as error:
-            problems.append(f"{file.path} could not be written: {error}")
-    return problems
+            return
+        if not is_inside:
+            parts = [part for part in Path(file.path).parts if part not in ("/", "..")]
+            target = self._logdir.joinpath("files", *parts)
+            yield f"{file.path} is outside the notebook's folder, so it was saved as {target}."
+        with _atomically(target) as draft:
+            with draft.open("wb") as stream:
+                self._connection.download([file.content], lambda spans, data: stream.write(data))
+            if file.executable:
+                draft.chmod(draft.stat().st_mode | 0o100)
+            # The cell may have meant to add to a file that it never saw.
+            if target.is_file() and blob_of_file(target) not in (
+                self._sent.get(file.path),
+                file.content,
+            ):
+                names = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
+                backup = target.replace(next(name for name in names if not name.exists()))
+                yield (
+                    f"The cell wrote {file.path} without having been sent the notebook's, which "
+                    f"is now {backup.name}. `--upload` sends a file."
+                )
 
-
-def _deliver(connection: Connection, content: Blob, target: Path, executable: bool) -> None:
-    with _atomically(target) as draft:
-        with draft.open("wb") as file:
-            connection.download([content], lambda spans, data: file.write(data))
-        if executable:
-            draft.chmod(draft.stat().st_mode | 0o100)
+    def _delete(self, file: File) -> None:
+        """Only what is still just as it was sent."""
+        target = self._folder / file.path
+        if not target.resolve().is_relative_to(self._folder):
+            return
+        if target.is_file() and blob_of_file(target) == self._sent.get(file.path):
+            target.unlink()
+        elif target.is_dir() and not target.is_symlink() and not any(target.iterdir()):
+            target.rmdir()
 
 
 @contextmanager

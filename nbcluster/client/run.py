@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from nbcluster.client import options
 from nbcluster.client.connection import Connection
-from nbcluster.client.delivery import FetchedValues, deliver_files
+from nbcluster.client.delivery import FetchedValues, FileDelivery
 from nbcluster.client.eventfiles import EventFiles
 from nbcluster.client.record import RunRecord
 from nbcluster.protocol import commands, events
@@ -38,6 +38,7 @@ class Run:
         self._folder, self._logdir = folder, logdir
         self._namespace, self._anchors = namespace, anchors
         self._in_place = spec.in_place
+        self._delivery = FileDelivery(connection, folder, spec.files, logdir)
         self._record = RunRecord(spec.name)
         self._events: list[Event] = []
         self._changed = threading.Condition()
@@ -202,7 +203,7 @@ class Run:
     def _collect(self, ended: events.Ended) -> events.Ended:
         """Fetch the results first, so that a run that has ended no longer needs the cluster."""
         outcome = ended.outcome
-        for problem in deliver_files(self._connection, outcome.files, self._folder):
+        for problem in self._delivery.deliver(outcome.files):
             self._publish(events.Notice(problem))
         if outcome.values:
             self._fetched = FetchedValues(self._connection, outcome.values)

@@ -148,8 +148,9 @@ class ClusterState:
         run = self.runs.get(run_id)
         if run is None:
             return []
+        salvages = run.phase == "executing" and run.verdict is None
         return [
-            Send(worker, orders.Abort(run_id))
+            Send(worker, orders.Abort(run_id, salvage=rank == 0 and salvages))
             for rank, worker in enumerate(run.gang)
             if rank not in run.finished
         ]

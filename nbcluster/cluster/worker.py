@@ -22,6 +22,7 @@ from nbcluster.protocol.message import decode, encode
 from nbcluster.protocol.spec import Failure, Outcome
 
 SPARE_DELAY_SECONDS = 10
+SALVAGE_SECONDS = 10
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Assignment:
     order: orders.Prepare
     trainer: TrainerProcess
     fetching: "asyncio.Task[None] | None" = None
+    has_answered: bool = False
 
     @property
     def run(self) -> str:
@@ -77,9 +79,12 @@ class TrainerSupervisor(WorkerPlugin):
                 current.trainer.send(orders.Execute(current.order.spec, current.order.rank, peers))
             case orders.Steer(run) as steer if current and current.run == run:
                 current.trainer.send(steer)
-            case orders.Abort(run) if current and current.run == run:
-                self._retire(current.trainer)
-                self._fail(current, "The run was aborted.", collateral=True)
+            case orders.Abort(run, salvage) as abort if current and current.run == run:
+                if salvage:
+                    current.trainer.send(abort)
+                    asyncio.get_running_loop().call_later(SALVAGE_SECONDS, self._give_up, current)
+                else:
+                    self._abort(current)
             case orders.Retire(kernel, gang):
                 for trainer in list(self._warm):
                     if trainer.kernel == kernel and gang in (None, trainer.gang):
@@ -93,6 +98,14 @@ class TrainerSupervisor(WorkerPlugin):
                 self._resting = True
                 if self._spare:
                     self._retire(self._spare)
+
+    def _give_up(self, assignment: Assignment) -> None:
+        if assignment is self._current and not assignment.has_answered:
+            self._abort(assignment)
+
+    def _abort(self, assignment: Assignment) -> None:
+        self._retire(assignment.trainer)
+        self._fail(assignment, "The run was aborted.", collateral=True)
 
     def _spawn(self) -> TrainerProcess:
         scratch = Path(self._folder.name)
@@ -151,6 +164,7 @@ class TrainerSupervisor(WorkerPlugin):
         if not isinstance(report, orders.Finished):
             self._report(report)
             return
+        assignment.has_answered = True
         try:
             if blobs := report.outcome.blobs:
                 worker = self._worker

@@ -137,8 +137,6 @@ class ClusterMagics(Magics):
             run = cluster._submit(
                 f"\n{cell}", self.shell.user_ns, flags, in_place=True, on_progress=progress
             )
-        except SyntaxError as error:
-            raise error.with_traceback(None) from None
         finally:
             progress.close()
         if background:

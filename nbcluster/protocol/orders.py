@@ -30,9 +30,11 @@ class Steer(Message, frozen=True):
 
 
 class Abort(Message, frozen=True):
-    """Kill the run's trainer and report Finished."""
+    """End the run's trainer and report Finished."""
 
     run: str
+    # First let it hand over the files written so far, such as checkpoints.
+    salvage: bool = False
 
 
 class Retire(Message, frozen=True):
@@ -103,5 +105,5 @@ class Execute(Message, frozen=True):
     peers: list[str]
 
 
-ToTrainer = Execute | Steer
+ToTrainer = Execute | Steer | Abort
 FromTrainer = Emitted | Waiting | Finished

@@ -34,6 +34,8 @@ class File(Message, frozen=True):
     path: str
     content: Blob | None
     executable: bool = False
+    # On the way back: it was sent, and the cell deleted it.
+    deleted: bool = False
 
 
 def blobs_of(parcel: Parcel | None, files: list[File]) -> list[Blob]:

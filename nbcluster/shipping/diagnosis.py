@@ -1,8 +1,9 @@
-"""Saying which part of a value cannot be pickled."""
+"""Looking inside a value that cannot travel."""
 
+import gc
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from nbcluster.shipping import kinds
@@ -10,6 +11,7 @@ from nbcluster.shipping.packing import Packer
 
 _MOST_PARTS = 200
 _DEEPEST = 6
+_MOST_OBJECTS = 20_000
 
 
 def culprit(name: str, value: object, namespace: Mapping[str, Any]) -> tuple[str, object]:
@@ -24,6 +26,25 @@ def culprit(name: str, value: object, namespace: Mapping[str, Any]) -> tuple[str
         else:
             break
     return name, value
+
+
+def models_inside(value: object, namespace: Mapping[str, Any]) -> tuple[str, ...]:
+    """The names of the models, layers and optimizers that the value refers to, nearest first."""
+    names = {id(v): name for name, v in namespace.items() if kinds.kind_of(v).deferred}
+    seen, level, found = {id(namespace), id(value)}, [value], []
+    while names and level and len(seen) < _MOST_OBJECTS:
+        inner = {id(part): part for part in gc.get_referents(*level) if id(part) not in seen}
+        seen.update(inner)
+        found += [names[key] for key in inner.keys() & names.keys()]
+        level = [
+            part for key, part in inner.items() if key not in names and not _leads_everywhere(part)
+        ]
+    return tuple(found)
+
+
+def _leads_everywhere(part: object) -> bool:
+    is_globals = type(part) is dict and "__builtins__" in part
+    return is_globals or issubclass(type(part), type | ModuleType)
 
 
 def _parts(value: Any) -> Iterator[tuple[str, object]]:

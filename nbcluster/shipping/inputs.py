@@ -58,15 +58,30 @@ class InputPacker(Packer):
         self._wanted += (Wanted(name, (), assigned) for name, assigned in reads.names.items())
         self._add_wanted()
         self.own_modules = modules.own_modules(self.modules, Path.cwd())
-        for module, attribute in modules.assigned_attributes(self.own_modules.packages, namespace):
-            label = f"{module.__name__}.{attribute}"
-            self._add_checked(
-                Wanted(label), "attribute", module, attribute, vars(module)[attribute]
-            )
+        if packages := self.own_modules.packages:
+            self._add_module_state(packages)
         registry.add_registrations(self)
         self._follow_globals(Wanted(""))
         self._add_wanted()
+        self._check_kept_values()
         self.add("anchors", list(self.anchors.values()))
+
+    def _add_module_state(self, packages: set[str]) -> None:
+        changeable = [value for value in self.sent.values() if id(value) in self.anchors]
+        for owner, attribute in [
+            *modules.assigned_attributes(modules.earlier_cells(), packages, self.namespace),
+            *modules.attributes_holding(packages, changeable),
+        ]:
+            wanted = Wanted(f"{owner.__name__}.{attribute}")
+            self._add_checked(wanted, "attribute", owner, attribute, vars(owner)[attribute])
+
+    def _check_kept_values(self) -> None:
+        for name, value in self.sent.items():
+            if isinstance(value, KeptValue) and (both := self.sent.keys() & set(value.copies)):
+                raise ClusterError(
+                    f"`{name}` stayed on the workers with its own copy of `{min(both)}`, so "
+                    f"training one would not change the other. Create `{name}` in this cell."
+                )
 
     def _add_wanted(self) -> None:
         while self._wanted:

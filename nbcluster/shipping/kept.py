@@ -34,6 +34,8 @@ class KeptValue:
     can_travel: bool
     # The notebook's names that its functions read.
     needs: tuple[str, ...] = ()
+    # The notebook's models that it holds, and that later cells get afresh.
+    copies: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<{self.description}, on the workers. {self._advice()}>"
@@ -48,7 +50,7 @@ class KeptValue:
     __getattr__ = __getitem__ = __iter__ = __len__ = __call__ = __bool__ = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.origin, self.name, self.description, self.can_travel, self.needs)
+        return _arrive, tuple(vars(self).values())
 
 
 def _arrive(origin: Origin, name: str, *details: Any) -> object:

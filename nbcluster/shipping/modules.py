@@ -9,13 +9,14 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
-from typing import cast
+from types import FunctionType, ModuleType
+from typing import Any
 
 from nbcluster.shipping import bytecode
 
 # Where modules from outside the notebook's folder are put in a trainer's.
 OUTSIDE = ".nbcluster-modules"
+_ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+)(?:(?:\.\w+|\[[^\]\n]*\])* *[-+*/]?=(?!=)|\.update\()")
 
 
 @dataclass
@@ -74,18 +75,30 @@ def _locations(name: str) -> list[Path]:
     ]
 
 
-def assigned_attributes(
-    packages: set[str], namespace: Mapping[str, object]
-) -> Iterator[tuple[ModuleType, str]]:
-    """What earlier cells have set on these modules, as in `config.RATE = 0.5`.
-
-    The workers import the files afresh, and would otherwise train with the value in the file.
-    """
+def earlier_cells() -> str:
     # Entries with no modification time are cells, not files.
-    entries = list(linecache.cache.values()) if packages else []
-    cells = "".join("".join(entry[2]) for entry in entries if len(entry) > 1 and entry[1] is None)
-    for name, attribute in sorted(set(re.findall(r"\b(\w+)\.(\w+) *[-+*/]?=(?!=)", cells))):
-        module = namespace.get(name)
-        is_own = isinstance(module, ModuleType) and module.__name__.partition(".")[0] in packages
-        if is_own and attribute in vars(module):
-            yield cast(ModuleType, module), attribute
+    entries = list(linecache.cache.values())
+    return "".join("".join(entry[2]) for entry in entries if len(entry) > 1 and entry[1] is None)
+
+
+def assigned_attributes(
+    source: str, packages: set[str], namespace: Mapping[str, object]
+) -> Iterator[tuple[Any, str]]:
+    """What `source` sets on or in these packages' modules and classes, as in `config.RATE = 0.5`.
+
+    The other side has its own import of the file, and would otherwise keep the value written there.
+    """
+    for name, attribute in sorted(set(_ASSIGNMENT.findall(source))):
+        owner = namespace.get(name)
+        if isinstance(owner, ModuleType | type) and attribute in vars(owner):
+            home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+            if home.partition(".")[0] in packages:
+                yield owner, attribute
+
+
+def attributes_holding(packages: set[str], values: Iterable[object]) -> Iterator[tuple[Any, str]]:
+    """Where these packages keep one of these objects, as after `from config import settings`."""
+    wanted = {id(v) for v in values if not isinstance(v, ModuleType | type | FunctionType)}
+    for name, module in list(sys.modules.items()) if packages else []:
+        if name.partition(".")[0] in packages:
+            yield from ((module, key) for key, value in vars(module).items() if id(value) in wanted)

@@ -17,7 +17,7 @@ import numpy as np
 
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.spec import Blob, Parcel
-from nbcluster.shipping import bytecode, functions, kinds
+from nbcluster.shipping import bytecode, functions, kinds, paths
 from nbcluster.shipping.functions import Reduction
 
 # Smaller buffers cost less inside the stream than as blobs of their own.
@@ -151,6 +151,7 @@ class Packer(Reducer):
         if function.__globals__ is self.namespace:
             self.anchor(function)
             self.note_code(function.__code__, function.__qualname__)
+            self.strings |= paths.patterns_in_function(function)
             return functions.reduce_function(function, self.namespace)
         self.modules.add(function.__module__ or "")
         if functions.is_importable(function):

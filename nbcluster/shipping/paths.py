@@ -2,11 +2,15 @@
 
 import ast
 import glob
+import inspect
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
+from tokenize import TokenError
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -27,6 +31,14 @@ def patterns_in(tree: ast.AST) -> set[str]:
         for node in ast.walk(tree)
         if isinstance(node, ast.JoinedStr)
     }
+
+
+def patterns_in_function(function: FunctionType) -> set[str]:
+    try:
+        return patterns_in(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))
+    except (OSError, SyntaxError, TokenError):
+        # It has no source, or is a lambda in the middle of a statement.
+        return set()
 
 
 def strings_in(value: Any, depth: int = _DEEPEST) -> Iterator[str]:

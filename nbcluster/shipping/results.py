@@ -10,9 +10,9 @@ from dask.utils import format_bytes
 
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.spec import Blob, Parcel, RunSpec
-from nbcluster.shipping import kinds, registry
+from nbcluster.shipping import kinds, modules, registry
 from nbcluster.shipping.changes import ChangeWatch
-from nbcluster.shipping.diagnosis import culprit
+from nbcluster.shipping.diagnosis import culprit, models_inside
 from nbcluster.shipping.kept import KeptValue, Origin
 from nbcluster.shipping.packing import Packer
 from nbcluster.shipping.unpacking import Unpacker, refill, settle
@@ -68,6 +68,7 @@ class ResultPacker(Packer):
             self._add_value(name, value, any_size=name in always)
         for name in inputs.keys() - namespace.keys():
             self.add("delete", name)
+        self._add_module_state()
         registry.add_registrations(self)
         if self.kept:
             listed = ", ".join(f"`{k.name}` ({k.description})" for k in self.kept.values())
@@ -107,6 +108,13 @@ class ResultPacker(Packer):
                 )
         return rebound
 
+    def _add_module_state(self) -> None:
+        sources = (file.path for file in self._spec.files if file.path.endswith(".py"))
+        packages = {part.removesuffix(".py") for path in sources for part in path.split("/")}
+        for owner, name in modules.assigned_attributes(self._spec.source, packages, self.namespace):
+            if self._trial(vars(owner)[name])[1] is None:
+                self.add("attribute", owner, name, vars(owner)[name])
+
     def _trial(self, value: object) -> tuple[Packer, Exception | None]:
         trial = Packer(self.namespace, self.known)
         try:
@@ -128,8 +136,11 @@ class ResultPacker(Packer):
                 part, leaf = culprit(name, value, self.namespace)
                 cause = "it" if part == name else f"{part}, a {type(leaf).__name__},"
                 description = f"{type(value).__name__}; {cause} cannot be pickled"
+            if copies := models_inside(value, self.namespace):
+                description += f"; it keeps its own copy of {', '.join(copies)}"
             needs = tuple(trial.globals_read)
-            self.kept[name] = KeptValue(_origin(self._spec), name, description, not error, needs)
+            origin = _origin(self._spec)
+            self.kept[name] = KeptValue(origin, name, description, not error, needs, copies)
             self.add("name", name, self.kept[name])
 
 
@@ -149,6 +160,7 @@ class Results:
     deleted: list[str] = field(default_factory=list)
     _refills: list[tuple[object, object]] = field(default_factory=list)
     _registrations: list[tuple[str, object]] = field(default_factory=list)
+    _attributes: list[tuple[object, str, object]] = field(default_factory=list)
     _unsettled: list[object] = field(default_factory=list)
     _apply_settings: Callable[[], None] = lambda: None
 
@@ -170,6 +182,8 @@ class Results:
                     results.deleted.append(name)
                 case ("refill", index, contents):
                     results._refills.append((anchors[index], contents))
+                case ("attribute", owner, name, value):
+                    results._attributes.append((owner, name, value))
                 case ("register", name, value):
                     results._registrations.append((name, value))
         # New objects may be complete only once the notebook's own are refilled.
@@ -186,8 +200,10 @@ class Results:
         settle([*self._unsettled, *(anchor for anchor, _ in self._refills)])
         for name, value in self._registrations:
             registry.register(name, value)
+        for owner, name, value in self._attributes:
+            setattr(owner, name, value)
         self._apply_settings()
-        self._refills, self._registrations, self._apply_settings = [], [], lambda: None
+        self._refills = []
         namespace.update({name: value for name, value in self.values.items() if name not in skip})
         for name in self.deleted:
             if name not in skip:

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
-from tensorflow.python.ops import summary_ops_v2
+from tensorflow.python.ops import lookup_ops, summary_ops_v2
 from tensorflow.python.trackable import base, data_structures
 
 from nbcluster.shipping import datasets, writers
@@ -69,7 +69,14 @@ def _reduce_table(table: Any) -> Reduction:
     return _table, (is_static, *entries, table._default_value)
 
 
+class _NoEntries(lookup_ops.TableInitializerBase):
+    def initialize(self, table: Any) -> None:
+        """TensorFlow's own initializers refuse to be empty."""
+
+
 def _table(is_static: bool, keys: Any, values: Any, default: Any) -> Any:
+    if is_static and not len(keys):
+        return tf.lookup.StaticHashTable(_NoEntries(keys.dtype, values.dtype), default)
     if is_static:
         return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
     table = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)

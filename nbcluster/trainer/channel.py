@@ -5,12 +5,13 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
 
 from nbcluster.protocol.commands import Control
 from nbcluster.protocol.frames import HEADER, frame
 from nbcluster.protocol.message import decode
-from nbcluster.protocol.orders import Execute, FromTrainer, ToTrainer
+from nbcluster.protocol.orders import Abort, Execute, FromTrainer, ToTrainer
 
 Inbox = SimpleQueue[Control]
 
@@ -19,6 +20,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.set_inheritable(False)
         self._socket = connection
+        self.on_abort: Callable[[], None] = lambda: None
         self._sending = threading.Lock()
         self._cells: SimpleQueue[tuple[Execute, Inbox]] = SimpleQueue()
         # A child that the cell forks must not hide this process's death from the worker.
@@ -46,6 +48,8 @@ class Channel:
                     message = decode(stream.read(*HEADER.unpack(header)), ToTrainer)
                     if isinstance(message, Execute):
                         self._cells.put((message, inbox := Inbox()))
+                    elif isinstance(message, Abort):
+                        threading.Thread(target=self.on_abort, daemon=True).start()
                     else:
                         inbox.put(message.control)
         finally:

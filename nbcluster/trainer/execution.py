@@ -9,11 +9,13 @@ import traceback
 import warnings
 from pathlib import Path
 
+import psutil
+
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import State, StateChanged
 from nbcluster.protocol.frames import NATIVE_LOGS
 from nbcluster.protocol.orders import Execute, Finished, Waiting
-from nbcluster.protocol.spec import Outcome, Parcel
+from nbcluster.protocol.spec import Failure, Outcome, Parcel
 from nbcluster.shipping import kept
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
@@ -43,27 +45,39 @@ class Executor:
         sys.stdout, sys.stderr = self._streams
         self._runtime = tf.Runtime()
         self._kept: dict[tuple[str, str], object] = {}
+        # Until then, the workspace still holds an earlier cell's files.
+        self._has_entered = False
         kept.store = self._kept
         # TensorFlow's own objects need not be looked at again by every collection.
         gc.freeze()
 
     def execute(self, order: Execute, inbox: Inbox) -> None:
         outbox = Outbox(self._channel, order)
+        self._has_entered = False
+        self._channel.on_abort = lambda: self._salvage(order)
         values, failure, collateral = None, None, False
         try:
             values = self._run(order, inbox, outbox)
         except BaseException as error:
             failure = tracebacks.describe(error, self._workspace.folder)
             collateral = tf.is_collateral(error)
+        self._channel.on_abort = lambda: None
         outbox.close()
         for stream in self._streams:
             stream.detach_outbox()
-        files = self._workspace.written() if order.rank == 0 else []
+        files = self._workspace.changes() if order.rank == 0 and self._has_entered else []
         outcome = Outcome(values, files, failure, self._runtime.stopped)
         tally = None if collateral else self._runtime.tally()
         self._channel.send(Finished(order.spec.id, outcome, tally, collateral))
         self._shell.reset()
         gc.collect()
+
+    def _salvage(self, order: Execute) -> None:
+        """Another rank has failed, and the cell is stuck. A file that is open may be half done."""
+        open_files = {file.path for file in psutil.Process().open_files()}
+        files = self._workspace.changes(skip=open_files) if self._has_entered else []
+        outcome = Outcome(files=files, failure=Failure("", "The run was aborted."))
+        self._channel.send(Finished(order.spec.id, outcome, collateral=True))
 
     def _run(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Parcel | None:
         spec, namespace = order.spec, self._shell.namespace
@@ -73,6 +87,7 @@ class Executor:
         for key in self._kept.keys() - set(spec.kept):
             del self._kept[key]
         self._workspace.enter(spec)
+        self._has_entered = True
         register_source(spec.filename, spec.source)
 
         with self._runtime.cell(order, inbox, outbox), warnings.catch_warnings():

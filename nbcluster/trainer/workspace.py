@@ -4,7 +4,7 @@ import importlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from nbcluster.protocol.blobs import BlobStore
@@ -28,6 +28,7 @@ class Workspace:
 
     def enter(self, spec: RunSpec) -> None:
         """Make the folder hold exactly the run's files. Untouched ones are not copied again."""
+        laid, self._laid = self._laid, {}
         self.folder.mkdir(parents=True, exist_ok=True)
         os.chdir(self.folder)
         wanted = {file.path: file for file in spec.files}
@@ -36,7 +37,7 @@ class Workspace:
             if stamp is None:
                 if not any(os.scandir(path)):
                     os.rmdir(path)
-            elif self._laid.get(path) == (wanted.get(path), stamp):
+            elif laid.get(path) == (wanted.get(path), stamp):
                 current.add(path)
             else:
                 os.unlink(path)
@@ -47,19 +48,21 @@ class Workspace:
         }
         self._reset_imports(spec.import_paths)
 
-    def written(self) -> list[File]:
-        """What the cell created or changed. Paths that leave the folder come without content."""
+    def changes(self, *, skip: Collection[str] = ()) -> list[File]:
+        """What the cell wrote, then what it deleted, innermost first."""
         files = []
-        for path, stamp in self._entries():
-            if path in self._laid and self._laid[path][1] == stamp:
-                continue
+        entries = dict(self._entries())
+        for path, stamp in entries.items():
             source = self.folder / path
-            if stamp is None or path.startswith(os.pardir + os.sep):
+            if (path in self._laid and self._laid[path][1] == stamp) or str(source) in skip:
+                continue
+            if stamp is None:
                 files.append(File(path, None))
             elif source.is_file():
                 blob = self._blobs.add_file(source)
                 files.append(File(path, blob, executable=bool(source.stat().st_mode & 0o100)))
-        return files
+        gone = sorted(self._laid.keys() - entries.keys(), reverse=True)
+        return files + [File(path, None, deleted=True) for path in gone]
 
     def _lay(self, file: File) -> None:
         target = self.folder / file.path

@@ -79,6 +79,10 @@ CASES = {
         out = [fit(text, words, y), fit(sparse, scipy.sparse.csr_matrix(x * (x > 0)), y)]
         out[0].pop("weights")
     """,
+    "a seeded random map": """
+        noisy = pairs(1).unbatch().map(lambda x, y: (x + tf.random.normal([6]), y))
+        out = fit(classifier(), noisy.batch(20))
+    """,
     "single batches": """
         model = classifier()
         out = [model.train_on_batch(x[:9], y[:9]), model.test_on_batch(x[:7], y[:7])]

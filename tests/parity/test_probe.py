@@ -62,6 +62,11 @@ CORRECTED = {
         "tf.reduce_mean(error**2) / tf.distribute.get_strategy().num_replicas_in_sync"
     ),
     "two optimizers": GAN,
+    "a loss that is not reduced": """
+        model = network(2, None)
+        model.compile(keras.optimizers.SGD(0.01), keras.losses.MeanSquaredError(reduction=None))
+        out = fit(model, x, target)
+    """,
     "Dice": """
         model = network(2, "sigmoid")
         model.compile(keras.optimizers.SGD(1.0), "dice")
@@ -90,6 +95,9 @@ CORRECTED = {
 
 WHOLE = {
     "its gradient depends on several samples": custom_step("tf.math.reduce_std(error)"),
+    "it clips gradients itself": custom_step("tf.reduce_mean(error**2)").replace(
+        "zip(gradients,", "zip(tf.clip_by_global_norm(gradients, 50.0)[0],"
+    ),
     "it updates the variable": """
         class Peak(layers.Layer):
             def build(self, shape):

@@ -16,6 +16,13 @@ def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), structure)
 
 
+def in_order(dataset: Any) -> Any:
+    """Ranks share out each batch, so they must all see the same order."""
+    options = tf.data.Options()
+    options.deterministic = True
+    return dataset.with_options(options)
+
+
 def take_rows(value: Tensor, start: Any, end: Any) -> Tensor:
     if isinstance(value, tf.SparseTensor):
         first = tf.one_hot(0, value.shape.rank, dtype=tf.int64)

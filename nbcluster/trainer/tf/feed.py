@@ -17,7 +17,7 @@ from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from nbcluster.trainer.tf import pushdown
-from nbcluster.trainer.tf.batches import Batch, checksums, map_leaves
+from nbcluster.trainer.tf.batches import Batch, checksums, in_order, map_leaves
 from nbcluster.trainer.tf.context import running_cell
 from nbcluster.trainer.tf.own_loops import undistributed
 from nbcluster.trainer.tf.patching import overrides
@@ -41,11 +41,9 @@ class Feed(EpochIterator):
         if isinstance(adapter, ArrayDataAdapter):
             self._batches = _ArrayBatches(adapter, self.shuffle_seed).epoch
             return
-        options = tf.data.Options()
-        options.deterministic = True
         dataset = adapter.get_tf_dataset()
         shared = pushdown.decode_own_rows(dataset, running_cell().gang) if self.splits else None
-        self._batches = shared or partial(_dataset_batches, dataset.with_options(options))
+        self._batches = shared or partial(_dataset_batches, in_order(dataset))
 
     def _get_iterator(self) -> Iterator[Batch]:
         return _checked(self._batches()) if self.splits else self._batches()

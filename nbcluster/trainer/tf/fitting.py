@@ -26,7 +26,7 @@ from nbcluster.trainer.tf.stepper import Stepper
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
-def meet(cell: Cell, method: str) -> None:
+def meet(cell: Cell, model: Any, method: str) -> None:
     """Ranks that come from different lines must not pair up, however alike their tensors."""
     frame, lines = sys._getframe(), []
     while frame.f_back:
@@ -34,6 +34,8 @@ def meet(cell: Cell, method: str) -> None:
         if frame.f_code.co_filename == cell.spec.filename:
             lines.append(frame.f_lineno)
     cell.gang.any(False, f"{method} {lines}")
+    # A hand-written loop leaves each replica with its own.
+    variables.average(cell.gang, _moving_statistics(model))
 
 
 class _OpenEnded(int):
@@ -57,7 +59,7 @@ def _fit(original: Any, *args: Any, **kwargs: Any) -> Any:
     model = call.arguments["self"]
     model._assert_compile_called("fit")
     cell = running_cell()
-    meet(cell, "fit")
+    meet(cell, model, "fit")
     fit = _Fit(cell, model, call.arguments["epochs"])
     call.arguments["epochs"] = epochs = _OpenEnded(call.arguments["epochs"])
     epochs.fit = fit
@@ -219,8 +221,8 @@ def _may_stop_mid_epoch(callback: Any) -> bool:
 
 def _moving_statistics(model: Any) -> list[Any]:
     layers = (x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization))
-    unsynchronized = (layer for layer in layers if layer.built and layer.trainable)
-    return [v for layer in unsynchronized for v in (layer.moving_mean, layer.moving_variance)]
+    trained = (layer for layer in layers if layer.built and layer.trainable)
+    return [v for layer in trained for v in (layer.moving_mean, layer.moving_variance)]
 
 
 @overrides(Trainer, "_get_metrics_result_or_logs")
@@ -235,5 +237,5 @@ def _end_of_data(original: Any, model: Any, logs: Any) -> Any:
 @overrides(Trainer, "evaluate")
 def _evaluate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not kwargs.get("_use_cached_eval_dataset"):
-        meet(running_cell(), "evaluate")
+        meet(running_cell(), model, "evaluate")
     return original(model, *args, **kwargs)

@@ -45,6 +45,8 @@ def splits_by_sample(model: Any) -> bool:
     return (
         all(is_default(model, method) for method in _STEP_METHODS)
         and all(map(_is_per_sample, losses))
+        # The gradient of unreduced losses is that of their sum.
+        and all(getattr(loss, "reduction", "") not in (None, "none") for loss in losses)
         and all(map(_is_plain_layer, model._flatten_layers()))
         and not is_stateful(model)
     )

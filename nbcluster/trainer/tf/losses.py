@@ -12,11 +12,10 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.tensorflow.ops import nn
 from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.losses import loss as loss_module
-from keras.src.losses import losses as builtin_losses
 
 from nbcluster.trainer.tf.context import current
 from nbcluster.trainer.tf.gang import Tensor
-from nbcluster.trainer.tf.patching import overrides
+from nbcluster.trainer.tf.patching import overrides, overrides_everywhere
 from nbcluster.trainer.tf.plan import Rule
 from nbcluster.trainer.tf.step import Step, inside, splitting_step
 
@@ -28,8 +27,7 @@ def _unscaled(original: Any, value: Tensor) -> Tensor:
     return value
 
 
-@overrides(loss_module, "reduce_weighted_values")
-@overrides(builtin_losses, "reduce_weighted_values")
+@overrides_everywhere(loss_module.reduce_weighted_values)
 def _reduce(
     original: Any,
     values: Tensor,
@@ -117,7 +115,7 @@ def _additional_loss(original: Any, self: Any, loss: Tensor) -> Tensor:
     return value
 
 
-@overrides(tf.nn, "compute_average_loss")
+@overrides_everywhere(tf.nn.compute_average_loss)
 def _average_loss(
     original: Any,
     per_example_loss: Tensor,
@@ -133,7 +131,7 @@ def _average_loss(
     return original(per_example_loss, sample_weight, global_batch_size)
 
 
-@overrides(tf.nn, "scale_regularization_loss")
+@overrides_everywhere(tf.nn.scale_regularization_loss)
 def _regularization_loss(original: Any, regularization_loss: Tensor) -> Tensor:
     value, step = tf.reduce_sum(regularization_loss), splitting_step()
     return step.convert(value, Rule.MEAN, step.plan.default) if step else value

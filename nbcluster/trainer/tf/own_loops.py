@@ -9,7 +9,7 @@ from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.distribute.values import PerReplica
 
 from nbcluster.trainer.tf import probe
-from nbcluster.trainer.tf.batches import Batch, map_leaves, row_count, take_rows
+from nbcluster.trainer.tf.batches import Batch, in_order, map_leaves, row_count, take_rows
 from nbcluster.trainer.tf.cargo import place_rows
 from nbcluster.trainer.tf.context import current, running_cell
 from nbcluster.trainer.tf.gang import Gang
@@ -38,8 +38,9 @@ class _SharedDataset(dataset_ops._VariantDataset):
             batch = tf.nest.pack_sequence_as(whole.element_spec, tf.nest.flatten(element))
             return map_leaves(lambda leaf: _own_rows(leaf, gang), batch)
 
-        self._parts = whole.map(parts)
+        self._parts = in_order(whole.map(parts))
         super().__init__(self._parts._variant_tensor, self._parts.element_spec)
+        self._options_attr = self._parts._options_attr
 
     def __iter__(self) -> Any:
         _Latest.batch = None

@@ -54,7 +54,7 @@ def _predict(
     if not is_shared or callbacks or known.is_stateful(model):
         return original(model, x, batch_size, verbose, steps, callbacks)
 
-    meet(cell, "predict")
+    meet(cell, model, "predict")
     feed = _WholeBatches(x, batch_size=batch_size, steps_per_epoch=steps)
     progress = keras.callbacks.CallbackList(
         add_progbar=verbose != 0, verbose=verbose, epochs=1, steps=feed.num_batches, model=model

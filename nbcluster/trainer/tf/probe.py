@@ -19,6 +19,7 @@ from tensorflow.python import pywrap_tfe
 from nbcluster.trainer.tf import variables
 from nbcluster.trainer.tf.context import current
 from nbcluster.trainer.tf.gang import Gang
+from nbcluster.trainer.tf.patching import overrides_everywhere
 from nbcluster.trainer.tf.plan import Plan, Rule, Slot
 from nbcluster.trainer.tf.step import Observer, Step
 
@@ -29,6 +30,7 @@ _SKETCH = 61
 _CANDIDATES = (Rule.MEAN, Rule.SUM, Rule.SCALED_MEAN)
 _MOST_TRIALS = 8
 _ONLY_LOGGED = ("metric", "log")
+_clipped: list[Any] = []
 
 
 def probe_rows(total: int, replicas: int) -> int:
@@ -52,8 +54,11 @@ class _Findings:
     values: dict[Slot, np.ndarray] = field(default_factory=dict)
     changes: dict[int, tuple[str, np.ndarray]] = field(default_factory=dict)
     metric_variables: set[int] = field(default_factory=set)
+    clips_gradients: bool = False
 
     def observe(self, step: Step, slot: Slot, values: Sequence[Any]) -> None:
+        if slot.kind == "gradient":
+            self.clips_gradients |= not set(map(id, _clipped)).isdisjoint(map(id, values))
         if slot.kind == "rows":
             rows = tf.cast(tf.size(values[0].indices), tf.float64)
             sketches = rows[None, None]
@@ -84,6 +89,9 @@ def examine(gang: Gang, default: Rule, trial: Trial, *, is_half: bool) -> Verdic
         if gang.stock_calls != stock_calls:
             # It communicates by itself, so it was written for TensorFlow's convention.
             return Verdict(Plan(Rule.SUM))
+        if reference.clips_gradients:
+            cause = "it clips gradients itself (give the optimizer `global_clipnorm` instead)"
+            return Verdict(Plan(default), cause)
         for _ in range(_MOST_TRIALS):
             found = _try(trial, verdict.plan)
             if not _revise(verdict, reference, found, tolerance):
@@ -203,10 +211,20 @@ def _held_still() -> Iterator[list[tuple[Any, list[Any]]]]:
             yield saved
         finally:
             current.probing = False
+            _clipped.clear()
             variables.on_creation.remove(save)
             for variable, values in saved:
                 for copy, value in zip(variables.copies(variable), values, strict=True):
                     copy.assign(value)
+
+
+@overrides_everywhere(tf.clip_by_value, tf.clip_by_norm, tf.clip_by_global_norm)
+def _clip(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Clipping that leaves the probe's gradients alone may still bite later."""
+    result = original(*args, **kwargs)
+    if current.probing:
+        _clipped.extend(tf.nest.flatten(result))
+    return result
 
 
 def uses_half_precision(model: Any = None) -> bool:

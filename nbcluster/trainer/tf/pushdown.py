@@ -1,10 +1,11 @@
 """Taking a rank's rows before a dataset's `map`, so that it decodes only those.
 
 It applies to pipelines that end `map(...).batch(...)`, with any `shuffle`, `repeat`, `take`,
-`prefetch` or options between and after. A `cache`, a `filter` or a `map` over whole batches needs
-every element, so there each rank decodes them all.
+`prefetch` or options between and after. A `cache`, a `filter`, a random `map` or one over whole
+batches needs every element, so there each rank decodes them all.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import starmap
@@ -22,7 +23,7 @@ from tensorflow.python.data.ops import (
 )
 from tensorflow.python.data.util import structure
 
-from nbcluster.trainer.tf.batches import Batch, checksums, map_leaves, take_rows
+from nbcluster.trainer.tf.batches import Batch, checksums, in_order, map_leaves, take_rows
 from nbcluster.trainer.tf.gang import Gang, Tensor
 from nbcluster.trainer.tf.plan import rows_of
 
@@ -45,13 +46,20 @@ def decode_own_rows(dataset: Any, gang: Gang) -> Callable[[], Iterator[Batch]] |
         return None
     before, source = _peel(batch._input_dataset, (*_MOVABLE, *_MAPS))
     maps = [stage for stage in before if isinstance(stage, _MAPS)]
-    if not maps or not _can_batch(source) or not _is_dense(batch):
+    if not maps or any(map(_has_state, maps)) or not _can_batch(source) or not _is_dense(batch):
         return None
     raw = _rebuild([stage for stage in before if not isinstance(stage, _MAPS)], source)
     raw = _rebuild(after, raw.batch(batch._batch_size, drop_remainder=batch._drop_remainder))
     decoder = _Decoder(maps, gang)
-    own = raw.map(decoder.own_rows).prefetch(2)
+    own = in_order(raw.map(decoder.own_rows).prefetch(2))
     return lambda: starmap(decoder.batch, iter(own))
+
+
+def _has_state(stage: Any) -> bool:
+    """Random draws and counters depend on the rows that came before, other ranks' included."""
+    graph = stage._map_func.function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    return any(re.match("Random|Truncated|Sample|Rng|Assign|ResourceCount", n.op) for n in nodes)
 
 
 def _is_dense(dataset: Any) -> bool:

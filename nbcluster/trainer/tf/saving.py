@@ -4,6 +4,7 @@ Keras has no chief, so the ranks would race. Relative paths need none of this: e
 own folder.
 """
 
+import fcntl
 import os
 import tempfile
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import Any
 
 import keras
 from keras.src.saving import saving_api
-from keras.src.utils.file_utils import is_remote_path
+from keras.src.utils.file_utils import get_file, is_remote_path
 
 from nbcluster.incell import rank, world_size
-from nbcluster.trainer.tf.patching import overrides
+from nbcluster.trainer.tf.patching import overrides, overrides_everywhere
 
 
 def _is_shared(path: Any) -> bool:
@@ -22,9 +23,7 @@ def _is_shared(path: Any) -> bool:
     return is_path and world_size() > 1 and (os.path.isabs(path) or bool(is_remote_path(path)))
 
 
-@overrides(keras.saving, "save_model", "save_weights")
-@overrides(keras.models, "save_model")
-@overrides(saving_api, "save_model", "save_weights")
+@overrides_everywhere(saving_api.save_model, saving_api.save_weights)
 def _save(original: Any, model: Any, filepath: Any, overwrite: bool = True, **options: Any) -> Any:
     if not _is_shared(filepath) or not overwrite or options.get("zipped") is False:
         return original(model, filepath, overwrite, **options)
@@ -59,3 +58,12 @@ def _own_backup(original: Any, callback: Any, logs: Any = None) -> None:
             if isinstance(value, str) and value.startswith(folder):
                 setattr(callback, name, value.replace(folder, folder + suffix, 1))
     original(callback, logs)
+
+
+@overrides_everywhere(get_file)
+def _download(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras downloads straight into its cache, which the ranks of one machine share."""
+    lock = Path(tempfile.gettempdir(), f"nbcluster-downloads-{os.getuid()}.lock")
+    with lock.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return original(*args, **kwargs)

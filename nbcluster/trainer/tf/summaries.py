@@ -17,7 +17,7 @@ import tensorflow as tf
 from tensorflow.python.lib.io import tf_record
 
 from nbcluster.trainer.outbox import Outbox
-from nbcluster.trainer.tf.patching import overrides
+from nbcluster.trainer.tf.patching import overrides, overrides_everywhere
 
 _create_file_writer = tf.summary.create_file_writer
 
@@ -110,7 +110,7 @@ def streaming(outbox: Outbox, scratch: Path) -> Iterator[None]:
         _Active.tail = None
 
 
-@overrides(tf.summary, "create_file_writer")
+@overrides_everywhere(tf.summary.create_file_writer)
 def _file_writer(
     original: Any,
     logdir: Any,
