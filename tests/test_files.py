@@ -45,9 +45,9 @@ def test_the_files_that_a_cell_names_and_no_others(cells, folder):
 
 
 def test_a_path_above_the_folder_is_read_but_never_written(cells, folder):
-    write(folder, {"../shared/in.txt": "above"})
+    write(folder, {"../inputs/in.txt": "above"})
     run = cells.remote("""
-        text = open("../shared/in.txt").read()
+        text = open("../inputs/in.txt").read()
         open("../escaped.txt", "w").close()
     """)
     assert cells["text"] == "above"
@@ -127,6 +127,17 @@ def test_a_file_that_the_cell_never_saw_is_not_lost(cells, folder):
     assert (folder / "named.csv").read_text() == "old\nnew\n"
     assert (folder / "hidden.1.bak").read_text() == "old\n"
     assert "is now hidden.1.bak" in notices(run)
+
+
+def test_a_callback_brings_its_file_and_a_resolved_path_comes_home(cells, folder):
+    write(folder, {"log.csv": "old\n"})
+    cells.local("import keras; logger = keras.callbacks.CSVLogger('log.csv', append=True)")
+    cells.remote("""
+        import pathlib
+        path = pathlib.Path(logger.filename).resolve()
+        text = path.read_text()
+    """)
+    assert (cells["text"], cells["path"]) == ("old\n", folder / "log.csv")
 
 
 def test_deletions_come_back_unless_the_file_has_changed(cells, folder):

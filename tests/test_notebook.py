@@ -68,6 +68,18 @@ def test_an_error_shows_one_traceback_with_the_editors_line(kernel):
     assert kernel.value("'a' in globals()") is False
 
 
+def test_log_levels_and_warning_filters_apply(kernel):
+    kernel.run("""
+        import logging, warnings
+        logging.basicConfig()
+        log = logging.getLogger("train")
+        log.setLevel("INFO")
+        warnings.filterwarnings("ignore", "hush")
+    """)
+    said = kernel.run("%%cluster -n 2\nlog.info('fold 0'); warnings.warn('hush')").stderr
+    assert said == "INFO:train:fold 0\n"
+
+
 def test_a_flood_of_output_is_throttled_but_kept(kernel):
     reply = kernel.run("%%cluster -n 2\nfor i in range(400_000): print(i)")
     assert len(reply.stdout) < 1_500_000
@@ -100,7 +112,7 @@ def test_a_second_interrupt_kills_the_run(kernel, wrapper):
 @pytest.mark.parametrize(
     ("source", "advice"),
     [
-        ("%%cluster --wrokers 2\n1", "Did you mean --workers?"),
+        ("%%cluster --wrokers 2\n1", "Did you mean --workers?\nusage: %%cluster ["),
         ("%%cluster -n two\n1", "'two' is not a whole number"),
         ("%%cluster -n 0\n1", "from 1 to"),
         ("%%cluster -n 9\n1", "Use `-n 3`"),

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,6 +17,7 @@ from nbcluster.protocol.blobs import BlobStore, batches, blob_of
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.shipping.reads import CellReads, to_python
 from nbcluster.trainer import fence
+from nbcluster.trainer.reporting import Reporter
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,14 @@ def test_the_cache_drops_the_least_recently_used(tmp_path):
 )
 def test_redrawn_lines_travel_once(text, shown):
     assert drop_overwritten(text) == shown
+
+
+@pytest.mark.parametrize(("waiting", "is_told"), [(15, True), (5, False)])
+def test_a_run_says_when_the_network_dominates(waiting, is_told):
+    reporter = Reporter(Mock(), [])
+    reporter.time_step(samples=8, own=4, fetch=0, call=20, wait=waiting)
+    reporter.advise(ranks=2, sync_every=1)
+    assert ("`--sync-every 8` or `--compress fp16`" in str(reporter.outbox.mock_calls)) == is_told
 
 
 def test_local_workers_share_the_visible_gpus_equally(monkeypatch):

@@ -176,7 +176,16 @@ def test_runs_that_need_the_same_workers_take_turns(cells, tmp_path):
 
 
 def test_pausing_and_added_epochs_equal_one_longer_fit(cells):
-    source = MODEL + "history = fit(epochs={}, validation_split=0.25).history"
+    source = (
+        MODEL
+        + """
+totals = []
+class Watch(keras.callbacks.Callback):
+    def on_train_end(self, logs):
+        totals.append(self.params["epochs"])
+history = fit(epochs={}, validation_split=0.25, callbacks=[Watch()]).history
+"""
+    )
     expected = cells.start(source.format(4), seed=1).result()
     run = cells.start(source.format(2), seed=1, step=True)
     wait_until(lambda: run.state == "paused")
@@ -187,6 +196,7 @@ def test_pausing_and_added_epochs_equal_one_longer_fit(cells):
     run.resume()
     result = run.result()
     assert result["history"] == expected["history"]
+    assert result["totals"] == expected["totals"] == [4]
     assert result["model"].get_weights() == expected["model"].get_weights()
     assert [(mark.label, mark.epoch) for mark in events_of(run, Steered)][1] == ("epochs = 4", 1)
 

@@ -1,6 +1,8 @@
 """What goes out to the workers with a cell, and what comes back."""
 
+import gc
 import threading
+import weakref
 
 import dask.config
 import numpy as np
@@ -187,12 +189,21 @@ def test_a_model_made_on_the_workers_saves_and_exports(cells):
     cells.local("""
         model.save("model.keras")
         model.export("exported", verbose=False)
+        prefix = tf.train.Checkpoint(model=model).save("checkpoints/model")
         loaded = keras.saving.load_model("model.keras").predict(x, verbose=0)
         exported = tf.saved_model.load("exported")
         served = exported.serve(x)
     """)
     cells.remote("reloaded = keras.saving.load_model('model.keras').predict(x, verbose=0)")
-    for name in ("loaded", "served", "reloaded"):
+    cells.remote("""
+        model.set_weights([0 * weight for weight in model.get_weights()])
+        checkpoint = tf.train.Checkpoint(model=model)
+        checkpoint.save("zeros")
+        checkpoint.restore(prefix)
+        restored = model.predict(x, verbose=0)
+        del checkpoint
+    """)
+    for name in ("loaded", "served", "reloaded", "restored"):
         np.testing.assert_allclose(cells[name], cells["remote"], atol=1e-5)
 
 
@@ -358,3 +369,11 @@ def test_a_kept_value_cannot_quietly_train_a_stale_model(cells):
     assert "keeps its own copy of model" in notices(run)
     with pytest.raises(ClusterError, match="own copy of `model`"):
         cells.start("agent, model")
+
+
+def test_old_runs_do_not_hold_replaced_values(cells):
+    cells.remote("import numpy as np; array = np.ones(100_000)")
+    first = weakref.ref(cells.pop("array"))
+    cells.remote("")
+    gc.collect()
+    assert first() is None

@@ -101,6 +101,9 @@ class Cluster:
         for name in options.input:
             if name not in namespace:
                 raise ClusterError(f"There is no variable `{name}` to send as an input.")
+        for earlier in self._runs:
+            if earlier._results:
+                earlier._results.release_replaced(earlier._namespace)
         workers = self._gang_size(options)
         run_id = uuid.uuid4().hex
         name = options.name or self._unused_name()

@@ -68,7 +68,7 @@ def _number(text: str) -> int:
 
 
 def cell_parser() -> Parser:
-    parser = Parser("%%%%cluster")
+    parser = Parser("%%cluster")
     add = parser.add_argument
     add("-n", "--workers", type=_number, metavar="N", help="how many workers; default: all")
     add("--name", help="the run's name")
@@ -90,7 +90,7 @@ def subcommand_parsers() -> dict[str, Parser]:
     parsers: dict[str, Parser] = {}
 
     def subcommand(name: str, description: str, *, takes_run: bool = False) -> Any:
-        parsers[name] = Parser(f"%%cluster {name}", description)
+        parsers[name] = Parser(f"%cluster {name}", description)
         if takes_run:
             parsers[name].add_argument("run", nargs="?", metavar="RUN", help="default: the latest")
         return parsers[name].add_argument

@@ -17,7 +17,8 @@ from nbcluster.shipping.diagnosis import culprit
 from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.packing import Packer
 from nbcluster.shipping.reads import CellReads
-from nbcluster.shipping.unpacking import Unpacker, settle
+from nbcluster.shipping.unpacking import Unpacker, apply_settings, settle
+from nbcluster.shipping.verbosity import Verbosity
 
 # IPython's own. A trainer has its own of these.
 _NEVER_SENT = {"get_ipython", "exit", "quit", "open", "display", "__name__", "__builtins__"}
@@ -64,6 +65,7 @@ class InputPacker(Packer):
         self._follow_globals(Wanted(""))
         self._add_wanted()
         self._check_kept_values()
+        self.add("verbosity", vars(Verbosity.here()))
         self.add("anchors", list(self.anchors.values()))
 
     def _add_module_state(self, packages: set[str]) -> None:
@@ -138,7 +140,7 @@ def open_inputs(
 ) -> list[object]:
     """Bind the inputs in `namespace`, and return the anchors in the notebook's order."""
     unpacker = Unpacker(parcel, open_blob, namespace)
-    unpacker.apply_settings()
+    apply_settings(unpacker.settings)
     anchors: list[object] = []
     for record in unpacker.records():
         match record:
@@ -146,6 +148,8 @@ def open_inputs(
                 namespace[name] = value
             case ("attribute", module, name, value):
                 setattr(module, name, value)
+            case ("verbosity", fields):
+                Verbosity(**fields).apply()
             case ("anchors", found):
                 anchors = found
             case ("register", name, value):

@@ -48,6 +48,7 @@ class KeptValue:
         raise _NotHereError(f"`{self.name}` stayed on the workers. {self._advice()}")
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __call__ = __bool__ = _refuse
+    __next__ = __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, tuple(vars(self).values())

@@ -6,6 +6,7 @@ separate copy of a layer that two models share. Here its objects travel attribut
 
 import gc
 from collections import OrderedDict, defaultdict
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -18,7 +19,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
 
 from nbcluster.shipping.functions import Reduction
-from nbcluster.shipping.kinds import Kind, replace_attributes
+from nbcluster.shipping.kinds import INSTANCE, Kind, replace_attributes
 
 # What belongs to one process or one trace, and what stands in its place.
 _LOCAL_ATTRIBUTES: dict[str, type] = {
@@ -155,6 +156,12 @@ def _fill_tracked(container: Any, state: tuple[Any, Any]) -> None:
     container.tracker = state[1]
 
 
+def _callback_paths(callback: Any) -> list[str]:
+    """Not TensorBoard's `log_dir`, which it only adds new files to."""
+    values = (getattr(callback, name, None) for name in ("filename", "filepath", "backup_dir"))
+    return [value for value in values if isinstance(value, str)]
+
+
 def _empty(base: Any, cls: type) -> Any:
     return base.__new__(cls)
 
@@ -177,6 +184,7 @@ _KINDS: list[tuple[Any, Kind]] = [
     (BaseOptimizer, _deferred(_optimizer_attributes)),
     (Function, _deferred(settle=_rekey_nodes)),
     ((KerasSaveable, Node), _deferred()),
+    (keras.callbacks.Callback, replace(INSTANCE, strings=_callback_paths)),
     (tracking.Tracker, Kind(_reduce_tracker)),
     (_TRACKED, Kind(_reduce_tracked)),
 ]

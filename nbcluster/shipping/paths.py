@@ -83,6 +83,11 @@ def named_paths(strings: Iterable[str], folder: Path) -> tuple[set[str], set[str
         first = path.partition(os.sep)[0]
         if os.path.normpath(text).partition(os.sep)[0] in here and os.path.exists(folder / text):
             found.add(os.path.normpath(text))
+        elif (first in here or f"{first}.index" in here) and os.path.isfile(
+            folder / f"{text}.index"
+        ):
+            # TensorFlow names a checkpoint by the start of its files' names.
+            found.update(glob.glob(f"{glob.escape(os.path.normpath(text))}.*", root_dir=folder))
         elif first in here or glob.has_magic(first):
             if glob.has_magic(path) and _is_specific(path):
                 found.update(glob.glob(path, root_dir=folder, recursive=True))

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -15,7 +17,7 @@ from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.diagnosis import culprit, models_inside
 from nbcluster.shipping.kept import KeptValue, Origin
 from nbcluster.shipping.packing import Packer
-from nbcluster.shipping.unpacking import Unpacker, refill, settle
+from nbcluster.shipping.unpacking import Unpacker, apply_settings, refill, settle
 
 # The cell's last expression travels under this name.
 LAST_EXPRESSION = "<last expression>"
@@ -47,6 +49,7 @@ class ResultPacker(Packer):
         inputs: Mapping[str, Any],
         namespace: dict[str, Any],
         watch: ChangeWatch,
+        folder: Path,
     ) -> None:
         known = watch.known
         if not spec.in_place:
@@ -54,7 +57,7 @@ class ResultPacker(Packer):
             by_identity = (type, FunctionType)
             known = {k: i for k, i in known.items() if isinstance(watch.anchors[i], by_identity)}
         super().__init__(namespace, known)
-        self._spec = spec
+        self._spec, self._folder = spec, folder
         # Unchanged ones would only make the notebook import TensorFlow.
         self.sends_settings = kinds.settings() != watch.settings_before
         self.notices: list[str] = []
@@ -108,6 +111,11 @@ class ResultPacker(Packer):
                 )
         return rebound
 
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Path) and value.is_relative_to(self._folder):
+            return _in_this_folder, (str(value.relative_to(self._folder)),)
+        return super().reducer_override(value)
+
     def _add_module_state(self) -> None:
         sources = (file.path for file in self._spec.files if file.path.endswith(".py"))
         packages = {part.removesuffix(".py") for path in sources for part in path.split("/")}
@@ -144,6 +152,11 @@ class ResultPacker(Packer):
             self.add("name", name, self.kept[name])
 
 
+def _in_this_folder(path: str) -> Path:
+    """A path resolved in the trainer's folder means the same place in the notebook's."""
+    return Path.cwd() / path
+
+
 def _origin(spec: RunSpec) -> Origin:
     first_line = spec.source.strip().partition("\n")[0]
     return Origin(
@@ -161,6 +174,7 @@ class Results:
     _refills: list[tuple[object, object]] = field(default_factory=list)
     _registrations: list[tuple[str, object]] = field(default_factory=list)
     _attributes: list[tuple[object, str, object]] = field(default_factory=list)
+    _merged: set[str] = field(default_factory=set)
     _unsettled: list[object] = field(default_factory=list)
     _apply_settings: Callable[[], None] = lambda: None
 
@@ -173,7 +187,7 @@ class Results:
         anchors: Sequence[object],
     ) -> "Results":
         unpacker = Unpacker(parcel, open_blob, namespace, anchors)
-        results = cls(_apply_settings=unpacker.apply_settings)
+        results = cls(_apply_settings=partial(apply_settings, unpacker.settings))
         for record in unpacker.records():
             match record:
                 case ("name", name, value):
@@ -203,8 +217,15 @@ class Results:
         for owner, name, value in self._attributes:
             setattr(owner, name, value)
         self._apply_settings()
-        self._refills = []
+        self._refills, self._unsettled, self._attributes = [], [], []
+        self._merged = self.values.keys() - set(skip)
         namespace.update({name: value for name, value in self.values.items() if name not in skip})
         for name in self.deleted:
             if name not in skip:
                 namespace.pop(name, None)
+
+    def release_replaced(self, namespace: Mapping[str, Any]) -> None:
+        """Let go of what the notebook has let go of, or each rerun of a cell would leak a model."""
+        for name in self._merged & self.values.keys():
+            if namespace.get(name) is not self.values[name]:
+                del self.values[name]

@@ -116,6 +116,15 @@ def _reduce_list_wrapper(value: Any) -> Reduction:
     return _empty_list_wrapper, (), dict(vars(value)), None, None, replace_attributes
 
 
+def _reduce_proxy(value: Any) -> Reduction:
+    return _proxy, (value.__wrapped__,)
+
+
+def _proxy(container: Any) -> Any:
+    is_dict = isinstance(container, dict)
+    return (data_structures._DictWrapper if is_dict else data_structures._TupleWrapper)(container)
+
+
 def _empty_list_wrapper() -> Any:
     return data_structures.ListWrapper([])
 
@@ -143,5 +152,7 @@ _KINDS: list[tuple[Any, Kind]] = [
     (summary_ops_v2._ResourceSummaryWriter, constant(writers.reduce_writer)),
     # Its own pickling tracks each item, which fails on a layer that is not yet filled.
     (data_structures.ListWrapper, Kind(_reduce_list_wrapper)),
+    # Their own pickling gives plain containers, which `tf.train.Checkpoint` then trips over.
+    ((data_structures._DictWrapper, data_structures._TupleWrapper), Kind(_reduce_proxy)),
     ((base.TrackableReference, tf.TensorShape, tf.TypeSpec), Kind()),
 ]

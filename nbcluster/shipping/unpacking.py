@@ -28,16 +28,11 @@ class Unpacker(pickle.Unpickler):
         self._known = known
         # For the caller to `settle`.
         self.filled: list[object] = []
-        self._sources, self._submodules, self._settings = pickle.load(self._stream)
+        self._sources, self._submodules, self.settings = pickle.load(self._stream)
         super().__init__(self._stream, buffers=map(open_blob, parcel.buffers))
 
     def persistent_load(self, key: Any) -> object:
         return self._namespace if key == NAMESPACE else self._known[key]
-
-    def apply_settings(self) -> None:
-        """Take over the sender's global settings, such as Keras's dtype policy."""
-        for module, values in self._settings.items():
-            importlib.import_module(module).apply_settings(values)
 
     def records(self) -> list[Record]:
         """Build every value. Objects that were `known` are not touched."""
@@ -53,6 +48,12 @@ class Unpacker(pickle.Unpickler):
             else:
                 records.append(record)
         return records
+
+
+def apply_settings(settings: dict[str, Any]) -> None:
+    """Take over the sender's global settings, such as Keras's dtype policy."""
+    for module, values in settings.items():
+        importlib.import_module(module).apply_settings(values)
 
 
 def refill(anchor: object, contents: object) -> None:

@@ -105,7 +105,7 @@ class Executor:
         if watch:
             if last is not None and spec.in_place:
                 namespace[LAST_EXPRESSION] = last
-            packer = ResultPacker(spec, inputs, namespace, watch)
+            packer = ResultPacker(spec, inputs, namespace, watch, self._workspace.folder)
             for notice in packer.notices:
                 outbox.notice(notice)
             parcel = packer.seal(self._blobs.add)
