@@ -30,11 +30,18 @@ CASES = {
         late.compile("adam", SPARSE)
         out = [fit(model, x, y), fit(late, x, y)]
     """,
-    "embedding, recurrence and a masked loss": """
+    "embedding and recurrence": """
         stack = [layers.Embedding(9, 4, mask_zero=True), layers.SimpleRNN(4, return_sequences=True)]
         model = keras.Sequential([keras.Input((5,)), *stack, layers.Dense(9, "softmax")])
         model.compile(keras.optimizers.RMSprop(0.01), SPARSE, weighted_metrics=["accuracy"])
         out = fit(model, tokens, tokens[:, ::-1].copy())
+    """,
+    "a masked loss": """
+        stack = [layers.Embedding(9, 4, mask_zero=True), layers.Dense(9, "softmax")]
+        model = keras.Sequential([keras.Input((5,)), *stack])
+        assert model(tokens)._keras_mask is not None
+        model.compile(keras.optimizers.SGD(1.0), SPARSE, metrics=["accuracy"])
+        out = fit(model, tokens, tokens[:, ::-1].copy(), sample_weight=rng.random(101))
     """,
     "token and position embeddings": """
         class Embed(layers.Layer):

@@ -4,6 +4,7 @@ Keras has no chief, so the ranks would race. Relative paths need none of this: e
 own folder.
 """
 
+import contextlib
 import fcntl
 import os
 import tempfile
@@ -12,7 +13,7 @@ from typing import Any
 
 import keras
 from keras.src.saving import saving_api
-from keras.src.utils.file_utils import get_file, is_remote_path
+from keras.src.utils.file_utils import get_file, is_remote_path, makedirs
 
 from nbcluster.incell import rank, world_size
 from nbcluster.trainer.tf.patching import overrides, overrides_everywhere
@@ -36,6 +37,13 @@ def _save(original: Any, model: Any, filepath: Any, overwrite: bool = True, **op
         for written in Path(folder).iterdir():
             written.replace(target.parent / written.name)
     return result
+
+
+@overrides_everywhere(makedirs)
+def _make_folder(original: Any, path: Any) -> None:
+    """Keras looks first and then makes it, by which time another rank may have."""
+    with contextlib.suppress(FileExistsError):
+        original(path)
 
 
 @overrides(keras.callbacks.CSVLogger, "on_train_begin")
