@@ -24,7 +24,7 @@ demo: setup
 	"$(BIN)/python" demo_notebooks/run.py demo_notebooks/quickstart.ipynb
 
 lab: setup
-	"$(BIN)/jupyter" lab demo_notebooks/quickstart.ipynb
+	"$(BIN)/jupyter" lab $(if $(filter 0,$(shell id -u)),--allow-root) demo_notebooks/quickstart.ipynb
 
 test: setup
 	"$(BIN)/pytest" -m "not browser and not install"

@@ -41,7 +41,7 @@ CASES = {
         model = keras.Sequential([keras.Input((5,)), *stack])
         assert model(tokens)._keras_mask is not None
         model.compile(keras.optimizers.SGD(1.0), SPARSE, metrics=["accuracy"])
-        out = fit(model, tokens, tokens[:, ::-1].copy(), sample_weight=rng.random(101))
+        out = fit(model, tokens, tokens[:, ::-1].copy(), sample_weight=rng.random((101, 5)))
     """,
     "token and position embeddings": """
         class Embed(layers.Layer):
