@@ -5,9 +5,6 @@ from typing import Any
 
 import msgspec
 
-# Both ends must agree on this; raise it with any change to a message or a handler.
-PROTOCOL_VERSION = 1
-
 
 class Message(msgspec.Struct, tag=True, frozen=True):
     """Plain data. Decoding one never runs code, unlike unpickling."""
