@@ -62,6 +62,12 @@ def _own_rows(leaf: Any, gang: Gang) -> Any:
     return PerReplica(parts) if len(parts) > 1 else parts[0]
 
 
+def forget_plans() -> None:
+    """Equal code in a later cell may find another loss in its globals."""
+    _plans.clear()
+    _Latest.batch = None
+
+
 def distribute(dataset: Any, gang: Gang) -> Any:
     return _SharedDataset(dataset, gang)
 

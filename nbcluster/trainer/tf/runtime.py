@@ -22,6 +22,7 @@ from nbcluster.trainer.tf import (  # noqa: F401
     losses,
     metrics,
     optimizers,
+    own_loops,
     predicting,
     randomness,
     saving,
@@ -91,6 +92,7 @@ class Runtime:
     def _forget_earlier_cells(self) -> None:
         """The notebook owns the state, and sends what it has."""
         keras.utils.clear_session(free_memory=False)
+        own_loops.forget_plans()
         for kinds, settings in self._defaults.items():
             kinds.apply_settings(settings)
         keras.saving.get_custom_objects().clear()
