@@ -15,7 +15,11 @@ BUNDLE := nbcluster/notebook/panel/static/panel.js
 EXTENSION := .venv/share/jupyter/labextensions/nbcluster
 FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextension/build.mjs
 
-.PHONY: setup demo lab test test-browser test-install lint bench
+# Slow, or in need of more than Python. Each is a pytest marker, and a target test-NAME.
+SUITES := browser faults install launchers lessons torch workshop
+SPACE := $() $()
+
+.PHONY: setup demo lab test $(SUITES:%=test-%) lint bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -27,13 +31,10 @@ lab: setup
 	"$(BIN)/jupyter" lab $(if $(filter 0,$(shell id -u)),--allow-root) demo_notebooks/quickstart.ipynb
 
 test: setup
-	"$(BIN)/pytest" -m "not browser and not install"
+	"$(BIN)/pytest" -m "not ($(subst $(SPACE), or ,$(SUITES)))"
 
-test-browser: setup
-	"$(BIN)/pytest" -m browser
-
-test-install: setup
-	"$(BIN)/pytest" -m install
+$(SUITES:%=test-%): test-%: setup
+	"$(BIN)/pytest" -m $*
 
 lint: $(PACKAGES) $(NODE_MODULES)
 	"$(BIN)/ruff" check
@@ -52,7 +53,7 @@ bench: setup
 	"$(BIN)/python" -m pip install --quiet uv
 
 $(PACKAGES): pyproject.toml | .venv/bin/uv
-	$(INSTALL_PROJECT) ".[demo,dev]"
+	$(INSTALL_PROJECT) ".[demo,dev,ssh,slurm,kubernetes,vertex,optuna]"
 	touch $@
 
 $(NODE_MODULES): labextension/package.json labextension/package-lock.json | $(PACKAGES)

@@ -25,13 +25,21 @@ __all__ = [
 ]
 
 # Loaded on first use, so that importing nbcluster costs neither Dask nor IPython.
-_HOMES = {"Cluster": "cluster", "Run": "run", "connect": "connecting", "current": "connecting"}
+_HOMES = {
+    "Cluster": "client.cluster",
+    "Run": "client.run",
+    "Sweep": "client.sweep",
+    "Trial": "client.sweep",
+    "connect": "client.connecting",
+    "current": "client.connecting",
+    "start": "launch",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nbcluster' has no attribute {name!r}")
-    return getattr(import_module(f"nbcluster.client.{_HOMES[name]}"), name)
+    return getattr(import_module(f"nbcluster.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

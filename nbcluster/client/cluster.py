@@ -8,14 +8,15 @@ import random
 import traceback
 import uuid
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from distributed import Client
 
 from nbcluster import settings
 from nbcluster.client.connection import Connection, SchedulerLostError
-from nbcluster.client.options import SEEDS, RunOptions, suggestion
+from nbcluster.client.options import SEEDS, RunOptions, is_sweep, suggestion, whole_number
 from nbcluster.client.run import Run
 from nbcluster.client.shipment import LOG_ROOT, Shipment
 from nbcluster.cluster.state import too_few_workers
@@ -28,10 +29,22 @@ from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.reads import to_python
 
 
-class Cluster:
-    """Dask workers that run cells. `nbcluster.connect` makes it."""
+class Nodes(Protocol):
+    """A scheduler and workers that we started, and so may resize and must stop."""
 
-    def __init__(self, client: Client, user: str, release: Callable[[], None]) -> None:
+    def scale(self, workers: int) -> None:
+        """Returns once that many have joined."""
+
+    def close(self) -> None: ...
+
+
+class Cluster:
+    """Dask workers that run cells. `nbcluster.connect` or `nbcluster.start` makes it."""
+
+    def __init__(
+        self, client: Client, user: str, release: Callable[[], None], nodes: Nodes | None = None
+    ) -> None:
+        self._nodes = nodes
         self._connection = Connection(client)
         self._user = user
         self._release = release
@@ -46,13 +59,17 @@ class Cluster:
         client: Client = self._connection.client
         return client
 
-    def submit(self, source: str, namespace: dict[str, Any] | None = None, **flags: Any) -> Run:
+    def submit(self, source: str, namespace: dict[str, Any] | None = None, **flags: Any) -> Any:
         """Start `source` on the workers, with the values that it reads from `namespace`.
 
         Returns once the inputs are sent, and never changes `namespace` or its objects. The flags
-        are those of `%%cluster`, such as `workers=2` or `sync_every=8`.
+        are those of `%%cluster`, such as `workers=2` or `sync_every=8`. The result is a `Run`,
+        or with `sweep=` a `Sweep`.
         """
-        return self._submit(source, {} if namespace is None else namespace, flags)
+        namespace = {} if namespace is None else namespace
+        if is_sweep(flags):
+            return import_module("nbcluster.client.sweep").Sweep(self, source, namespace, flags)
+        return self._submit(source, namespace, flags)
 
     def runs(self) -> list[Run]:
         """The runs submitted through this connection, oldest first."""
@@ -64,6 +81,18 @@ class Cluster:
             if run.state.ended and run.state != "failed" and name in (values := run.result()):
                 return self._pull(name, values[name], {})
         raise ClusterError(f"No run has assigned `{name}`.")
+
+    def scale(self, n: int) -> None:
+        """Grow or shrink a cluster that we started to `n` workers."""
+        n = whole_number("The number of workers", n)
+        if self._closed:
+            raise ClusterError("This cluster is closed. Connect again.")
+        if self._nodes is None:
+            raise ClusterError(
+                "Only a cluster that this notebook started can be resized from here. Start or "
+                "stop workers where they run; they join and leave by themselves."
+            )
+        self._nodes.scale(n)
 
     def close(self) -> None:
         """End our runs and trainers, and whatever `connect` itself started."""
@@ -168,7 +197,7 @@ class Cluster:
 
     def _gang_size(self, options: RunOptions) -> int:
         present = len(self._connection.workers())
-        wanted = 1 if options.strategy == "mirrored" else options.workers or present
+        wanted = 1 if options.strategy == "mirrored" else options.most_workers or present
         if not present or wanted > present:
             raise ClusterError(too_few_workers(wanted, present))
         return wanted

@@ -4,6 +4,7 @@ import getpass
 import json
 import os
 import re
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ import dask.config
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client.cluster import Cluster
+from nbcluster.client.cluster import Cluster, Nodes
 from nbcluster.client.connection import SchedulerLostError
 from nbcluster.client.local import LocalNodes
 from nbcluster.client.options import whole_number
@@ -33,6 +34,8 @@ class _Current:
 
 
 _current: _Current | None = None
+# The sidebar connects in a thread. A cell that runs meanwhile must not start a second cluster.
+connecting = threading.RLock()
 
 
 def current() -> Cluster | None:
@@ -68,19 +71,29 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
     return cluster
 
 
-def _open(target: object, workers: int | None, user: str) -> Cluster:
+def adopt(target: object, nodes: Nodes, user: str | None = None) -> Cluster:
+    """Connect to what a launcher has started, and make it current. Closing it closes `nodes`."""
+    global _current
+    user = user or getpass.getuser()
+    cluster = _open(target, None, user, nodes)
+    _current = _Current(cluster, cluster._connection.address, user, 0)
+    return cluster
+
+
+def _open(target: object, workers: int | None, user: str, nodes: Nodes | None = None) -> Cluster:
     with ExitStack() as started:
         if target is None:
-            nodes = LocalNodes(workers)
+            nodes = local = LocalNodes(workers)
+            target = local.address
+        if nodes:
             started.callback(nodes.close)
-            target = nodes.address
         if isinstance(target, Client):
             client = target
         else:
             client = _dial(target)
             started.callback(client.close, timeout=settings.seconds("connect-timeout"))
         release = ExitStack()
-        cluster = Cluster(client, user, release.close)
+        cluster = Cluster(client, user, release.close, nodes)
         started.callback(cluster.close)
         _check_enough(workers, len(cluster._connection.workers()))
         release.push(started.pop_all())

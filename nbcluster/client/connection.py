@@ -1,15 +1,14 @@
 """Our calls to a scheduler, over a Dask client. Any thread may make them."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import CancelledError, wait
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 from distributed import Client
 
 from nbcluster import settings
+from nbcluster.client import preflight
 from nbcluster.cluster import transfer
 from nbcluster.cluster.scheduler import RunScheduler, WorkerStatus
 from nbcluster.cluster.worker import TrainerSupervisor
@@ -32,7 +31,7 @@ class Connection:
         self.client = client
         self.kernel: str = client.id
         self.address: str = client.scheduler.address
-        _check_installations(client)
+        preflight.check(client)
         client.register_plugin(RunScheduler())
         client.register_plugin(TrainerSupervisor())
         self._call("join", kernel=self.kernel)
@@ -125,21 +124,3 @@ class _Rpc:
                 raise ClusterError(f"The scheduler could not do it: {error}") from None
 
         return call
-
-
-def _check_installations(client: Any) -> None:
-    found = client.get_versions(packages=["nbcluster"])
-    nodes = {"The scheduler": found["scheduler"]}
-    nodes |= {f"The worker {address}": node for address, node in found["workers"].items()}
-    python, ours = ".".join(map(str, sys.version_info[:2])), version("nbcluster")
-    for label, node in nodes.items():
-        packages = node["packages"]
-        if not packages["python"].startswith(f"{python}."):
-            theirs = ".".join(packages["python"].split(".")[:2])
-            raise ClusterError(
-                f"{label} runs Python {theirs}, but this notebook runs {python}. Code cannot "
-                "travel between minor versions: use the same one on every machine."
-            )
-        if packages["nbcluster"] != ours:
-            has = f"nbcluster {packages['nbcluster']}" if packages["nbcluster"] else "no nbcluster"
-            raise ClusterError(f"{label} has {has}. Install nbcluster {ours} there and restart it.")

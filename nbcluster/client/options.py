@@ -13,12 +13,14 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import StrategyName
 
 SEEDS = 2**31
+SWEEP_FLAGS = ("sweep", "trials", "metric")
 _LONGEST_NAME = 100
 
 
 @dataclass
 class RunOptions:
-    workers: int | None = None
+    # A number, or a range as "MIN:MAX" or a pair. Held as a pair.
+    workers: Any = None
     name: str | None = None
     logdir: str | os.PathLike[str] | None = None
     seed: int | None = None
@@ -27,26 +29,33 @@ class RunOptions:
     output: Any = ()
     upload: Any = ()
     step: bool = False
+    max_restarts: int = 3
     sync_every: int = 1
     compress: Literal["fp16"] | None = None
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "RunOptions":
         known = [field.name for field in fields(cls)]
-        for flag in flags.keys() - known:
-            raise ClusterError(f"There is no flag {flag!r}. {suggestion(flag, known)}")
-        return cls(**{flag: value for flag, value in flags.items() if value is not None})
+        for flag in flags.keys() - {*known, *SWEEP_FLAGS}:
+            hint = suggestion(flag, [*known, *SWEEP_FLAGS])
+            raise ClusterError(f"There is no flag {flag!r}. {hint}")
+        return cls(**{flag: flags[flag] for flag in known if flags.get(flag) is not None})
+
+    @property
+    def most_workers(self) -> int | None:
+        return self.workers[1] if self.workers else None
 
     def __post_init__(self) -> None:
         if self.workers is not None:
-            self.workers = whole_number("workers", self.workers)
+            self.workers = _worker_range(self.workers)
+        self.max_restarts = whole_number("max_restarts", self.max_restarts, lowest=0)
         if self.seed is not None:
             self.seed = whole_number("seed", self.seed, lowest=0, highest=2**32 - 1)
         self.sync_every = whole_number("sync_every", self.sync_every)
         _check_choice("strategy", self.strategy, get_args(StrategyName))
         if self.compress is not None:
             _check_choice("compress", self.compress, ["fp16"])
-        if self.strategy == "mirrored" and self.workers not in (None, 1):
+        if self.strategy == "mirrored" and self.most_workers not in (None, 1):
             raise ClusterError(
                 "The strategy 'mirrored' uses the devices of one worker. Leave out the number "
                 "of workers, or use 'multiworker'."
@@ -56,6 +65,26 @@ class RunOptions:
         self.input, self.output = _names("input", self.input), _names("output", self.output)
         uploads = [self.upload] if isinstance(self.upload, str | os.PathLike) else self.upload
         self.upload = [os.fspath(path) for path in uploads]
+
+
+def is_sweep(flags: dict[str, Any]) -> bool:
+    return any(flags.get(flag) is not None for flag in SWEEP_FLAGS)
+
+
+def _worker_range(given: Any) -> tuple[int, int]:
+    ends = given
+    if isinstance(given, str):
+        if not re.fullmatch(r"\s*\d{1,9}\s*(:\s*\d{1,9}\s*)?", given):
+            raise ClusterError(
+                f"workers must be a whole number, or a range such as 2:4, not {given!r}."
+            )
+        ends = [int(end) for end in given.split(":")]
+    if not isinstance(ends, list | tuple) or len(ends) not in (1, 2):
+        ends = [ends]
+    fewest, most = whole_number("workers", ends[0]), whole_number("workers", ends[-1])
+    if fewest > most:
+        raise ClusterError(f"A range of workers is MIN:MAX. Did you mean {most}:{fewest}?")
+    return fewest, most
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -27,11 +27,16 @@ class RunRecord:
     series: dict[str, Series] = field(default_factory=dict)
     marks: list[Steered] = field(default_factory=list)
     outcome: Outcome | None = None
+    queued: events.Queued | None = None
 
     def apply(self, event: Event) -> None:
         match event:
             case events.StateChanged(state):
                 self.state = state
+            case events.Queued():
+                self.queued = event
+            case events.Formed(ranks):
+                self.ranks = {rank: seen for rank, seen in self.ranks.items() if rank < ranks}
             case events.Progress():
                 self.progress = event
             case events.RankStatus():

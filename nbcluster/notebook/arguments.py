@@ -70,19 +70,23 @@ def _number(text: str) -> int:
 def cell_parser() -> Parser:
     parser = Parser("%%cluster")
     add = parser.add_argument
-    add("-n", "--workers", type=_number, metavar="N", help="how many workers; default: all")
+    add("-n", "--workers", metavar="N|MIN:MAX", help="how many workers; default: all")
     add("--name", help="the run's name")
     add("--logdir", help="where its event files go; default: logs/nbcluster/NAME")
     add("--seed", type=_number, help="default: drawn from the notebook's random state")
-    add("--strategy", help="auto (the default), multiworker, mirrored or none")
+    add("--strategy", help="auto (the default), multiworker, mirrored, tpu or none")
     add("--background", action="store_true", help="return at once; names arrive at the end")
     add("--step", action="store_true", help="pause after every epoch")
     names: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "NAME"}
     add("-i", "--input", **names, help="also send these variables")
     add("-o", "--output", **names, help="bring these back, whatever their size")
     add("--upload", action="extend", nargs="+", metavar="PATH", help="also send these paths")
+    add("--max-restarts", type=_number, metavar="N", help="recoveries from lost ranks; default: 3")
     add("--sync-every", type=_number, metavar="K", help="average the weights every K steps")
     add("--compress", metavar="fp16", help="send gradients in half precision")
+    add("--sweep", action="append", metavar="NAME=V1,V2", help="a trial for each combination")
+    add("--trials", type=_number, metavar="N", help="search --sweep's ranges with N trials")
+    add("--metric", metavar="[min:|max:]NAME", help="what makes a trial best; default: val_loss")
     return parser
 
 
@@ -99,9 +103,10 @@ def subcommand_parsers() -> dict[str, Parser]:
     add("target", nargs="?", metavar="TARGET", help="an address, scheduler file or variable")
     add("-n", "--workers", type=_number, metavar="N", help="default: one per GPU, else 2")
     add("--user", metavar="NAME", help="default: your login name")
-    subcommand("disconnect", "End your runs, and stop what connect started.")
+    subcommand("disconnect", "Leave the cluster, and stop what this notebook started.")
     subcommand("status", "Show the workers and the runs in progress.")
     subcommand("runs", "List this notebook's runs.")
+    subcommand("attach", "Rejoin a run that an earlier kernel started.", takes_run=True)
     add = subcommand("logs", "Show what a rank printed.", takes_run=True)
     add("--rank", type=_number, default=0, metavar="R")
     add = subcommand("compare", "Lay the curves of several runs over each other.")

@@ -13,7 +13,8 @@ from IPython.core.completer import (
 from IPython.core.getipython import get_ipython
 
 from nbcluster.client.connecting import current
-from nbcluster.notebook.arguments import Parser, cell_parser, subcommand_parsers
+from nbcluster.notebook.arguments import Parser, cell_parser
+from nbcluster.notebook.subcommands import all_parsers
 from nbcluster.protocol.spec import StrategyName
 
 _MAGIC_LINE = re.compile(r"\s*(?P<percents>%%?)cluster\s+(?P<before>(?:\S+\s+)*)(?P<typed>\S*)")
@@ -38,7 +39,7 @@ def cluster_matcher(context: CompletionContext) -> SimpleMatcherResult:
 
 
 def _subcommand_choices(before: list[str], typed: str) -> list[str]:
-    parsers = subcommand_parsers()
+    parsers = all_parsers()
     if not before:
         return list(parsers)
     if not (parser := parsers.get(before[0])):

@@ -4,21 +4,22 @@ import ast
 import inspect
 import signal
 import threading
+from importlib import import_module
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Protocol
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from IPython.display import display
 
-from nbcluster.client.connecting import connect, current
-from nbcluster.client.options import RunOptions, suggestion
-from nbcluster.client.run import Run
+from nbcluster.client.cluster import Cluster
+from nbcluster.client.connecting import connect, connecting, current
+from nbcluster.client.options import RunOptions, is_sweep, suggestion
 from nbcluster.notebook import arguments
 from nbcluster.notebook.background import BackgroundCell
 from nbcluster.notebook.completion import cluster_matcher
-from nbcluster.notebook.subcommands import Subcommands, connecting
+from nbcluster.notebook.subcommands import Subcommands, all_parsers
 from nbcluster.notebook.tables import workers_table
 from nbcluster.notebook.text import UploadProgress
 from nbcluster.notebook.waiting import WaitingCell, in_kernel, on_interrupt
@@ -28,6 +29,14 @@ _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
 _AWAITED_CALL = "await get_ipython().magics_manager.registry['ClusterMagics'].run_cell("
 # Earlier kernels hold back the panel's clicks even while a cell awaits.
 _FIRST_GOOD_IPYKERNEL = (7, 4)
+
+
+class Waiter(Protocol):
+    """Follows a cell's work to its end, and returns the cell's value."""
+
+    def block(self) -> object: ...
+
+    async def wait(self) -> object: ...
 
 
 class _Nesting(threading.local):
@@ -50,7 +59,7 @@ class ClusterMagics(Magics):
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
         self._cell_parser = arguments.cell_parser()
-        self._parsers = arguments.subcommand_parsers()
+        self._parsers = all_parsers()
         self.nesting = _Nesting()
 
     # IPython's types for these decorators do not cover giving a name.
@@ -89,7 +98,10 @@ class ClusterMagics(Magics):
         except arguments.HelpRequestedError as text:
             print(text)
             return
-        getattr(Subcommands(self.shell), name)(given)
+        if "handler" in given:
+            given.handler(self.shell, given)
+        else:
+            getattr(Subcommands(self.shell), name)(given)
 
     @cell_magic("cluster")  # type: ignore[arg-type]
     def cluster_cell(self, line: str, cell: str) -> Any:
@@ -105,17 +117,17 @@ class ClusterMagics(Magics):
         What the cell reads is sent, and what it assigns comes back. `batch_size` is the global
         batch. Interrupt once to stop training and keep the model, twice to kill the run.
         """
-        run = self._start(line, cell)
-        return WaitingCell(self.shell, run, awaits=False).block() if run else None
+        waiter = self._start(line, cell, awaits=False)
+        return waiter.block() if waiter else None
 
     async def run_cell(self, line: str, cell: str) -> Any:
         """The same, for a cell that `await_in_kernel` has rewritten."""
         with on_interrupt(signal.default_int_handler):
-            run = self._start(self.shell.var_expand(line), cell)
-        return await WaitingCell(self.shell, run, awaits=_clicks_arrive()).wait() if run else None
+            waiter = self._start(self.shell.var_expand(line), cell, awaits=_clicks_arrive())
+        return await waiter.wait() if waiter else None
 
-    def _start(self, line: str, cell: str) -> Run | None:
-        """Returns the run, if the cell is to wait for it."""
+    def _start(self, line: str, cell: str, *, awaits: bool) -> Waiter | None:
+        """Returns what the cell is to wait for, if anything."""
         words = arguments.split_words(line)
         if words and words[0] in self._parsers:
             raise UsageError(f"`{words[0]}` is a subcommand: write `%cluster {line}`, with one %.")
@@ -125,24 +137,27 @@ class ClusterMagics(Magics):
             print(text)
             return None
         background = flags.pop("background")
+        # The line of the magic, so that line numbers are those in the editor.
+        source = f"\n{cell}"
+        if is_sweep(flags):
+            sweeping = import_module("nbcluster.notebook.sweeping")
+            waiter: Waiter | None = sweeping.start(
+                self.shell, _cluster, source, flags, background=background, awaits=awaits
+            )
+            return waiter
         # A wrong flag should not have to wait for workers to start.
-        options = RunOptions.from_flags(flags)
-        with connecting:
-            if (cluster := current()) is None:
-                cluster = connect(workers=options.workers)
-                display(workers_table(cluster))
+        cluster = _cluster(RunOptions.from_flags(flags).most_workers)
         progress = UploadProgress()
         try:
-            # The line of the magic, so that line numbers are those in the editor.
             run = cluster._submit(
-                f"\n{cell}", self.shell.user_ns, flags, in_place=True, on_progress=progress
+                source, self.shell.user_ns, flags, in_place=True, on_progress=progress
             )
         finally:
             progress.close()
         if background:
             BackgroundCell(self.shell, run).start()
             return None
-        return run
+        return WaitingCell(self.shell, run, awaits=awaits)
 
     def await_in_kernel(self, lines: list[str]) -> list[str]:
         """A magic cannot await, so the cell is rewritten to. Not inside `%%time` and the like,
@@ -160,6 +175,15 @@ ClusterMagics.cluster_cell.__doc__ = "\n\n".join(  # type: ignore[assignment]
         arguments.cell_parser().format_help(),
     ]
 )
+
+
+def _cluster(workers: int | None) -> Cluster:
+    """The current one, or else a new one."""
+    with connecting:
+        if (cluster := current()) is None:
+            cluster = connect(workers=workers)
+            display(workers_table(cluster))
+    return cluster
 
 
 def _is_whole_magic_call(line: str) -> bool:

@@ -11,12 +11,11 @@ import msgspec
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster.client.cluster import Cluster
-from nbcluster.client.connecting import connect, current
+from nbcluster.client.connecting import connect, connecting, current
 from nbcluster.client.run import Run
 from nbcluster.notebook import overview
 from nbcluster.notebook.panel import outputs
 from nbcluster.notebook.steering import apply_request
-from nbcluster.notebook.subcommands import connecting
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import Refused
 

@@ -1,7 +1,6 @@
 """What each `%cluster` subcommand does."""
 
 import re
-import threading
 from argparse import Namespace
 from typing import Any
 
@@ -10,10 +9,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from nbcluster.client.cluster import Cluster
-from nbcluster.client.connecting import connect, current
+from nbcluster.client.connecting import connect, connecting, current
 from nbcluster.client.options import suggestion
 from nbcluster.client.record import RunRecord
 from nbcluster.client.run import Run
+from nbcluster.notebook import checking, launching
+from nbcluster.notebook.arguments import Parser, subcommand_parsers
 from nbcluster.notebook.steering import steer_and_report
 from nbcluster.notebook.tables import Table, counted, runs_table, workers_table
 from nbcluster.notebook.waiting import in_kernel, shows_widgets
@@ -25,8 +26,10 @@ from nbcluster.shipping.kept import KeptValue
 _NOT_CONNECTED = "Not connected. `%cluster connect` starts local workers."
 _SETTINGS = {"epochs": int, "learning_rate": float}
 
-# The sidebar connects in a thread. A cell that runs meanwhile must not start a second cluster.
-connecting = threading.Lock()
+
+def all_parsers() -> dict[str, Parser]:
+    """A parser may name its own `handler(shell, given)`; else it is a method of `Subcommands`."""
+    return subcommand_parsers() | launching.parsers() | checking.parsers()
 
 
 def _connected() -> Cluster:

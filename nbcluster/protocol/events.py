@@ -12,6 +12,7 @@ class State(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     PAUSED = "paused"
+    RECOVERING = "recovering"
     FINISHED = "finished"
     STOPPED = "stopped"
     FAILED = "failed"
@@ -26,6 +27,19 @@ class State(StrEnum):
 
 class StateChanged(Message, frozen=True):
     state: State
+
+
+class Queued(Message, frozen=True):
+    """The run's place in line, from 1. Sent whenever it changes."""
+
+    place: int
+    waiting: int
+
+
+class Formed(Message, frozen=True):
+    """The run has a new gang. Any ranks beyond these are gone."""
+
+    ranks: int
 
 
 class RankStatus(Message, frozen=True):
@@ -118,6 +132,8 @@ class Ended(Message, frozen=True):
 
 Event = (
     StateChanged
+    | Queued
+    | Formed
     | RankStatus
     | Output
     | Display

@@ -1,0 +1,7 @@
+"""`%cluster start` and `%cluster scale`."""
+
+from nbcluster.notebook.arguments import Parser
+
+
+def parsers() -> dict[str, Parser]:
+    return {}
