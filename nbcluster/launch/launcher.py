@@ -1,0 +1,118 @@
+"""What a kind of launch implements, and the table of kinds."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any, ClassVar, Self
+
+from nbcluster.client.options import suggestion
+from nbcluster.launch.flags import HOUR, MINUTE, Flag, count, duration, flag
+from nbcluster.protocol.errors import ClusterError
+
+# Each is `module.Class` in this package. A module imports its library only inside methods.
+KINDS = {
+    "ssh": "ssh.Ssh",
+    "slurm": "slurm.Slurm",
+    "kubernetes": "kubernetes.Kubernetes",
+    "gke": "gke.Gke",
+    "vertex": "vertex.Vertex",
+}
+MOST_WORKERS = 1024
+
+
+@dataclass(kw_only=True)
+class Launcher(ABC):
+    """One launch. A subclass is a `@dataclass(kw_only=True)` whose docstring is its help.
+
+    Its flags are fields made by `flag`; it may declare one of these again to change the default.
+    `__post_init__` refuses wrong combinations, and contacts nothing.
+
+    The caller does `start()`, then `scale(workers)`, and polls `waiting_reason()` until that many
+    have joined. It calls `close()` once, however far `start()` got. No method is called in a
+    thread with a running event loop, and Ctrl-C is held back until a call returns, so each call
+    should be short and have its own timeout.
+
+    The caller also gives the scheduler `limits.Limits`, which closes it and its workers after
+    `time` or `idle`. A service that would restart them, or go on billing, needs telling as well.
+    """
+
+    # The extra that installs the library, and the module whose absence shows that it is missing.
+    extra: ClassVar[str]
+    library: ClassVar[str]
+
+    workers: int = flag("how many workers, one for each machine or job", "N", count, default=2)
+    time: int = flag("stop everything after this long", "TIME", duration, default=12 * HOUR)
+    idle: int = flag(
+        "stop after this long with no notebook connected and no run at work",
+        "TIME",
+        duration,
+        default=10 * MINUTE,
+    )
+
+    @abstractmethod
+    def dry_run(self) -> str:
+        """What would be submitted, with no secret in it. Contacts nothing and writes nothing."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Ask for a scheduler, here or there. It need not be up on return."""
+
+    @abstractmethod
+    def scheduler(self) -> Any:
+        """None until the scheduler is up; it is polled. Then what a Dask `Client` connects to:
+        an address, a Dask cluster, or a pair of an address and a `Security`."""
+
+    @abstractmethod
+    def scale(self, workers: int) -> None:
+        """Ask for this many in all, and do not wait. When it shrinks, no worker is in a run.
+
+        After a failed or interrupted growth, it is called again with the earlier number.
+        """
+
+    @abstractmethod
+    def waiting_reason(self) -> str | None:
+        """Why the scheduler or a worker is not here yet, in the queue's words, if it says.
+
+        Raises `ClusterError`, with the cause, if waiting longer is of no use.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop and delete everything. Raises `ClusterError`, with the command to finish by hand,
+        if something may be left."""
+
+    @classmethod
+    def flags(cls) -> dict[str, Flag]:
+        return {each.name: each.metadata["flag"] for each in fields(cls) if "flag" in each.metadata}
+
+    @classmethod
+    def from_flags(cls, given: dict[str, Any]) -> Self:
+        declared = cls.flags()
+        for name in given.keys() - declared.keys():
+            raise ClusterError(f"There is no flag {name!r}. {suggestion(name, declared)}")
+        values = {}
+        for name, each in declared.items():
+            label = name if each.positional else option(name)
+            if given.get(name) is not None:
+                values[name] = each.check(label, given[name])
+            elif each.required:
+                raise ClusterError(f"{label} is needed: {each.description}.")
+        check_size(values.get("workers", 1))
+        return cls(**values)
+
+
+def option(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def check_size(workers: int) -> None:
+    if workers > MOST_WORKERS:
+        raise ClusterError(f"{workers} workers is over the limit of {MOST_WORKERS}.")
+
+
+def launcher_of(kind: object) -> type[Launcher]:
+    if not (home := KINDS.get(str(kind).strip().lower())):
+        raise ClusterError(f"Cannot start {kind!r}. {suggestion(str(kind), KINDS)}")
+    module, name = home.split(".")
+    found: type[Launcher] = getattr(import_module(f"nbcluster.launch.{module}"), name)
+    return found
