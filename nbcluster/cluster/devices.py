@@ -1,17 +1,202 @@
-"""Finding this machine's GPUs without loading a framework."""
+"""Finding this machine's accelerators without loading a framework, and sharing them out."""
 
 import os
-import shutil
+import re
 import subprocess
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SMI_SECONDS = 10.0
+# nvidia-smi's exit codes for "no devices were found" and "the driver is not loaded".
+_SMI_FOUND_NONE = (6, 9)
+_SMI_LINE = re.compile(r"\s*(?:GPU \d+:|MIG )\s*(?P<model>.*?)\s*\(UUID: (?P<uuid>[^)\s]+)\)")
+_UUID_KINDS = ("GPU-", "MIG-")
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE = 0x1AE0
+# Google's virtual disks and network cards have the same vendor, so the chips are named.
+_TPU_CHIPS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
+
+
+@dataclass
+class _Card:
+    model: str
+    uuid: str
+    mig_instances: list[str] = field(default_factory=list)
 
 
 def visible_gpus() -> list[str]:
-    """The GPUs that a child may use, as entries for CUDA_VISIBLE_DEVICES."""
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        entries = [entry.strip() for entry in chosen.split(",")]
-        return [entry for entry in entries if entry and not entry.startswith("-")]
-    if shutil.which("nvidia-smi") is None:
+    """The GPUs that a child may use, as entries for CUDA_VISIBLE_DEVICES.
+
+    They are whole UUIDs wherever nvidia-smi can tell, because Slurm and containers number each
+    job's GPUs from 0. Where it cannot, the variable's own valid entries are trusted.
+    """
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = None if chosen is None else _valid_entries(chosen)
+    if entries == []:
         return []
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
-    return answer.stdout.split() if answer.returncode == 0 else []
+    cards = _list_cards()
+    if cards is None:
+        return _unless_repeated(entries or [])
+    if entries is None:
+        gpus = [card.uuid for card in cards]
+    else:
+        gpus = _unless_repeated(_look_up(entries, cards))
+    # CUDA offers a split card only as its instances, and then hides the whole cards.
+    split = {card.uuid: card.mig_instances for card in cards if card.mig_instances}
+    gpus = list(dict.fromkeys(part for gpu in gpus for part in split.get(gpu, [gpu])))
+    return [gpu for gpu in gpus if _is_mig(gpu)] or gpus
+
+
+def _valid_entries(text: str) -> list[str]:
+    """CUDA reads indices or UUIDs, never both, and stops at the first entry that is neither."""
+    entries = [entry.strip() for entry in text.split(",")]
+    by_uuid = entries[0].startswith(_UUID_KINDS)
+    valid = []
+    for entry in entries:
+        if by_uuid and entry.startswith(_UUID_KINDS):
+            valid.append(entry)
+        # As with C's strtoul, whatever follows the digits is ignored.
+        elif not by_uuid and (index := re.match(r"\+?0*([0-9]{1,9})", entry)):
+            valid.append(index[1])
+        else:
+            break
+    return valid
+
+
+def _unless_repeated(gpus: list[str]) -> list[str]:
+    """CUDA shows no device at all if one is named twice."""
+    return gpus if len(set(gpus)) == len(gpus) else []
+
+
+def _look_up(entries: list[str], cards: list[_Card]) -> list[str]:
+    uuids = [uuid for card in cards for uuid in (card.uuid, *card.mig_instances)]
+    # nvidia-smi counts in bus order, CUDA by default from the fastest: alike if the cards are.
+    same_order = (
+        os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        or len({card.model for card in cards}) == 1
+    )
+    found = []
+    for entry in entries:
+        if entry.isdigit():
+            matches = [
+                card.uuid if same_order else entry for card in cards[int(entry) : int(entry) + 1]
+            ]
+        else:
+            matches = [uuid for uuid in uuids if uuid.lower().startswith(entry.lower())]
+            # The older spelling, MIG-GPU-<uuid>/<instance>/<instance>, which CUDA still takes.
+            if not matches and any(entry.startswith(f"MIG-{card.uuid}/") for card in cards):
+                matches = [entry]
+        if len(matches) != 1:
+            break
+        found += matches
+    return found
+
+
+def _list_cards() -> list[_Card] | None:
+    """None means that nvidia-smi cannot tell: it is missing, failing or stuck."""
+    try:
+        smi = subprocess.Popen(
+            ["nvidia-smi", "-L"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            errors="replace",
+        )
+    except OSError:
+        return None
+    try:
+        listing, _ = smi.communicate(timeout=SMI_SECONDS)
+    except subprocess.TimeoutExpired:
+        smi.kill()
+        # A process that is stuck inside the driver outlives the signal, so do not wait for it.
+        threading.Thread(target=smi.communicate, daemon=True).start()
+        return None
+    if smi.returncode:
+        return [] if smi.returncode in _SMI_FOUND_NONE else None
+    cards: list[_Card] = []
+    for line in filter(None, map(_SMI_LINE.match, listing.splitlines())):
+        if not _is_mig(line["uuid"]):
+            cards.append(_Card(line["model"], line["uuid"]))
+        elif cards:
+            cards[-1].mig_instances.append(line["uuid"])
+    return cards
+
+
+def _is_mig(gpu: str) -> bool:
+    return gpu.startswith("MIG-")
+
+
+# An index means something only on its host. A UUID is one card under any host name, as when two
+# containers share a machine, so its host is left empty.
+_Gpu = tuple[str, str]
+
+
+def share_out(workers: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, list[str]]:
+    """From each worker's host and visible GPUs, the GPUs that it alone may use.
+
+    As many workers as possible get one, then a second, and so on. Workers that see the same GPUs
+    get equally many, since the ranks of a gang must match: a remainder stays idle. With fewer
+    GPUs than workers, those that come last in `workers` get none.
+    """
+    seen = _comparable(workers)
+    owners: dict[_Gpu, str] = {}
+
+    def gain_one(worker: str, tried: set[str]) -> bool:
+        tried.add(worker)
+        if free := next((gpu for gpu in seen[worker] if gpu not in owners), None):
+            owners[free] = worker
+            return True
+        # Take one from a worker that can replace it.
+        for gpu in seen[worker]:
+            if owners[gpu] not in tried and gain_one(owners[gpu], tried):
+                owners[gpu] = worker
+                return True
+        return False
+
+    wanting = list(seen)
+    while wanting:
+        served = [worker for worker in wanting if gain_one(worker, set())]
+        # One process can use only one MIG instance.
+        wanting = [worker for worker in served if not _is_mig(seen[worker][0][1])]
+
+    alike = defaultdict(list)
+    for worker, gpus in seen.items():
+        alike[frozenset(gpus)].append(worker)
+    shares: dict[str, list[str]] = {}
+    for group in alike.values():
+        # Neighbours in the list tend to share the fastest links, so deal in runs.
+        pool = [gpu[1] for gpu in seen[group[0]] if owners.get(gpu) in group]
+        each = max(1, len(pool) // len(group))
+        shares |= {worker: pool[at * each : (at + 1) * each] for at, worker in enumerate(group)}
+    return {worker: shares[worker] for worker in workers}
+
+
+def _comparable(workers: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, list[_Gpu]]:
+    # Where a neighbour names its cards by UUID, a bare index could be any of them.
+    by_uuid = {host for host, gpus in workers.values() if not all(map(str.isdigit, gpus))}
+    return {
+        worker: [
+            (host if gpu.isdigit() else "", gpu)
+            for gpu in dict.fromkeys(gpus)
+            if not (gpu.isdigit() and host in by_uuid)
+        ]
+        for worker, (host, gpus) in workers.items()
+    }
+
+
+def has_tpu() -> bool:
+    """Whether a TPU chip is on this machine's PCI bus. It asks no metadata server."""
+    return any(map(_is_tpu, PCI_DEVICES.glob("*")))
+
+
+def _is_tpu(device: Path) -> bool:
+    try:
+        vendor, chip = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
+    except (OSError, ValueError):
+        return False
+    return vendor == _GOOGLE and chip in _TPU_CHIPS
