@@ -17,7 +17,7 @@ from distributed import Client
 from nbcluster import settings
 from nbcluster.client.connection import Connection, SchedulerLostError
 from nbcluster.client.options import SEEDS, RunOptions, is_sweep, suggestion, whole_number
-from nbcluster.client.run import Run
+from nbcluster.client.run import Keep, Run
 from nbcluster.client.shipment import LOG_ROOT, Shipment
 from nbcluster.cluster.state import too_few_workers
 from nbcluster.cluster.transfer import OnProgress
@@ -123,6 +123,8 @@ class Cluster:
         *,
         in_place: bool = False,
         on_progress: OnProgress = lambda sent, total: None,
+        shipment: Shipment | None = None,
+        keep: Keep | None = None,
     ) -> Run:
         if self._closed:
             raise ClusterError("This cluster is closed. Connect again.")
@@ -130,7 +132,7 @@ class Cluster:
         for name in options.input:
             if name not in namespace:
                 raise ClusterError(f"There is no variable `{name}` to send as an input.")
-        for earlier in self._runs:
+        for earlier in self.runs():
             if earlier._results:
                 earlier._results.release_replaced(earlier._namespace)
         workers = self._gang_size(options)
@@ -140,7 +142,7 @@ class Cluster:
         python, tree = _parse(source, filename)
 
         limit = settings.size("ship.limit")
-        shipment = Shipment(tree, namespace, options.input, options.upload, limit)
+        shipment = shipment or Shipment(tree, namespace, options.input, options.upload, limit)
         self._connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
@@ -168,7 +170,9 @@ class Cluster:
         )
         logdir = self._logdir(name, options)
         self._connection.submit(spec)
-        run = Run(self._connection, spec, shipment.folder, logdir, namespace, shipment.anchors)
+        run = Run(
+            self._connection, spec, shipment.folder, logdir, namespace, shipment.anchors, keep
+        )
         self._runs.append(run)
         return run
 

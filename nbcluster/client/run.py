@@ -4,8 +4,9 @@ import shlex
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -15,10 +16,21 @@ from nbcluster.client.delivery import FetchedValues, FileDelivery
 from nbcluster.client.eventfiles import EventFiles
 from nbcluster.client.record import RunRecord
 from nbcluster.protocol import commands, events
+from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError
 from nbcluster.protocol.events import Event, State
-from nbcluster.protocol.spec import Failure, Outcome, RunSpec
+from nbcluster.protocol.spec import Blob, Failure, Outcome, Parcel, RunSpec
 from nbcluster.shipping.results import Results
+
+
+class Fetched(Protocol):
+    parcel: Parcel
+
+    def open(self, blob: Blob) -> Bytes: ...
+
+
+# A sweep takes a trial's files and values itself.
+Keep = Callable[[Outcome], Fetched | None]
 
 
 class Run:
@@ -32,7 +44,9 @@ class Run:
         logdir: Path,
         namespace: dict[str, Any],
         anchors: list[object],
+        keep: Keep | None = None,
     ) -> None:
+        self._keep = keep
         self._connection = connection
         self._id, self._seed, self._workers = spec.id, spec.seed, spec.workers
         self._folder, self._logdir = folder, logdir
@@ -43,7 +57,7 @@ class Run:
         self._events: list[Event] = []
         self._changed = threading.Condition()
         self._opening = threading.Lock()
-        self._fetched: FetchedValues | None = None
+        self._fetched: Fetched | None = None
         self._results: Results | None = None
         self._started = time.time()
         self._ended: float | None = None
@@ -203,10 +217,13 @@ class Run:
     def _collect(self, ended: events.Ended) -> events.Ended:
         """Fetch the results first, so that a run that has ended no longer needs the cluster."""
         outcome = ended.outcome
-        for problem in self._delivery.deliver(outcome.files):
-            self._publish(events.Notice(problem))
-        if outcome.values:
-            self._fetched = FetchedValues(self._connection, outcome.values)
+        if self._keep:
+            self._fetched = self._keep(outcome)
+        else:
+            for problem in self._delivery.deliver(outcome.files):
+                self._publish(events.Notice(problem))
+            if outcome.values:
+                self._fetched = FetchedValues(self._connection, outcome.values)
         if outcome.failure:
             self._anchors = []
             failure = _with_hint(outcome.failure, self._namespace, self._folder)

@@ -30,7 +30,7 @@ class Shipment:
         self._sources: dict[Blob, memoryview | Path] = {}
         packer = InputPacker(tree, namespace, inputs, limit)
         self.anchors = list(packer.anchors.values())
-        self.sent = packer.sent
+        self.sent, self.reached = packer.sent, packer.reached
         self._limit, self._size = limit, packer.size
 
         modules = packer.own_modules

@@ -18,6 +18,9 @@ class Step(Message, frozen=True):
 class Stop(Message, frozen=True):
     """End this and any later training loop; the cell then finishes."""
 
+    # It is part of stopping every run on the cluster.
+    everything: bool = False
+
 
 class Set(Message, frozen=True):
     epochs: int | None = None

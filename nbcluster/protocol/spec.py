@@ -99,6 +99,8 @@ class Outcome(Message, frozen=True):
     files: list[File] = []
     failure: Failure | None = None
     stopped: bool = False
+    # By `stop --all`, which also ends the sweep that the run belongs to.
+    stopped_all: bool = False
 
     @property
     def blobs(self) -> list[Blob]:

@@ -53,6 +53,8 @@ class InputPacker(Packer):
             self.note_code(compile(part, "<cell>", "exec", dont_inherit=True), "")
             self.strings |= paths.patterns_in(part)
         self.strings |= reads.shell_words
+        # Every global that the cell or its functions name.
+        self.reached = {*self.globals_read, *reads.names, *extra}
         self.globals_read.clear()
 
         self._wanted = deque(Wanted(name) for name in extra)
@@ -114,6 +116,7 @@ class InputPacker(Packer):
             raise over_limit(f"`{wanted.name}`", self.size, self._limit)
 
     def _follow_globals(self, source: Wanted) -> None:
+        self.reached |= self.globals_read.keys()
         # Ahead of the cell's later reads, by which time it has assigned more names.
         self._wanted.extendleft(
             Wanted(name, (*source.route, reader), source.assigned)
