@@ -8,6 +8,7 @@ from unittest.mock import Mock, call
 import pytest
 from PIL import Image
 
+from nbcluster.notebook import text
 from nbcluster.notebook.panel import Panel, widget
 from nbcluster.notebook.panel import panel as panel_module
 from nbcluster.notebook.panel.terminal import MAX_CHARACTERS, screen_text
@@ -15,7 +16,10 @@ from nbcluster.notebook.steering import Controls
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import (
     Ended,
+    Formed,
+    Notice,
     Progress,
+    Queued,
     RankStatus,
     Refused,
     Scalars,
@@ -92,6 +96,36 @@ def test_a_change_of_state_is_never_held_back(panel):
     panel.update([StateChanged(State.RUNNING)])
     panel.update([StateChanged(State.PAUSED)])
     assert panel.widget.status["state"] == "paused"
+
+
+def test_the_place_in_line_shows_only_while_queued(panel):
+    panel.update([Queued(3, 4)])
+    panel.update([Queued(2, 5)])
+    assert panel.widget.status["queued"].items() >= {"place": 2, "waiting": 5}.items()
+    panel.update([StateChanged(State.STARTING)])
+    assert panel.widget.status["queued"] is None
+
+
+def test_a_recovery_says_what_happened_and_drops_lost_ranks(panel, run):
+    panel.update([RankStatus(rank, "host", [], 0) for rank in range(3)])
+    panel.update([StateChanged(State.RECOVERING), Notice("Rank 2 was lost.")])
+    assert panel.widget.status["recovery"] == "Rank 2 was lost."
+    request(panel, type="control", action="stop")
+    run.stop.assert_called_once()
+    panel.update([Formed(2), StateChanged(State.RUNNING)])
+    assert panel.widget.status["recovery"] == ""
+    assert [rank["rank"] for rank in panel.widget.status["ranks"]] == [0, 1]
+
+
+def test_the_text_line_shows_the_queue_and_a_recovery(monkeypatch):
+    monkeypatch.setattr(text, "_REDRAW_SECONDS", -1)
+    view = text.TextProgress("digits", output := Mock())
+    view.update([Queued(2, 5)])
+    view.update([Progress(epoch=1, epochs=3, samples_per_second=9), StateChanged(State.RECOVERING)])
+    assert output.set_status.call_args_list == [
+        call("digits queued, place 2 of 5 in line"),
+        call("digits recovering, epoch 1/3"),
+    ]
 
 
 def test_points_held_back_are_sent_by_a_later_empty_update(panel, clock):
@@ -180,7 +214,7 @@ def test_output_reads_as_on_a_terminal(written, shown):
 
 
 def test_long_output_keeps_its_end_and_says_so():
-    text = screen_text("line\n" * MAX_CHARACTERS + "last")
-    assert text.startswith("[Earlier output")
-    assert text.endswith("last")
-    assert len(text) < MAX_CHARACTERS + 100
+    shown = screen_text("line\n" * MAX_CHARACTERS + "last")
+    assert shown.startswith("[Earlier output")
+    assert shown.endswith("last")
+    assert len(shown) < MAX_CHARACTERS + 100

@@ -128,14 +128,16 @@ class TextProgress:
     def _line(self) -> str:
         record, progress = self._record, self._record.progress
         parts = [f"{record.name} {record.state}"]
+        if record.state is State.QUEUED and record.queued:
+            parts.append(f"place {record.queued.place} of {record.queued.waiting} in line")
         if progress.epochs:
             parts.append(f"epoch {progress.epoch}/{progress.epochs}")
         if progress.step and progress.steps:
             parts.append(f"step {progress.step}/{progress.steps}")
         for label, key in (("loss", "train/batch_loss"), ("val_loss", "validation/epoch_loss")):
-            if key in record.series:
+            if key in record.series and record.series[key].values:
                 parts.append(f"{label} {record.series[key].values[-1]:.4g}")
-        if progress.samples_per_second:
+        if progress.samples_per_second and record.state is not State.RECOVERING:
             parts.append(f"{progress.samples_per_second:,.0f} samples/s")
         if progress.seconds_left and record.state is State.RUNNING:
             parts.append(f"{format_time(progress.seconds_left)} left")

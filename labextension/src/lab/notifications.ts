@@ -11,7 +11,7 @@ const SHOWN_MILLISECONDS = 6000;
 export function notifyOfEndedRuns({ state, context }: Link, before: State): void {
   const known = new Set(before.runs.filter((run) => hasEnded(run.state)).map((run) => run.id));
   for (const run of state.runs) {
-    if (!hasEnded(run.state) || known.has(run.id)) continue;
+    if (!hasEnded(run.state) || known.has(run.id) || run.is_trial) continue;
     const subject = `${run.name} in ${context.sessionContext.name}`;
     if (run.state === "failed") {
       Notification.error(`${subject} failed. ${run.failure}`, {

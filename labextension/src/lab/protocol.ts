@@ -20,6 +20,7 @@ export interface Worker {
 export interface Run extends Standing {
   id: string;
   workers: number;
+  is_trial: boolean;
   /** How long it took, once it has ended. */
   seconds: number | null;
   failure: string;

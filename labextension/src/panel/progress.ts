@@ -4,10 +4,11 @@ import type { Progress, Standing } from "./protocol";
 
 /** Where the run stands, in words. `brief` leaves out the step and the speed. */
 export function progressText(
-  { progress, state }: Standing,
+  { progress, state, queued }: Standing,
   ended: boolean,
   { brief = false } = {},
 ): string {
+  if (queued && !ended) return `place ${queued.place} of ${queued.waiting} in line`;
   if (!progress) return "";
   const { epoch, epochs, step, steps, samples_per_second, seconds_left } = progress;
   const outOf = (count: number, total: number | null) =>
@@ -21,6 +22,8 @@ export function progressText(
     parts.push(`epoch ${outOf(Math.min(epoch + 1, epochs ?? Infinity), epochs)}`);
     if ((step || steps) && !brief) parts.push(`step ${outOf(step, steps)}`);
   }
+  // The speed was that of a gang that is gone.
+  if (state === "recovering") return parts.join(" · ");
   if (samples_per_second && !brief) parts.push(`${formatCompact(samples_per_second)} samples/s`);
   if (seconds_left !== null && !ended) parts.push(`${formatDuration(seconds_left)} left`);
   return parts.join(" · ");

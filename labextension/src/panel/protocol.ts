@@ -26,6 +26,8 @@ export interface Standing {
   name: string;
   state: string;
   progress: Progress | null;
+  /** Its place in line, from 1, while it waits for workers. */
+  queued?: { place: number; waiting: number } | null;
 }
 
 export interface Status extends Standing {
@@ -34,6 +36,8 @@ export interface Status extends Standing {
   marks: { label: string; epoch: number; batch: number }[];
   failure: string;
   refusal: string;
+  /** What happened, while it recovers. */
+  recovery: string;
   closed: boolean;
   controls_work: boolean;
   output_count: number;

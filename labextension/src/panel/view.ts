@@ -28,6 +28,7 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
   const controls = new Controls(send);
   const bar = new ProgressBar();
   const blocked = element("div", { class: "nbc-note nbc-blocked" }, CONTROLS_BLOCKED);
+  const recovery = element("div", { class: "nbc-note nbc-recovery", role: "status" });
   const alert = element("div", { class: "nbc-note nbc-alert", role: "alert" });
   const board = new Board(send, preferences, signal);
   const settings = appearanceSettings(preferences, () => board.draw());
@@ -45,13 +46,19 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
       element("div", { class: "nbc-title" }, name, state, summary, outputLink),
       controls.node,
     ),
-    ...[bar.node, blocked, alert, board.node, footer, ranks.node, output.node],
+    ...[bar.node, blocked, recovery, alert, board.node, footer, ranks.node, output.node],
   );
 
   function showStatus(): void {
     const status = model.get("status");
     const ended = status.closed || hasEnded(status.state);
     const hasCharts = model.get("curves").charts.length > 0;
+    if (
+      preferences.outputRank &&
+      !status.ranks.some(({ rank }) => rank === preferences.outputRank)
+    ) {
+      preferences.outputRank = null;
+    }
     const quiet = !status.progress && !hasCharts;
     root.ariaLabel = `Run ${status.name}`;
     // Closed before the run's end, the panel no longer knows the run's state.
@@ -64,7 +71,12 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
     setText(alert, status.refusal || (quiet ? "" : status.failure));
     outputLink.hidden = !quiet || status.ranks.length === 0;
     outputLink.ariaExpanded = String(preferences.outputRank !== null);
-    controls.node.hidden = ended || !status.progress;
+    // Before training begins there is nothing to pause or set, but a run can leave the line.
+    const canLeave = Boolean(status.queued) && status.controls_work;
+    controls.node.hidden = ended || !(status.progress ?? canLeave);
+    root.classList.toggle("nbc-only-stop", !status.progress);
+    setText(recovery, status.recovery);
+    recovery.hidden = ended || !status.recovery;
     blocked.hidden = controls.node.hidden || status.controls_work;
     alert.hidden = !alert.textContent;
     bar.node.hidden = quiet;

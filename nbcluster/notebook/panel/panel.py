@@ -14,7 +14,18 @@ from nbcluster.notebook.panel.terminal import screen_text
 from nbcluster.notebook.panel.widget import PanelWidget
 from nbcluster.notebook.steering import Controls, apply_request
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import Event, Output, Refused, Scalars, StateChanged, Steered
+from nbcluster.protocol.events import (
+    Event,
+    Formed,
+    Notice,
+    Output,
+    Queued,
+    Refused,
+    Scalars,
+    State,
+    StateChanged,
+    Steered,
+)
 
 STATUS_SECONDS = 0.2
 CURVES_SECONDS = 0.25
@@ -33,7 +44,7 @@ class Panel:
         self._record = RunRecord(name)
         self._display: DisplayHandle | None = None
         self._closed = False
-        self._refusal = ""
+        self._refusal = self._notice = ""
         self._output_count = 0
         self._curves_changed = False
         self._status_due = self._curves_due = 0.0
@@ -88,7 +99,10 @@ class Panel:
             case Refused(reason):
                 self._refusal = reason
                 self._status_due = 0
-            case StateChanged() | Steered():
+            case Notice(text):
+                self._notice = text
+                self._status_due = 0
+            case StateChanged() | Steered() | Queued() | Formed():
                 self._status_due = 0
 
     def _status(self) -> dict[str, Any]:
@@ -96,6 +110,8 @@ class Panel:
             "closed": self._closed,
             "controls_work": self._controls_work,
             "refusal": self._refusal,
+            # A background run's notices are otherwise not said until the next cell.
+            "recovery": self._notice if self._record.state is State.RECOVERING else "",
             "output_count": self._output_count,
         }
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from nbcluster.client.record import RunRecord
-from nbcluster.protocol.events import Progress, RankStatus
+from nbcluster.protocol.events import Progress, RankStatus, State
 
 # A rank is a straggler below this share of the other ranks' median speed.
 STRAGGLER_SHARE = 0.7
@@ -22,6 +22,7 @@ def describe(record: RunRecord) -> dict[str, Any]:
         "name": record.name,
         "state": record.state,
         "progress": record.progress if record.progress != Progress() else None,
+        "queued": record.queued if record.state is State.QUEUED else None,
         "ranks": [record.ranks[rank] for rank in sorted(record.ranks)],
         "stragglers": slow,
         "marks": record.marks[-MAX_MARKS:],
