@@ -1,0 +1,77 @@
+"""Examining a cluster, also one that `connect` refuses."""
+
+from collections import defaultdict
+from typing import Any
+
+from dask.utils import format_bytes
+from distributed import Client
+
+from nbcluster import settings
+from nbcluster.client.doctor import accelerators, basics, network
+from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
+from nbcluster.client.doctor.basics import Survey
+from nbcluster.client.doctor.report import Report, Section, counted, listed
+from nbcluster.cluster.versions import TITLES, Fault
+
+__all__ = ["Report", "examine"]
+
+
+def examine(client: Client | None, *, here: str = "this machine") -> Report:
+    """Check this machine, called `here` in the report, and every node of the client's cluster."""
+    patience = 3 * settings.seconds("connect-timeout")
+    asker, others, subject = Asker(client), [], here
+    if client is not None:
+        scheduler = Node("scheduler", _scheduler_address(client))
+        workers = answers({scheduler: asker.workers()}, patience)[scheduler]
+        if isinstance(workers, NoAnswer):
+            return Report(str(scheduler), [(scheduler, basics.unanswered(workers))])
+        others = [scheduler, *(Node("worker", address) for address in sorted(workers))]
+        subject = f"{scheduler} and {counted(len(workers), 'worker')}"
+
+    found = basics.survey(asker, Node(here), others, patience)
+    findings = [(node, basics.unanswered(answer)) for node, answer in found.silent.items()]
+    findings += [*basics.quick_findings(found), *basics.further_findings(found)]
+    if others and not found.workers:
+        fix = f"Start some with `dask worker {scheduler.address}`."
+        findings.append((scheduler, Fault(False, "It has no workers.", fix)))
+    # One after the other: loading TensorFlow takes the cores that a fast link needs.
+    link_findings, links = network.examine(asker, found, patience)
+    device_findings, devices = accelerators.examine(asker, found, patience)
+    sections = [_nodes_section(found, devices), links, _proxies_section(found)]
+    return Report(subject, [*findings, *device_findings, *link_findings], sections)
+
+
+def _scheduler_address(client: Any) -> str:
+    # A client that has lost its scheduler forgets the address.
+    return str(client.scheduler.address if client.scheduler else "(disconnected)")
+
+
+def _nodes_section(found: Survey, devices: dict[Node, str]) -> Section:
+    has_torch = any("torch" in versions for versions in found.versions.values())
+    packages = [name for name in TITLES if name != "torch" or has_torch]
+    rows = []
+    for node in found.nodes:
+        versions, facts = found.versions.get(node), found.facts.get(node)
+        rows.append(
+            [
+                str(node),
+                facts["host"] if facts else "?",
+                *(versions.get(name, "none") if versions else "?" for name in packages),
+                devices.get(node, "" if node.role == "scheduler" else "?"),
+                format_bytes(facts["free"]) if facts else "?",
+            ]
+        )
+    titles = [TITLES[name] for name in packages]
+    return Section(["node", "host", *titles, "devices", "free disk"], rows)
+
+
+def _proxies_section(found: Survey) -> Section:
+    nodes = defaultdict(list)
+    for node, facts in found.facts.items():
+        for variable in facts["proxies"].items():
+            nodes[variable].append(node)
+    rows = [
+        (name, value, "every node" if where == found.nodes else listed(where, most=4))
+        for (name, value), where in nodes.items()
+    ]
+    return Section(("proxy variable", "value", "set on"), rows)

@@ -1,0 +1,154 @@
+"""Which GPUs and TPUs each node has, and whether its frameworks load and can use them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from nbcluster.client.doctor import probes
+from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
+from nbcluster.client.doctor.basics import Survey, unanswered
+from nbcluster.client.doctor.report import Finding, counted
+from nbcluster.cluster import devices
+from nbcluster.cluster.versions import TESTED, TITLES, Fault
+
+LOAD_SECONDS = 120.0
+_GPU_FIXES = {
+    "tensorflow": f"Run `pip install 'tensorflow[and-cuda]=={TESTED['tensorflow']}.*'` there",
+    "torch": "Install a build of PyTorch for CUDA there",
+}
+# What people write in CUDA_VISIBLE_DEVICES to mean no GPU, and what Slurm writes.
+_NONE_ON_PURPOSE = ("", "-1", "NoDevFiles")
+
+
+def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding], dict[Node, str]]:
+    """The findings, and a few words on each node's devices."""
+    nodes = [node for node in found.facts if node.role != "scheduler" and node not in found.silent]
+    questions = {}
+    for node in nodes:
+        questions[node, "gpus"] = asker.run(node, devices.visible_gpus)
+        questions[node, "tpu"] = asker.run(node, devices.has_tpu)
+        questions[node, "cards"] = asker.run(node, probes.nvidia_cards, str(devices.PCI_DEVICES))
+    hardware: dict[Node, dict[str, Any]] = defaultdict(dict)
+    lost = {}
+    for (node, topic), answer in answers(questions, patience + devices.SMI_SECONDS).items():
+        hardware[node][topic] = answer
+        if isinstance(answer, NoAnswer):
+            lost[node] = unanswered(answer)
+    hardware = {node: has for node, has in hardware.items() if node not in lost}
+
+    findings, words = list(lost.items()), {}
+    trials = _try_frameworks(asker, found, hardware, patience)
+    for node, has in hardware.items():
+        faults = list(_hardware_faults(found, node, has)) if found.trains(node) else []
+        for name, trial in trials[node].items():
+            faults += _trial_faults(name, trial, has["gpus"], found.trains(node))
+        findings += [(node, fault) for fault in faults]
+        words[node] = _describe(has, trials[node])
+    return [*findings, *_share_findings(found, hardware)], words
+
+
+def _try_frameworks(
+    asker: Asker, found: Survey, hardware: dict[Node, dict[str, Any]], patience: float
+) -> dict[Node, dict[str, Any]]:
+    # A load takes seconds and a gigabyte, so nodes that would get the same result share one.
+    alike = defaultdict(list)
+    for node, has in hardware.items():
+        names = [name for name in _GPU_FIXES if name in found.versions[node]]
+        # A TPU serves one process at a time, which may be a run's.
+        for name in [] if has["tpu"] else names if has["gpus"] else names[:1]:
+            facts = found.facts[node]
+            alike[name, facts["host"], *facts["environment"], *has["gpus"]].append(node)
+    trials: dict[Node, dict[str, Any]] = defaultdict(dict)
+    # In turn, so that one framework's trial does not make the GPUs look busy to the other's.
+    for name in _GPU_FIXES:
+        questions = {
+            key: asker.run(
+                nodes[0], probes.try_framework, name, hardware[nodes[0]]["gpus"], LOAD_SECONDS
+            )
+            for key, nodes in alike.items()
+            if key[0] == name
+        }
+        for key, trial in answers(questions, LOAD_SECONDS + devices.SMI_SECONDS + patience).items():
+            for node in alike[key]:
+                trials[node][name] = (
+                    {"error": trial.reason} if isinstance(trial, NoAnswer) else trial
+                )
+    return trials
+
+
+def _trial_faults(
+    name: str, trial: dict[str, Any], visible: list[str], trains: bool
+) -> Iterator[Fault]:
+    # Of several MIG instances, one process sees only one.
+    title, gpus = TITLES[name], len(devices.share_out({"": ("", visible)})[""])
+    if "error" in trial:
+        yield Fault(
+            trains,
+            f"{title} does not work there: {trial['error'].rstrip('.')}.",
+            f'Run `python -c "import {name}"` there to see more, and reinstall {title}.',
+        )
+    elif trains and trial["found"] < gpus:
+        yield Fault(
+            True,
+            f"{title} can use {trial['found']} of its {counted(gpus, 'GPU')}.",
+            f"{_GPU_FIXES[name]}, and check the driver with `nvidia-smi`. To train on the CPU, "
+            "start it with CUDA_VISIBLE_DEVICES=-1.",
+        )
+
+
+def _hardware_faults(found: Survey, node: Node, has: dict[str, Any]) -> Iterator[Fault]:
+    variable, gpus = found.facts[node]["cuda_variable"], len(has["gpus"])
+    if variable is None and has["cards"] and not gpus:
+        yield Fault(
+            False,
+            "Its machine has an NVIDIA card, but `nvidia-smi` shows no GPU, so it uses the CPU.",
+            "Install NVIDIA's driver there. A container or a Slurm job must also ask for GPUs.",
+        )
+    named = [
+        entry for entry in (variable or "").split(",") if entry.strip() not in _NONE_ON_PURPOSE
+    ]
+    if len(named) > gpus:
+        yield Fault(
+            False,
+            f"CUDA_VISIBLE_DEVICES={variable} gives it {counted(gpus, 'GPU')}: CUDA stops at the "
+            "first entry that names no GPU, and shows none if one is named twice.",
+            "List indices or UUIDs from `nvidia-smi -L`, with commas between, and restart it.",
+        )
+    if has["tpu"] and not found.versions[node].keys() & {"libtpu", "tensorflow-tpu"}:
+        yield Fault(
+            False,
+            "It has a TPU, but no TensorFlow build that can use one.",
+            "Install tensorflow-tpu there and restart it.",
+        )
+
+
+def _share_findings(found: Survey, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
+    workers = [node for node in hardware if node.is_worker]
+    shares = devices.share_out(
+        {node.address: (found.facts[node]["host"], hardware[node]["gpus"]) for node in workers}
+    )
+    crowded_out = [node for node in workers if hardware[node]["gpus"] and not shares[node.address]]
+    counts = Counter(len(shares[node.address]) for node in workers if node not in crowded_out)
+    usual = max(counts, key=lambda count: (counts[count], count), default=0)
+    for node in workers:
+        count = len(shares[node.address])
+        if node in crowded_out:
+            problem = "It gets no GPU: all that it sees belong to other workers."
+            yield node, Fault(False, problem, "Start at most one worker for each GPU.")
+        elif count != usual:
+            problem = (
+                f"It gets {counted(count, 'GPU')} where other workers get {usual}, and the ranks "
+                "of a TensorFlow run need the same devices."
+            )
+            yield node, Fault(False, problem, "Even them out with CUDA_VISIBLE_DEVICES.")
+
+
+def _describe(has: dict[str, Any], trials: dict[str, Any]) -> str:
+    if not has["gpus"]:
+        return "TPU" if has["tpu"] else "CPU"
+    uses = [
+        f"{TITLES[name]} {'ran on' if trial['computed'] else 'sees'} {trial['found']}"
+        for name, trial in trials.items()
+        if "found" in trial
+    ]
+    return ", ".join([counted(len(has["gpus"]), "GPU"), *uses])

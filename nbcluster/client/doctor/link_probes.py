@@ -1,0 +1,100 @@
+"""A worker's side of the network trial. Like `probes`, this file travels as source.
+
+A caller sends the trial's token and one letter. The listener says nothing to anyone else.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+_GREET, _POUR, _CLOSE = b"g", b"p", b"c"
+_CHUNK_BYTES = 2**20
+_MOST_BYTES = 2**28
+_REQUEST_SECONDS = 10
+
+
+def listen(token: str, lifetime: float, worker: Any) -> int:
+    """On a fresh port of the worker's own address, as a trainer's peers would find it."""
+    family = socket.AF_INET6 if ":" in worker.ip else socket.AF_INET
+    listener = socket.create_server((worker.ip, 0), family=family, backlog=1024)
+    port: int = listener.getsockname()[1]
+    serving = _serve(listener, token.encode(), lifetime)
+    threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
+    return port
+
+
+async def _serve(listener: socket.socket, token: bytes, lifetime: float) -> None:
+    closed = asyncio.Event()
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError):
+            request = await asyncio.wait_for(reader.readexactly(len(token) + 1), _REQUEST_SECONDS)
+            if hmac.compare_digest(request[:-1], token):
+                writer.write(request[-1:])
+                if request.endswith(_CLOSE):
+                    server.close()
+                    closed.set()
+                # Random, because a tunnel may compress.
+                chunk = os.urandom(_CHUNK_BYTES) if request.endswith(_POUR) else b""
+                while chunk:
+                    writer.write(chunk)
+                    await writer.drain()
+                    await asyncio.sleep(0)
+        writer.transport.abort()
+
+    server = await asyncio.start_server(answer, sock=listener, backlog=1024)
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(closed.wait(), lifetime)
+    server.close()
+
+
+def _call(token: str, host: str, port: int, request: bytes, seconds: float) -> socket.socket:
+    connection = socket.create_connection((host, port), seconds)
+    try:
+        connection.sendall(token.encode() + request)
+        if connection.recv(1) != request:
+            raise OSError("something else answered")
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def greet(token: str, peers: list[tuple[str, int]], seconds: float) -> list[str]:
+    """For each peer, why it cannot be reached; empty if it can."""
+    reasons = [""] * len(peers)
+
+    def attempt(index: int) -> None:
+        try:
+            _call(token, *peers[index], _GREET, seconds).close()
+        except OSError as error:
+            reasons[index] = (error.strerror or str(error)).lower()
+
+    threads = [threading.Thread(target=attempt, args=[index]) for index in range(len(peers))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return reasons
+
+
+def measure(token: str, host: str, port: int, patience: float, seconds: float) -> float:
+    """Bytes a second from that peer, counted on arrival, where no buffer can flatter the link."""
+    buffer, received = bytearray(_CHUNK_BYTES), 0
+    with _call(token, host, port, _POUR, patience) as connection:
+        began = time.perf_counter()
+        with contextlib.suppress(TimeoutError):
+            while received < _MOST_BYTES and time.perf_counter() < began + seconds:
+                if not (count := connection.recv_into(buffer)):
+                    break
+                received += count
+        return received / (time.perf_counter() - began)
+
+
+def close(token: str, port: int, worker: Any) -> None:
+    _call(token, worker.ip, port, _CLOSE, _REQUEST_SECONDS).close()

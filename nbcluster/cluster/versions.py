@@ -1,0 +1,126 @@
+"""Whether a node's Python and packages fit those of another."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from distributed import Scheduler
+from distributed.versions import get_versions
+
+from nbcluster import settings
+
+# The series that a trainer agrees to run.
+TESTED = {"tensorflow": "2.22", "keras": "3.16"}
+TITLES = {
+    "python": "Python",
+    "nbcluster": "nbcluster",
+    "tensorflow": "TensorFlow",
+    "keras": "Keras",
+    "torch": "PyTorch",
+}
+# Other names under which `import tensorflow` gets installed.
+_BUILDS = ("tensorflow-cpu", "tensorflow-tpu", "tensorflow-rocm", "tf-nightly")
+PACKAGES = ["nbcluster", "tensorflow", *_BUILDS, "keras", "torch", "libtpu"]
+
+# By package, and "python". What is not installed is left out.
+Versions = Mapping[str, str]
+
+
+class Fault(NamedTuple):
+    is_fatal: bool
+    problem: str
+    fix: str
+
+
+def read(answer: Mapping[str, Any]) -> Versions:
+    """From what Dask's own `versions` call gives, which every node answers whatever it lacks."""
+    found = {name: version for name, version in answer["packages"].items() if version}
+    for build in found.keys() & _BUILDS:
+        found.setdefault("tensorflow", found[build])
+    return found | {"python": _release(found["python"], 3)}
+
+
+def installed() -> Versions:
+    return read(get_versions(PACKAGES))
+
+
+def core_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
+    """What the scheduler and the workers must both have."""
+    their_python, our_python = _release(theirs["python"]), _release(ours["python"])
+    if their_python != our_python:
+        yield Fault(
+            True,
+            f"It runs Python {their_python}, but {us} runs {our_python}, and code cannot travel "
+            "between minor versions.",
+            f"Start it from an environment with Python {our_python}.",
+        )
+    if theirs.get("nbcluster") != ours["nbcluster"]:
+        yield Fault(
+            True,
+            f"It has {_named('nbcluster', theirs)}, but {us} has {ours['nbcluster']}.",
+            f"Install nbcluster {ours['nbcluster']} there and restart it.",
+        )
+
+
+def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
+    """What a machine needs in order to train."""
+    if "tensorflow" not in theirs:
+        has_torch = "torch" in theirs
+        so = "only PyTorch cells can run there" if has_torch else "it cannot train"
+        yield Fault(not has_torch, f"It has no TensorFlow, so {so}.", _install(TESTED))
+    else:
+        for name, series in TESTED.items():
+            if _release(theirs.get(name, "")) != series:
+                yield Fault(
+                    True,
+                    f"It has {_named(name, theirs)}, but nbcluster runs only with {series}.",
+                    _install({name: series}),
+                )
+            elif _release(ours.get(name, "")) == series:
+                yield from _drift(name, theirs, ours, us)
+    if "torch" in theirs and "torch" in ours:
+        yield from _drift("torch", theirs, ours, us)
+
+
+def _drift(name: str, theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
+    if _release(theirs[name], 3) != (wanted := _release(ours[name], 3)):
+        yield Fault(
+            False,
+            f"It has {_named(name, theirs)}, but {us} has {ours[name]}, so results may differ.",
+            f"Run `pip install {name}=={wanted}` there and restart it.",
+        )
+
+
+def _install(series: Mapping[str, str]) -> str:
+    wanted = " ".join(f"'{name}=={release}.*'" for name, release in series.items())
+    return f"Run `pip install {wanted}` there and restart it."
+
+
+def _named(name: str, versions: Versions) -> str:
+    return f"{TITLES[name]} {versions[name]}" if name in versions else f"no {TITLES[name]}"
+
+
+def _release(version: str, parts: int = 2) -> str:
+    """Without a build's own suffix, as in 2.9.0+cpu."""
+    return ".".join(version.partition("+")[0].split(".")[:parts])
+
+
+async def refusal(scheduler: Scheduler, worker: str) -> str | None:
+    """Why this worker must get no run, with the fix; None if its versions fit the scheduler's.
+
+    A notebook can connect only if it fits the scheduler, so the worker then fits it too.
+    """
+    question = {"op": "versions", "packages": PACKAGES}
+    try:
+        answer = await asyncio.wait_for(
+            scheduler.proxy(question, worker), settings.seconds("silence-timeout")
+        )
+    except OSError:
+        return f"The worker {worker} did not tell its versions. Restart it."
+    theirs, ours = read(answer), installed()
+    faults = [
+        *core_faults(theirs, ours, "the scheduler"),
+        *framework_faults(theirs, ours, "the scheduler"),
+    ]
+    reasons = " ".join(f"{fault.problem} {fault.fix}" for fault in faults if fault.is_fatal)
+    return f"The worker {worker} does not fit this cluster. {reasons}" if reasons else None
