@@ -92,8 +92,8 @@ def test_an_unreachable_scheduler_gets_its_fix():
     ("target", "advice"),
     [
         ("http://127.0.0.1:8787/status", "looks like Dask's dashboard"),
-        ("absent.json", "Cannot read the scheduler file"),
-        ("notes.json", "is not a scheduler file"),
+        ("absent.json", "Cannot read absent.json: No such file"),
+        ("notes.json", "neither a cluster file nor a scheduler file"),
         (42, "Cannot connect to a int"),
     ],
 )

@@ -1,10 +1,10 @@
 """From what the user names to a connected cluster."""
 
 import getpass
-import json
 import os
 import re
 import threading
+import unicodedata
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,19 +15,24 @@ from distributed import Client
 
 from nbcluster import settings
 from nbcluster.client.cluster import Cluster, Nodes
+from nbcluster.client.cluster_file import FORMAT_FIELD, ClusterFile, read_target
 from nbcluster.client.connection import SchedulerLostError
+from nbcluster.client.dialing import dial, wants_tls
 from nbcluster.client.local import LocalNodes
 from nbcluster.client.options import whole_number
 from nbcluster.cluster.state import too_few_workers
 from nbcluster.protocol.errors import ClusterError
 
 DEFAULT_PORT = 8786
+LONGEST_USER = 64
+
+_HOST_AND_PORT = re.compile(r"[\w.:%\[\]-]+")
 
 
 @dataclass
 class _Current:
     cluster: Cluster
-    # What was asked for: an address, a Dask client or cluster, or None for local workers.
+    # What was asked for: an address, a cluster file, a Dask client or cluster, or None.
     target: object
     user: str
     workers_at_start: int
@@ -46,14 +51,15 @@ def current() -> Cluster | None:
 def connect(target: Any = None, workers: int | None = None, user: str | None = None) -> Cluster:
     """Join a Dask cluster, or start local workers. Asking again for the same one is harmless.
 
-    `target` is a scheduler's address, a scheduler file, or a Dask client or cluster. With none,
-    it is Dask's configured scheduler, or else `workers` local workers: one for each GPU, else 2.
+    `target` is a cluster file from `nbcluster serve`, a scheduler's address, a scheduler file, or
+    a Dask client or cluster. With none, it is Dask's configured scheduler, or else `workers` local
+    workers: one for each GPU, else 2. The queue is fair between each `user`, by default the login.
     """
     global _current
     if workers is not None:
         workers = whole_number("workers", workers)
     target = _resolve(target)
-    user = user or getpass.getuser()
+    user = _user_name(user)
     previous = _current if current() else None
     if previous and (previous.target, previous.user) == (target, user):
         try:
@@ -74,7 +80,7 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
 def adopt(target: object, nodes: Nodes, user: str | None = None) -> Cluster:
     """Connect to what a launcher has started, and make it current. Closing it closes `nodes`."""
     global _current
-    user = user or getpass.getuser()
+    user = _user_name(user)
     cluster = _open(target, None, user, nodes)
     _current = _Current(cluster, cluster._connection.address, user, 0)
     return cluster
@@ -90,7 +96,7 @@ def _open(target: object, workers: int | None, user: str, nodes: Nodes | None = 
         if isinstance(target, Client):
             client = target
         else:
-            client = _dial(target)
+            client = dial(target)
             started.callback(client.close, timeout=settings.seconds("connect-timeout"))
         release = ExitStack()
         cluster = Cluster(client, user, release.close, nodes)
@@ -105,17 +111,17 @@ def _check_enough(wanted: int | None, present: int) -> None:
         raise ClusterError(too_few_workers(wanted, present))
 
 
-def _dial(target: Any) -> Client:
-    timeout = settings.seconds("connect-timeout")
-    try:
-        return Client(target, timeout=timeout, set_as_default=False, name="nbcluster")
-    except (OSError, TimeoutError, ValueError, TypeError) as error:
-        address, cause = getattr(target, "scheduler_address", target), error.__cause__ or error
-        raise ClusterError(
-            f"No Dask scheduler answered at {address} within {timeout:g} s ({cause}). Check the "
-            "address that `dask scheduler` printed and that its port is open, or leave the "
-            "address out to start local workers."
-        ) from None
+def _user_name(given: object) -> str:
+    if given is None:
+        try:
+            return getpass.getuser()
+        except (KeyError, OSError):
+            raise ClusterError("This account has no login name. Give one: --user NAME.") from None
+    # However it was typed, the same name must find the same runs.
+    name = unicodedata.normalize("NFC", " ".join(given.split())) if isinstance(given, str) else ""
+    if not 0 < len(name) <= LONGEST_USER or not name.isprintable():
+        raise ClusterError(f"A user's name is 1 to {LONGEST_USER} characters of ordinary text.")
+    return name
 
 
 def _resolve(target: Any) -> object:
@@ -123,40 +129,35 @@ def _resolve(target: Any) -> object:
         target = dask.config.get("scheduler-address", None) or dask.config.get(
             "scheduler-file", None
         )
-    if target is None or isinstance(target, Client):
+    if target is None or isinstance(target, Client | ClusterFile):
         return target
     if isinstance(target, str | os.PathLike):
         return _address(os.fspath(target).strip())
     if hasattr(target, "scheduler_address"):
         return target
     raise ClusterError(
-        f"Cannot connect to a {type(target).__name__}. Give a scheduler's address, a scheduler "
-        "file, or a Dask client or cluster."
+        f"Cannot connect to a {type(target).__name__}. Give a cluster file's path, a "
+        "scheduler's address, a scheduler file, or a Dask client or cluster."
     )
 
 
-def _address(text: str) -> str:
-    path = Path(text).expanduser()
-    if "://" not in text and (path.is_file() or path.suffix == ".json" or "/" in text):
-        return _address_in_file(path)
+def _address(text: str) -> str | ClusterFile:
+    if FORMAT_FIELD in text or "PRIVATE KEY" in text or "\n" in text:
+        raise ClusterError(
+            "That looks like the contents of a file. Give its path instead, so that no key is "
+            "saved with the notebook."
+        )
+    if "://" not in text and _names_a_file(text):
+        return read_target(Path(text).expanduser())
     if text.startswith(("http://", "https://")):
         raise ClusterError(
             f"{text} looks like Dask's dashboard. Use the scheduler's own address, which is "
             f"usually tcp://HOST:{DEFAULT_PORT}."
         )
-    address = text.rstrip("/") if "://" in text else f"tcp://{text}"
+    address = text.rstrip("/") if "://" in text else f"{'tls' if wants_tls() else 'tcp'}://{text}"
     return address if re.search(r":\d+(/|$)|^inproc", address) else f"{address}:{DEFAULT_PORT}"
 
 
-def _address_in_file(path: Path) -> str:
-    fix = "`dask scheduler --scheduler-file FILE` writes one."
-    try:
-        return str(json.loads(path.read_bytes())["address"])
-    except OSError as error:
-        raise ClusterError(
-            f"Cannot read the scheduler file {path}: {error.strerror}. {fix}"
-        ) from None
-    except (ValueError, KeyError, TypeError):
-        raise ClusterError(
-            f'{path} is not a scheduler file: JSON with an "address". {fix}'
-        ) from None
+def _names_a_file(text: str) -> bool:
+    no_host = not _HOST_AND_PORT.fullmatch(text) or text.lower().endswith((".json", ".txt"))
+    return no_host or os.path.isfile(text)  # noqa: PTH113 - Path's raises for a long name

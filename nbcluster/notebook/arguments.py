@@ -100,7 +100,8 @@ def subcommand_parsers() -> dict[str, Parser]:
         return parsers[name].add_argument
 
     add = subcommand("connect", "Join a Dask cluster, or start local workers.")
-    add("target", nargs="?", metavar="TARGET", help="an address, scheduler file or variable")
+    # Several words are one file's name, such as a browser's "cluster (1).json".
+    add("target", nargs="*", metavar="TARGET", help="a cluster file, address or Dask variable")
     add("-n", "--workers", type=_number, metavar="N", help="default: one per GPU, else 2")
     add("--user", metavar="NAME", help="default: your login name")
     subcommand("disconnect", "Leave the cluster, and stop what this notebook started.")

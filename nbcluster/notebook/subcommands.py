@@ -56,7 +56,8 @@ class Subcommands:
         self._namespace: dict[str, Any] = shell.user_ns
 
     def connect(self, given: Namespace) -> None:
-        target = self._namespace.get(given.target, given.target)
+        named = " ".join(given.target)
+        target = self._namespace.get(named, named) if given.target else None
         with connecting:
             cluster = connect(target, given.workers, given.user)
         display(workers_table(cluster))

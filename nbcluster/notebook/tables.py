@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from dask.utils import format_bytes, format_time
 
 from nbcluster.client.cluster import Cluster
+from nbcluster.client.cluster_file import is_served
+from nbcluster.client.connection import Connection
 from nbcluster.client.run import Run
 
 
@@ -42,10 +44,16 @@ def counted(count: int, noun: str) -> str:
 
 
 def workers_table(cluster: Cluster) -> Table:
-    workers = cluster._connection.workers()
-    caption = f"Connected to {cluster._connection.address}: {counted(len(workers), 'worker')}."
+    return workers_of(cluster._connection)
+
+
+def workers_of(connection: Connection) -> Table:
+    workers = connection.workers()
+    caption = f"Connected to {connection.address}: {counted(len(workers), 'worker')}."
     if not workers:
-        caption += f" Start some with `dask worker {cluster._connection.address}`."
+        served = is_served(connection.client)
+        command = "nbcluster join FILE" if served else f"dask worker {connection.address}"
+        caption += f" Start some with `{command}`."
     rows = [
         (w.address, w.host, w.threads, format_bytes(w.memory_bytes), w.gpus, w.run or "idle")
         for w in workers

@@ -1,0 +1,106 @@
+"""The `nbcluster` command. Each subcommand imports what it needs, so that --help is quick."""
+
+import asyncio
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nbcluster.protocol.errors import ClusterError
+
+_FILE = click.Path(path_type=Path, readable=False)
+_PORT = click.IntRange(0, 65535)
+_UNITS = {1: "s|secs?|seconds?", 60: "m|mins?|minutes?", 3600: "h|hrs?|hours?"}
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ClusterError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def _duration(text: str) -> str:
+    """A bare number is refused: Dask would read seconds where a teacher means minutes."""
+    for seconds, names in _UNITS.items():
+        match = re.fullmatch(rf"(\d{{1,6}}(?:\.\d+)?) *(?:{names})", text.strip().lower())
+        if match and float(match[1]):
+            return f"{float(match[1]) * seconds:f}s"
+    raise ValueError(f"{text!r} is not a duration. Write one as 90s, 10m or 1.5h.")
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="nbcluster")
+def main() -> None:
+    """Share a few machines among many notebooks.
+
+    Run `serve` on one machine and `join` on each that is to train. Hand the cluster file to
+    the users, who run `%cluster connect FILE` in their notebooks.
+    """
+
+
+@main.command()
+@click.argument("file", type=_FILE, default="cluster.json")
+@click.option("--host", help="The address to listen on. Default: this machine's on its network.")
+@click.option("--port", type=_PORT, metavar="PORT", help="Default: 8786. 0 takes a free one.")
+@click.option(
+    "--advertise", metavar="HOST[:PORT]", help="What others dial, if a router is in between."
+)
+@click.option("--most-workers", type=click.IntRange(1), metavar="N", help="For one run.")
+@click.option("--longest-run", type=_duration, metavar="TIME", help="Such as 10m.")
+@click.option("--longest-pause", type=_duration, metavar="TIME", help="Such as 90s.")
+def serve(
+    file: Path, host: str | None, port: int | None, advertise: str | None, **limits: object
+) -> None:
+    """Start a scheduler, and write its cluster FILE.
+
+    FILE is cluster.json by default. Whoever has it can run code on the cluster, and nobody
+    else gets in. If it exists, its key and address are used again, so that copies stay valid.
+    A run that passes a time limit is stopped, and still returns its model.
+    """
+    from nbcluster.cli import serving
+
+    given = {name.replace("_", "-"): value for name, value in limits.items() if value is not None}
+    asyncio.run(serving.serve(file, host, port, advertise, given))
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+@click.option("--host", help="The address to listen on. Default: the one facing the scheduler.")
+@click.option("--port", type=_PORT, default=0, metavar="PORT", help="Default: a free one.")
+def join(file: Path, host: str | None, port: int) -> None:
+    """Make this machine a worker of FILE's cluster.
+
+    It waits for the scheduler, and joins again whenever it has been cut off.
+    """
+    from nbcluster.cli import joining
+
+    joining.join(file, host, port)
+
+
+@main.command()
+@click.argument("file", type=_FILE)
+def status(file: Path) -> None:
+    """Show the workers, everyone's runs and the queue."""
+    from nbcluster.cli import looking
+
+    click.echo(looking.status(file))
+
+
+@main.command()
+@click.argument("file", type=_FILE, required=False)
+def doctor(file: Path | None) -> None:
+    """Check this machine and, with FILE, the cluster.
+
+    Each failure comes with its fix, and makes the exit status 1.
+    """
+    from nbcluster.cli import looking
+    from nbcluster.client.doctor import examine
+
+    with ExitStack() as stack:
+        report = examine(stack.enter_context(looking.client_for(file)) if file else None)
+    click.echo(str(report))
+    raise SystemExit(0 if report.ok else 1)

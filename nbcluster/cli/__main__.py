@@ -1,0 +1,3 @@
+from nbcluster.cli import main
+
+main(prog_name="nbcluster")

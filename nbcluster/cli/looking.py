@@ -1,0 +1,26 @@
+"""The commands that look at a cluster and leave."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from distributed import Client
+
+from nbcluster.client.cluster_file import read_cluster_file
+from nbcluster.client.connection import Connection
+from nbcluster.client.dialing import dial
+from nbcluster.notebook.tables import workers_of
+
+
+@contextmanager
+def client_for(path: Path) -> Iterator[Client]:
+    client = dial(read_cluster_file(path))
+    try:
+        yield client
+    finally:
+        client.close()
+
+
+def status(path: Path) -> str:
+    with client_for(path) as client:
+        return repr(workers_of(Connection(client)))
