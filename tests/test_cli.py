@@ -205,7 +205,7 @@ def test_by_default_it_listens_on_this_machine_s_address(monkeypatch):
 
 
 def test_a_machine_with_other_versions_does_not_join():
-    with pytest.raises(ClusterError, match=r"scheduler has Python 2\.7, and this machine has 3"):
+    with pytest.raises(ClusterError, match=r"does not fit.*but the scheduler runs 2\.7"):
         joining._check_versions({"python": "2.7.18.final.0", "nbcluster": "0"})
 
 

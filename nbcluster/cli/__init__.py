@@ -101,6 +101,7 @@ def doctor(file: Path | None) -> None:
     from nbcluster.client.doctor import examine
 
     with ExitStack() as stack:
-        report = examine(stack.enter_context(looking.client_for(file)) if file else None)
+        client = stack.enter_context(looking.client_for(file)) if file else None
+        report = examine(client, here="this machine")
     click.echo(str(report))
     raise SystemExit(0 if report.ok else 1)

@@ -1,10 +1,7 @@
 """`nbcluster join`."""
 
 import asyncio
-import sys
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from distributed import Worker
 from distributed.comm.addressing import get_address_host
@@ -15,6 +12,7 @@ from nbcluster import settings
 from nbcluster.cli.nodes import TlsOnlyWorker, quiet_dask, say, told_to_stop
 from nbcluster.client.cluster_file import ClusterFile, read_cluster_file
 from nbcluster.client.dialing import explain, was_refused
+from nbcluster.cluster import versions
 from nbcluster.protocol.errors import ClusterError
 
 # A Spot machine's notice. The worker plugin checkpoints its run as it is torn down.
@@ -60,8 +58,7 @@ class _Member:
             self._worker = None
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _await_scheduler(self) -> dict[str, Any]:
-        """Returns the versions of its packages."""
+    async def _await_scheduler(self) -> versions.Versions:
         arguments, said = self._security.get_connection_args("worker"), False
         timeout = settings.seconds("connect-timeout")
         while True:
@@ -69,8 +66,8 @@ class _Member:
                 async with rpc(
                     self._file.address, timeout=timeout, connection_args=arguments
                 ) as scheduler:
-                    asking = scheduler.versions(packages=["nbcluster"])
-                    return dict((await asyncio.wait_for(asking, 2 * timeout))["packages"])
+                    asking = scheduler.versions(packages=versions.PACKAGES)
+                    return versions.read(await asyncio.wait_for(asking, 2 * timeout))
             except OSError as error:
                 if was_refused(error):
                     raise ClusterError(explain(self._file, error)) from None
@@ -104,15 +101,12 @@ class _Member:
         return worker
 
 
-def _check_versions(theirs: dict[str, Any]) -> None:
+def _check_versions(schedulers: versions.Versions) -> None:
     """One worker that differs would make every notebook's connect fail."""
-    pairs = {
-        "Python": (theirs["python"].split(".")[:2], list(map(str, sys.version_info[:2]))),
-        "nbcluster": ([theirs["nbcluster"]], [version("nbcluster")]),
-    }
-    for package, (there, here) in pairs.items():
-        if there != here:
-            raise ClusterError(
-                f"The scheduler has {package} {'.'.join(there)}, and this machine has "
-                f"{'.'.join(here)}. Install the same one here, then join again."
-            )
+    here = versions.installed()
+    faults = [
+        *versions.core_faults(here, schedulers, "the scheduler"),
+        *versions.framework_faults(here, schedulers, "the scheduler"),
+    ]
+    if reasons := [f"{fault.problem} {fault.fix}" for fault in faults if fault.is_fatal]:
+        raise ClusterError(" ".join(["This machine does not fit the cluster.", *reasons]))

@@ -75,7 +75,7 @@ class ClusterFile:
         certificate = self.certificate.public_bytes(pem).decode()
         key = self.key.private_bytes(pem, *_KEY_FORM).decode()
         roles = ("client", "scheduler", "worker")
-        return _FileSecurity(
+        return _FileSecurity(  # type: ignore[no-untyped-call]
             require_encryption=True,
             tls_ca_file=certificate,
             # All three, so that Dask settings meant for another cluster do not apply.

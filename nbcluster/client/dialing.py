@@ -100,12 +100,14 @@ def _configured_security(address: str) -> Security:
             f"Dask's setting distributed.comm.require-encryption rules out {address}. Use a "
             "tls:// address, or turn the setting off."
         )
-    if address.startswith("tls://") and not (security.tls_ca_file and security.tls_client_cert):
+    given = security.get_tls_config_for_role("client")
+    has_credentials = given["ca_file"] and given["cert"]
+    if address.startswith("tls://") and not has_credentials:
         raise ClusterError(
             f"{address} needs credentials. Set Dask's {_TLS}.ca-file, .client.cert and "
             f".client.key. {_USE_THE_FILE}"
         )
-    if security.tls_ca_file and security.tls_client_cert:
+    if has_credentials:
         if problem := next(filter(None, map(_problem_with, _CREDENTIALS)), None):
             raise ClusterError(problem)
         try:

@@ -9,6 +9,7 @@ from IPython.display import display
 
 from nbcluster import settings
 from nbcluster.client import connecting
+from nbcluster.client.dialing import dial
 from nbcluster.client.doctor import examine
 from nbcluster.notebook.arguments import Parser
 
@@ -35,7 +36,7 @@ def _doctor(shell: InteractiveShell, given: Namespace) -> None:
         if target is None or isinstance(target, Client):
             client = target
         else:
-            client = connecting._dial(target)
+            client = dial(target)
             opened.callback(client.close, timeout=settings.seconds("connect-timeout"))
         if client is None:
             print("Not connected. `%cluster doctor TARGET` examines a cluster.")
