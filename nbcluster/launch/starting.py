@@ -1,0 +1,220 @@
+"""What every kind of launch shares: waiting for workers, resizing, and leaving nothing behind."""
+
+import contextlib
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from nbcluster import settings
+from nbcluster.client import preflight
+from nbcluster.client.cluster import Cluster
+from nbcluster.client.connecting import adopt, connecting
+from nbcluster.launch.flags import switch
+from nbcluster.launch.launcher import Launcher, check_size, launcher_of
+from nbcluster.launch.limits import Limits
+from nbcluster.protocol.errors import ClusterError
+
+T = TypeVar("T")
+# Called many times a second with the latest word on a wait.
+OnProgress = Callable[[str], None]
+
+_POLL_SECONDS = 0.2
+# Others share the queue's controller, so a long wait asks it less and less often.
+_FIRST_ASK_SECONDS, _LAST_ASK_SECONDS = 0.5, 15
+
+
+def start(kind: str, flags: dict[str, Any]) -> Cluster | str:
+    dry_run = switch("dry_run", flags.pop("dry_run", False))
+    launcher = prepare(kind, flags)
+    return launcher.dry_run() if dry_run else Launch(launcher).open(print_changes())
+
+
+def prepare(kind: str, flags: dict[str, Any]) -> Launcher:
+    launcher = launcher_of(kind).from_flags(flags)
+    try:
+        is_installed = find_spec(launcher.library) is not None
+    except ModuleNotFoundError:
+        is_installed = False
+    if not is_installed:
+        raise ClusterError(
+            f"Starting on {kind} needs {launcher.library}, which is not installed. Install "
+            f'nbcluster with its extra: pip install "nbcluster[{launcher.extra}]"'
+        )
+    return launcher
+
+
+def print_changes() -> OnProgress:
+    latest = None
+
+    def show(text: str) -> None:
+        nonlocal latest
+        if text != latest:
+            print(latest := text, file=sys.stderr)
+
+    return show
+
+
+class _Aside:
+    """Makes calls one at a time in a thread, where Ctrl-C cannot cut a submission in half.
+
+    An executor would refuse the calls that closing makes while Python exits.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="nbcluster-launch", daemon=True).start()
+
+    def call(self, function: Callable[[], T], *, is_last: bool = False) -> T:
+        future: Future[T] = Future()
+        self._calls.put((function, future))
+        if is_last:
+            self._calls.put(None)
+        return future.result()
+
+    def _serve(self) -> None:
+        for function, future in iter(self._calls.get, None):
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+class Launch:
+    """A launcher's scheduler and workers, as the `Nodes` of a `Cluster`."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self._aside = _Aside()
+        self._client: Client | None = None
+        self._cluster: Cluster | None = None
+        self._is_closed = False
+
+    @property
+    def is_up(self) -> bool:
+        return not self._is_closed and self._client is not None and self._client.status == "running"
+
+    def open(self, on_progress: OnProgress) -> Cluster:
+        launcher = self.launcher
+        with self._undone_by(self._abandon):
+            on_progress("Starting the scheduler")
+            self._aside.call(launcher.start)
+            self._aside.call(lambda: launcher.scale(launcher.workers))
+            target = self._wait(
+                lambda: self._aside.call(launcher.scheduler),
+                lambda: "Starting the scheduler",
+                on_progress,
+            )
+            self._aside.call(lambda: self._connect(target))
+            self._wait_for(launcher.workers, on_progress)
+            with connecting:
+                self._cluster = adopt(self._client, self)
+            self._wait_for(launcher.workers, on_progress)
+            return self._cluster
+
+    def scale(self, workers: int, on_progress: OnProgress | None = None) -> None:
+        check_size(workers)
+        present = self._present()
+        assert self._cluster
+        busy = {w.run for w in self._cluster._connection.workers() if w.run}
+        if workers < present and busy:
+            raise ClusterError(
+                f"The cluster cannot shrink while workers are busy with {', '.join(sorted(busy))}. "
+                "Wait for the end, or `%cluster stop` first."
+            )
+        resize = self.launcher.scale
+        # Workers that came after a failure would be paid for by someone who does not expect them.
+        with self._undone_by(lambda: self._aside.call(lambda: resize(min(present, workers)))):
+            self._aside.call(lambda: resize(workers))
+            self._wait_for(workers, on_progress or print_changes())
+            preflight.check(self._client)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._aside.call(self._stop, is_last=True)
+
+    def _stop(self) -> None:
+        try:
+            if self._client:
+                with contextlib.suppress(OSError):
+                    self._client.close(timeout=settings.seconds("connect-timeout"))
+        finally:
+            self.launcher.close()
+
+    def _abandon(self) -> None:
+        (self._cluster or self).close()
+
+    @contextlib.contextmanager
+    def _undone_by(self, undo: Callable[[], None]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            try:
+                undo()
+            except ClusterError as second:
+                if str(second) != str(error):
+                    first = str(error) or "Interrupted."
+                    raise ClusterError(f"{first}\nCleaning up failed too. {second}") from error
+            raise
+
+    def _connect(self, target: Any) -> None:
+        address, security = target if isinstance(target, tuple) else (target, None)
+        timeout = settings.seconds("connect-timeout")
+        try:
+            self._client = Client(
+                address, security=security, timeout=timeout, set_as_default=False, name="nbcluster"
+            )
+        except OSError as error:
+            raise ClusterError(
+                f"The scheduler started at {getattr(address, 'scheduler_address', address)}, but "
+                f"did not answer within {timeout:g} s ({error.__cause__ or error}). This machine "
+                "must reach that port directly: open it, or run the notebook in that network."
+            ) from None
+        preflight.check(self._client)
+        self._client.register_plugin(Limits(self.launcher.time, self.launcher.idle))
+
+    def _present(self) -> int:
+        """Once connected, a worker counts only when it can take a run."""
+        if self._client and self.is_up:
+            with contextlib.suppress(OSError):
+                if self._cluster:
+                    return len(self._cluster._connection.workers())
+                return len(self._client.nthreads())
+        raise ClusterError(
+            "The scheduler has stopped, perhaps at the cluster's --time limit. Start a new cluster."
+        )
+
+    def _wait_for(self, workers: int, on_progress: OnProgress) -> None:
+        present = 0
+
+        def arrived() -> bool | None:
+            nonlocal present
+            return (present := self._present()) == workers or None
+
+        def describe() -> str:
+            if present > workers:
+                return f"Stopping workers: {present - workers} to go"
+            return f"Waiting for workers: {present} of {workers}"
+
+        self._wait(arrived, describe, on_progress)
+
+    def _wait(
+        self, poll: Callable[[], T | None], describe: Callable[[], str], on_progress: OnProgress
+    ) -> T:
+        began = ask_at = time.monotonic()
+        reason = None
+        while (found := poll()) is None:
+            if (now := time.monotonic()) >= ask_at:
+                reason = self._aside.call(self.launcher.waiting_reason)
+                ask_at = now + min(_FIRST_ASK_SECONDS + (now - began) / 20, _LAST_ASK_SECONDS)
+            on_progress(f"{describe()} ({reason})" if reason else describe())
+            time.sleep(_POLL_SECONDS)
+        return found

@@ -1,0 +1,122 @@
+"""`%cluster start ssh` in a real kernel, against a real sshd."""
+
+import sys
+
+import pytest
+
+from tests.launchers.ssh_slurm_bed import HOSTS, LEARNED, SSH_PORT, TRAIN, Site, port_of, start_sshd
+from tests.support import wait_until
+
+pytestmark = pytest.mark.launchers
+
+NODE = "nbcluster.launch.node"
+INFO = "nbcluster.current().client.scheduler_info(n_workers=-1)"
+NAMES = f"sorted(w['name'] for w in {INFO}['workers'].values())"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("ssh")) as made:
+        start_sshd(made)
+        yield made
+
+
+@pytest.fixture(scope="module")
+def site_kernel(site):
+    with site.kernel() as started:
+        yield started
+
+
+@pytest.fixture
+def kernel(site, site_kernel):
+    """Whatever a test does, it must leave nothing running."""
+    yield site_kernel
+    try:
+        site_kernel.run("%cluster disconnect")
+        wait_until(lambda: not site.launched(), 20)
+    finally:
+        site.sweep()
+
+
+def test_a_cell_trains_on_hosts_that_come_and_go(site, kernel):
+    line = f"""%cluster start ssh one, root@{HOSTS[1]}:{SSH_PORT} -n 1 three --time 1h \
+        --setup "export GREETING='it is; set'" --scheduler-port 8786"""
+    started = kernel.run(line)
+    assert "Waiting for workers: 0 of 1 (starting on one)" in started.stdout
+    assert "1h after its first worker joined" in started.stdout
+    assert f"tls://{HOSTS[0]}:8786: 1 worker" in started.displays[0]["text/plain"]
+
+    # Only TLS ports face the network, and no command line holds the key.
+    assert kernel.value(f"{INFO}['address']") == f"tls://{HOSTS[0]}:8786"
+    worker, nanny = kernel.value(f"[(a, w['nanny']) for a, w in {INFO}['workers'].items()]")[0]
+    assert worker[:6] == nanny[:6] == "tls://"
+    assert site.open_ports() == {8786, port_of(worker), port_of(nanny)}
+    assert not site.launched("PRIVATE KEY")
+    keyless = kernel.attempt(f"nbcluster.connect('{HOSTS[0]}:8786')")
+    assert "No Dask scheduler answered" in keyless.traceback
+
+    pids = "list(nbcluster.current().client.run(__import__('os').getpid).values())"
+    (crashed,) = kernel.value(pids)
+    next(process for process in site.launched() if process.pid == crashed).kill()
+    wait_until(lambda: kernel.value(f"list({INFO}['workers'])") not in ([], [worker]))
+
+    assert "4 workers need 4 hosts" in kernel.attempt("%cluster scale 4").traceback
+    kernel.run("%cluster scale 2")
+    assert kernel.value(NAMES) == ["one", f"root@{HOSTS[1]}:{SSH_PORT}"]
+    kernel.run(TRAIN)
+    assert kernel.value(f"(ranks, {LEARNED})") == (2, [2, -3])
+    assert kernel.value("environment['GREETING']") == "it is; set"
+
+    assert "with other flags" in kernel.attempt("%cluster start ssh three").traceback
+    # Running the first line again goes back to its size, on the same scheduler.
+    scheduler = kernel.value(f"{INFO}['id']")
+    kernel.run(line)
+    assert kernel.value(f"({INFO}['id'], {NAMES})") == (scheduler, ["one"])
+
+    kernel.run("%cluster disconnect")
+    assert not site.launched(NODE)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (f"one {HOSTS[1]}:2", f"SSH to {HOSTS[1]}:2 failed"),
+        ("one --key other_key", "one refused the login"),
+        ("one --key other_key.pub", "A key cannot be used"),
+        ("one --known-hosts /dev/null", "there is no file"),
+        (f"localhost:{SSH_PORT}", f"Log in once with `ssh -p {SSH_PORT} localhost`"),
+        ("one --python '/no/python; touch injected'", "give --python"),
+        ("one --setup 'echo no such module; false'", "status 1. Its output ends:\nno such module"),
+        ("one --interface ib7", "'ib7' is not a valid network interface"),
+    ],
+)
+def test_a_failed_start_names_the_cause_and_leaves_nothing(site, kernel, words, message):
+    assert message in kernel.attempt(f"%cluster start ssh {words}").traceback
+    assert not site.launched(NODE)
+    assert kernel.value("nbcluster.current()") is None
+
+
+@pytest.mark.parametrize(("setup", "sign"), [("true", NODE), ("sleep 600", "sleep 600")])
+def test_an_interrupted_start_leaves_nothing(site, kernel, setup, sign):
+    reply = kernel.start(f"%cluster start ssh one two --setup '{setup}'")
+    wait_until(lambda: sum(p.name() != "bash" for p in site.launched(sign)) >= 3)
+    kernel.manager.interrupt_kernel()
+    assert kernel.read(reply).error_name == "KeyboardInterrupt"
+    assert kernel.value("nbcluster.current()") is None
+
+
+def test_python_starts_a_cluster_that_stops_at_its_time_limit(site, kernel):
+    reply = kernel.run(
+        f"cluster = nbcluster.start('ssh', hosts='one', time='5s', python={sys.executable!r})"
+    )
+    assert "Waiting for workers: 0 of 1" in reply.stderr
+    wait_until(lambda: not site.launched())
+    assert "--time limit" in kernel.attempt("cluster.scale(1)").traceback
+
+
+def test_a_killed_kernel_leaves_nothing_after_the_idle_limit(site):
+    with site.kernel() as kernel:
+        kernel.run("%cluster start ssh one --idle 5s")
+        assert site.launched(NODE)
+        kernel.process.kill()
+        wait_until(lambda: not site.launched())
