@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from nbcluster.client.options import suggestion
@@ -18,6 +19,8 @@ KINDS = {
     "vertex": "vertex.Vertex",
 }
 MOST_WORKERS = 1024
+# For the keys and logs of launches in progress.
+FOLDER = "~/.cache/nbcluster"
 
 
 @dataclass(kw_only=True)
@@ -80,6 +83,10 @@ class Launcher(ABC):
     def close(self) -> None:
         """Stop and delete everything. Raises `ClusterError`, with the command to finish by hand,
         if something may be left."""
+
+    def rejoin_file(self) -> Path | None:
+        """A cluster file, written by now, with which a new kernel can connect."""
+        return None
 
     @classmethod
     def flags(cls) -> dict[str, Flag]:

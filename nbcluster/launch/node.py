@@ -15,20 +15,24 @@ import sys
 import threading
 from typing import Any
 
+import dask.config
 import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
 from distributed import Nanny, Scheduler, Security
 from distributed.utils import get_ip, get_ip_interface
 
+from nbcluster.client.cluster_file import ClusterFile
 from nbcluster.launch.limits import Limits
 
 MODULE = "nbcluster.launch.node"
 # What it prints, among whatever else a login script does.
 READY = "nbcluster awaits its orders"
 UP = "nbcluster is up at "
-# Dask always serves some pages over plain HTTP.
+# Dask always opens a port for plain HTTP.
 HTTP_ADDRESS = "127.0.0.1:0"
 CLOSE_SECONDS = 10
-JOIN_SECONDS = 60
+JOIN_SECONDS = 90
 
 
 class Keys(msgspec.Struct, frozen=True):
@@ -39,8 +43,13 @@ class Keys(msgspec.Struct, frozen=True):
 
     @classmethod
     def temporary(cls) -> "Keys":
-        made = Security.temporary()
+        made: Any = ClusterFile.create("", "").security()
         return cls(made.tls_ca_file, made.tls_worker_key)
+
+    def cluster_file(self, address: str) -> ClusterFile:
+        key: Any = serialization.load_pem_private_key(self.key.encode(), None)
+        certificate = x509.load_pem_x509_certificate(self.certificate.encode())
+        return ClusterFile(address, address, certificate, key)
 
     def security(self) -> Security:
         pairs: dict[str, str] = {}
@@ -90,6 +99,8 @@ def _node(orders: BeScheduler | BeWorker) -> Scheduler | Nanny:
         "dashboard_address": HTTP_ADDRESS,
     }
     if isinstance(orders, BeScheduler):
+        # Other accounts of a login node could read its pages.
+        dask.config.set({"distributed.scheduler.http.routes": []})
         limits = Limits(orders.time, orders.idle)
         return Scheduler(host=_scheduler_host(orders), port=orders.port, plugins=[limits], **common)
     # Dask's memory limit would count the worker, which holds little, and not its trainers.

@@ -5,24 +5,28 @@ used: it keeps the scheduler inside the kernel, and only logs what sbatch refuse
 """
 
 import contextlib
+import functools
 import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import uuid
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import dask.config
 from dask.utils import parse_bytes
 
 from nbcluster.launch import node
 from nbcluster.launch.flags import HOUR, count, duration, flag, text, texts
-from nbcluster.launch.launcher import Launcher
+from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.slurm_jobs import Jobs, environment, tail
 from nbcluster.protocol.errors import ClusterError
 
@@ -120,9 +124,13 @@ class Slurm(Launcher):
                 "jobqueue.slurm.shared-temp-directory to a folder that the nodes share."
             ) from None
         self._address = self._start_scheduler()
+        self._keys.cluster_file(self._address).write(self.rejoin_file())
 
     def scheduler(self) -> Any:
         return self._address, self._keys.security()
+
+    def rejoin_file(self) -> Path:
+        return self._folder / "cluster.json"
 
     def scale(self, workers: int) -> None:
         self._jobs.scale(workers, self._sbatch_command(), self._script(self._address))
@@ -146,7 +154,7 @@ class Slurm(Launcher):
     @property
     def _folder(self) -> Path:
         """For keys and logs. The jobs must see it too."""
-        shared = _site("shared-temp-directory") or "~/.cache/nbcluster"
+        shared = _site("shared-temp-directory") or FOLDER
         return Path(os.path.expandvars(shared)).expanduser().absolute() / self._jobs.name
 
     def _start_scheduler(self) -> str:
@@ -203,8 +211,7 @@ class Slurm(Launcher):
         return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
 
     def _script(self, scheduler: str) -> str:
-        # Importing it also loads the defaults of its settings.
-        jobqueue = import_module("dask_jobqueue.slurm")
+        jobqueue = _import_jobqueue()
         python = self.python or _site("python") or sys.executable
         certificate, key = f"{self._folder}/certificate.pem", f"{self._folder}/key.pem"
         # Dask's memory limit would count the worker, which holds little, and not its trainers.
@@ -239,6 +246,18 @@ class Slurm(Launcher):
                 ],
             )
         return str(job.job_script())
+
+
+@functools.cache
+def _import_jobqueue() -> Any:
+    """Its import makes Ctrl-C exit Python, and for the same reason fails in any other thread."""
+    real, importer = signal.signal, threading.current_thread()
+
+    def unless_importing(*arguments: Any) -> Any:
+        return None if threading.current_thread() is importer else real(*arguments)
+
+    with mock.patch.object(signal, "signal", unless_importing):
+        return import_module("dask_jobqueue.slurm")
 
 
 def _site(setting: str) -> Any:

@@ -4,10 +4,12 @@ Dask's SSHCluster is not used: it puts TLS keys on command lines, and cannot add
 """
 
 import asyncio
+import contextlib
 import re
 import shlex
 import sys
 import threading
+import uuid
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +19,7 @@ from distributed.comm.addressing import get_address_host_port, unparse_host_port
 
 from nbcluster.launch import node
 from nbcluster.launch.flags import DAY, count, duration, flag, spell, text, texts
-from nbcluster.launch.launcher import Launcher
+from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.ssh_remote import Host, Remote, parse_hosts
 from nbcluster.protocol.errors import ClusterError
 
@@ -71,6 +73,7 @@ class Ssh(Launcher):
         self._at_ssh_address = not self.interface and (
             not first.is_this_machine or all(host.is_this_machine for host in others)
         )
+        self._file = Path(FOLDER, f"ssh-{uuid.uuid4().hex[:8]}.json").expanduser()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._scheduler: Remote | None = None
         self._workers: dict[Host, Remote] = {}
@@ -101,7 +104,14 @@ class Ssh(Launcher):
         if self._at_ssh_address and self._scheduler.peer:
             _, port = get_address_host_port(address)
             address = f"tls://{unparse_host_port(self._scheduler.peer, port)}"
+        # Only a new kernel needs the file, so a home that cannot be written is no reason to fail.
+        with contextlib.suppress(OSError, ClusterError):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._keys.cluster_file(address).write(self._file)
         return address, self._keys.security()
+
+    def rejoin_file(self) -> Path | None:
+        return self._file if self._file.exists() else None
 
     def scale(self, workers: int) -> None:
         self._check_enough_hosts(workers)
@@ -124,6 +134,9 @@ class Ssh(Launcher):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+        # Not after a failure, when it is the way back in.
+        if self.rejoin_file():
+            self._file.unlink()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         assert self._loop

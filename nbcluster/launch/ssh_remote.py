@@ -161,4 +161,6 @@ class Remote:
             )
         how = "lost its connection" if status is None else f"ended with status {status}"
         said = f" Its output ends:\n{output}" if output else ""
+        if self._role == "worker" and not self.address and "timed out" in output.lower():
+            said += "\nIt must reach the scheduler's port: see --scheduler-port and --interface."
         return f"The {self._role} on {self.host.label} {how}.{said}"

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 # Called many times a second with the latest word on a wait.
 OnProgress = Callable[[str], None]
 
+LEAVE_SECONDS = 180
 _POLL_SECONDS = 0.2
 # Others share the queue's controller, so a long wait asks it less and less often.
 _FIRST_ASK_SECONDS, _LAST_ASK_SECONDS = 0.5, 15
@@ -77,6 +78,9 @@ class _Aside:
         self._calls.put((function, future))
         if is_last:
             self._calls.put(None)
+        # An endless wait would miss an interrupt that the system gave to another thread.
+        while not wait([future], _POLL_SECONDS).done:
+            pass
         return future.result()
 
     def _serve(self) -> None:
@@ -121,20 +125,24 @@ class Launch:
 
     def scale(self, workers: int, on_progress: OnProgress | None = None) -> None:
         check_size(workers)
+        on_progress = on_progress or print_changes()
         present = self._present()
         assert self._cluster
         busy = {w.run for w in self._cluster._connection.workers() if w.run}
         if workers < present and busy:
             raise ClusterError(
-                f"The cluster cannot shrink while workers are busy with {', '.join(sorted(busy))}. "
+                f"The cluster cannot shrink while its workers run {', '.join(sorted(busy))}. "
                 "Wait for the end, or `%cluster stop` first."
             )
         resize = self.launcher.scale
         # Workers that came after a failure would be paid for by someone who does not expect them.
         with self._undone_by(lambda: self._aside.call(lambda: resize(min(present, workers)))):
             self._aside.call(lambda: resize(workers))
-            self._wait_for(workers, on_progress or print_changes())
-            preflight.check(self._client)
+            if workers < present:
+                self._wait_for_fewer(workers, on_progress)
+            elif workers > present:
+                self._wait_for(workers, on_progress)
+                preflight.check(self._client)
 
     def close(self) -> None:
         if not self._is_closed:
@@ -178,8 +186,12 @@ class Launch:
                 f"did not answer within {timeout:g} s ({error.__cause__ or error}). This machine "
                 "must reach that port directly: open it, or run the notebook in that network."
             ) from None
-        preflight.check(self._client)
-        self._client.register_plugin(Limits(self.launcher.time, self.launcher.idle))
+        try:
+            self._client.register_plugin(Limits(self.launcher.time, self.launcher.idle))
+        except Exception:
+            # The likely cause is another version there, which this puts into words.
+            preflight.check(self._client)
+            raise
 
     def _present(self) -> int:
         """Once connected, a worker counts only when it can take a run."""
@@ -197,14 +209,20 @@ class Launch:
 
         def arrived() -> bool | None:
             nonlocal present
-            return (present := self._present()) == workers or None
+            return (present := self._present()) >= workers or None
 
-        def describe() -> str:
-            if present > workers:
-                return f"Stopping workers: {present - workers} to go"
-            return f"Waiting for workers: {present} of {workers}"
+        self._wait(arrived, lambda: f"Waiting for workers: {present} of {workers}", on_progress)
 
-        self._wait(arrived, describe, on_progress)
+    def _wait_for_fewer(self, workers: int, on_progress: OnProgress) -> None:
+        deadline = time.monotonic() + LEAVE_SECONDS
+        while (present := self._present()) > workers:
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"The cluster still has {present} workers. Any that this notebook did not "
+                    "start must be stopped where they run."
+                )
+            on_progress(f"Stopping workers: {present - workers} to go")
+            time.sleep(_POLL_SECONDS)
 
     def _wait(
         self, poll: Callable[[], T | None], describe: Callable[[], str], on_progress: OnProgress

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import shlex
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -45,7 +46,8 @@ class _StartParser(Parser):
 
 class _KindParser(Parser):
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        # So that a host may come after a flag.
+        # So that a host may come after a flag. That call would read our `%` as a format.
+        self.usage = self.format_usage().removeprefix("usage: ").replace("%", "%%")
         return self.parse_intermixed_args(args, namespace)
 
 
@@ -85,11 +87,26 @@ def _start(shell: InteractiveShell, given: Namespace) -> None:
         return
     with connecting, _progress_line() as on_progress:
         cluster = _started_already(launcher, on_progress) or Launch(launcher).open(on_progress)
+    assert isinstance(cluster._nodes, Launch)
     display(workers_table(cluster))
     print(
         f"It stops at `%cluster disconnect`, {spell(launcher.time)} after its first worker joined, "
         f"or after {spell(launcher.idle)} with no notebook and no run."
     )
+    if path := cluster._nodes.launcher.rejoin_file():
+        print(f"If this kernel dies, rejoin with: %cluster connect {shlex.quote(str(path))}")
+
+
+def refuse_to_abandon() -> None:
+    """For `%cluster connect`, after which `%cluster disconnect` would not reach a launch."""
+    cluster = current()
+    if cluster and isinstance(cluster._nodes, Launch):
+        if cluster._nodes.is_up:
+            raise ClusterError(
+                "This notebook is connected to a cluster that it started. `%cluster disconnect` "
+                "stops it; then connect to another."
+            )
+        cluster.close()
 
 
 def _started_already(launcher: Launcher, on_progress: OnProgress) -> Cluster | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -186,7 +187,7 @@ def start_sshd(site):
 
 
 def start_slurm(site):
-    """One node, with room for three jobs of two cores, and two GPUs that are dummy files."""
+    """One node, with room for three jobs of two cores, and two GPUs that are dummies."""
     folder = site.folder
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
@@ -201,7 +202,8 @@ def start_slurm(site):
     )
     wait_until(lambda: "munge.socket" in site.run("ls", "/run").split(), 30)
     for name in ("gpu0", "gpu1"):
-        (folder / name).touch()
+        # Slurm wants devices. These are copies of /dev/null.
+        os.mknod(folder / name, stat.S_IFCHR | 0o600, os.makedev(1, 3))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
     settings = f"""
         ClusterName=test

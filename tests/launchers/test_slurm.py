@@ -14,7 +14,7 @@ INFO = "nbcluster.current().client.scheduler_info(n_workers=-1)"
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("slurm")) as made:
-        # A folder that needs quoting, and variables that would lead Slurm's commands astray.
+        # A folder whose name needs quoting.
         made.environment["DASK_JOBQUEUE__SLURM__SHARED_TEMP_DIRECTORY"] = str(shared(made))
         start_slurm(made)
         yield made
@@ -23,6 +23,7 @@ def site(tmp_path_factory):
 @pytest.fixture(scope="module")
 def site_kernel(site):
     with site.kernel() as started:
+        # These would hide our jobs from squeue and scancel.
         started.run("%env SQUEUE_PARTITION=short\n%env SCANCEL_PARTITION=short")
         yield started
 
@@ -91,7 +92,7 @@ def test_a_cell_trains_on_jobs_that_come_and_go(site, kernel):
     assert kernel.value("environment['SLURM_JOB_ID']") in jobs(site, "%i")
 
     kernel.run("%%cluster --background --name busy\nimport time; time.sleep(600)")
-    assert "busy with busy" in kernel.attempt("%cluster scale 1").traceback
+    assert "its workers run busy" in kernel.attempt("%cluster scale 1").traceback
     kernel.run("nbcluster.current().runs()[-1]._kill()")
     wait_until(lambda: kernel.value("nbcluster.current().runs()[-1].state.ended"))
     assert "1 worker." in kernel.run("%cluster scale 1").displays[0]["text/plain"]

@@ -1,0 +1,57 @@
+"""The time and idle limits, on real schedulers."""
+
+import asyncio
+
+from distributed import Client, Scheduler, Worker
+from distributed.core import Status
+
+from nbcluster.launch import limits
+from nbcluster.launch.limits import Limits
+from tests.support import PATIENCE
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+def scheduler_with(*plugins, **options):
+    return Scheduler(port=0, plugins=plugins, **LOOPBACK, **options)
+
+
+async def ended(scheduler):
+    await asyncio.wait_for(scheduler.finished(), PATIENCE)
+
+
+async def outlast_a_limit():
+    """Waits for another scheduler, with a longer limit than those under test, to reach it."""
+    async with scheduler_with(Limits(time=1000, idle=2)) as unused:
+        await ended(unused)
+
+
+def test_a_notebook_keeps_a_cluster_that_dask_would_call_idle():
+    async def scenario():
+        async with scheduler_with(Limits(time=1000, idle=1), idle_timeout=0.5) as scheduler:
+            async with Client(scheduler.address, asynchronous=True, set_as_default=False):
+                await outlast_a_limit()
+                assert scheduler.status == Status.running
+            await ended(scheduler)
+
+    asyncio.run(scenario())
+
+
+def test_time_counts_from_the_first_worker_and_ends_with_a_warning(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "WARNING_SECONDS", 0.9)
+
+    async def scenario():
+        async with (
+            scheduler_with(Limits(time=1.5, idle=1000)) as scheduler,
+            Client(scheduler.address, asynchronous=True, set_as_default=False, timeout=1),
+        ):
+            await outlast_a_limit()
+            assert scheduler.status == Status.running
+            async with Worker(scheduler.address, **LOOPBACK) as worker:
+                await ended(worker)
+            await ended(scheduler)
+
+    asyncio.run(scenario())
+    printed = capsys.readouterr().err
+    assert "Stop a run before then" in printed
+    assert "has reached its --time limit" in printed
