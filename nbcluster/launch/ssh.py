@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from distributed.comm.addressing import get_address_host_port, unparse_host_port
+from distributed.core import rpc
 
+from nbcluster import settings
 from nbcluster.launch import node
 from nbcluster.launch.flags import DAY, count, duration, flag, spell, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
@@ -76,6 +78,7 @@ class Ssh(Launcher):
         self._file = Path(FOLDER, f"ssh-{uuid.uuid4().hex[:8]}.json").expanduser()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._scheduler: Remote | None = None
+        self._address: str | None = None
         self._workers: dict[Host, Remote] = {}
 
     def dry_run(self) -> str:
@@ -104,6 +107,7 @@ class Ssh(Launcher):
         if self._at_ssh_address and self._scheduler.peer:
             _, port = get_address_host_port(address)
             address = f"tls://{unparse_host_port(self._scheduler.peer, port)}"
+        self._address = address
         # Only a new kernel needs the file, so a home that cannot be written is no reason to fail.
         with contextlib.suppress(OSError, ClusterError):
             self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -120,7 +124,7 @@ class Ssh(Launcher):
     def waiting_reason(self) -> str | None:
         assert self._scheduler
         remotes = [self._scheduler, *self._workers.values()]
-        if failures := [remote.failure for remote in remotes if remote.failure]:
+        if failures := [r.failure for r in remotes if r.failure and not r.is_cut_off]:
             raise ClusterError("\n".join(dict.fromkeys(failures)))
         late = [*dict.fromkeys(r.host.label for r in remotes if not r.address)]
         return f"starting on {', '.join(late[:5])}{', ...' * (len(late) > 5)}" if late else None
@@ -153,11 +157,17 @@ class Ssh(Launcher):
         self._scheduler = Remote(first, "scheduler", self._options(), self._command(), orders)
 
     async def _scale(self, workers: int) -> None:
-        alive = [host for host, remote in self._workers.items() if not remote.failure]
+        cut_off = {host.label for host, remote in self._workers.items() if remote.is_cut_off}
+        if cut_off:
+            joined = (await self._ask_scheduler("identity", n_workers=-1))["workers"].values()
+            cut_off &= {worker["name"] for worker in joined}
+        alive = [h for h, r in self._workers.items() if not r.failure or h.label in cut_off]
         spare = [host for host in self.hosts if host not in self._workers]
         # A host that has failed gets another try only when there is no other.
         wanted = [*dict.fromkeys([*alive, *spare, *self.hosts])][:workers]
         leaving = [host for host in self._workers if host not in alive or host not in wanted]
+        if names := [host.label for host in leaving if host.label in cut_off]:
+            await self._ask_scheduler("retire_workers", names=names, close_workers=True)
         await asyncio.gather(*(self._workers.pop(host).stop() for host in leaving))
         for host in wanted:
             if host not in self._workers:
@@ -178,12 +188,28 @@ class Ssh(Launcher):
         # Workers follow their scheduler even if they are not told, so only its end matters.
         remotes = [self._scheduler, *self._workers.values()]
         has_ended, *_ = await asyncio.gather(*(remote.stop() for remote in remotes))
+        if not has_ended and self._address:
+            with contextlib.suppress(ClusterError):
+                await self._ask_scheduler("terminate", reply=False)
+                has_ended = True
         if not has_ended:
             raise ClusterError(
                 f"{self.hosts[0].label} did not confirm that the scheduler has stopped. If it has "
                 f"not, it will within {spell(self.idle)} of its last run. To stop it now, end the "
                 f"process `{node.MODULE}` there."
             )
+
+    async def _ask_scheduler(self, request: str, **arguments: Any) -> Any:
+        """Over Dask's own port, for nodes that have outlived their SSH connection."""
+        security = self._keys.security().get_connection_args("client")
+        timeout = settings.seconds("connect-timeout")
+        try:
+            async with rpc(self._address, connection_args=security, timeout=timeout) as scheduler:
+                return await asyncio.wait_for(
+                    getattr(scheduler, request)(**arguments), LOGIN_SECONDS
+                )
+        except OSError:
+            raise ClusterError(f"The scheduler at {self._address} is not answering.") from None
 
     def _check_enough_hosts(self, workers: int) -> None:
         if workers > len(self.hosts):

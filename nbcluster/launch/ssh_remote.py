@@ -84,6 +84,11 @@ class Remote:
         self._has_orders = False
         self._task = asyncio.create_task(self._run(options, command, orders))
 
+    @property
+    def is_cut_off(self) -> bool:
+        """It came up and then its connection dropped, so it may well be running still."""
+        return bool(self.address and self.failure) and self._process.returncode is None
+
     async def stop(self) -> bool:
         """Returns whether it is known to have ended."""
         if self._process:

@@ -27,6 +27,7 @@ model.compile(keras.optimizers.SGD(0.3), "mse")
 model.fit(x, x @ [[2.0], [-3.0]], batch_size=32, epochs=20, verbose=0)
 ranks, environment = nbcluster.world_size(), dict(os.environ)
 """
+INFO = "nbcluster.current().client.scheduler_info(n_workers=-1)"
 LEARNED = "model.get_weights()[0].round().ravel().tolist()"
 
 
@@ -142,6 +143,19 @@ class Site:
         self._permanent.add(kernel.process.pid)
         kernel.run("%load_ext nbcluster\nimport nbcluster")
         return kernel
+
+
+def crash_a_worker(site, kernel):
+    """Returns once another has taken its place."""
+    before = kernel.value("nbcluster.current().client.run(__import__('os').getpid)")
+    address, pid = min(before.items())
+    next(process for process in site.launched() if process.pid == pid).kill()
+
+    def is_replaced():
+        now = kernel.value("[w.address for w in nbcluster.current()._connection.workers()]")
+        return address not in now and len(now) == len(before)
+
+    wait_until(is_replaced)
 
 
 def port_of(address):

@@ -2,13 +2,21 @@
 
 import pytest
 
-from tests.launchers.ssh_slurm_bed import INTERFACE, LEARNED, TRAIN, Site, port_of, start_slurm
+from tests.launchers.ssh_slurm_bed import (
+    INFO,
+    INTERFACE,
+    LEARNED,
+    TRAIN,
+    Site,
+    crash_a_worker,
+    port_of,
+    start_slurm,
+)
 from tests.support import wait_until
 
 pytestmark = pytest.mark.launchers
 
 START = f"%cluster start slurm --interface {INTERFACE}"
-INFO = "nbcluster.current().client.scheduler_info(n_workers=-1)"
 
 
 @pytest.fixture(scope="module")
@@ -77,10 +85,7 @@ def test_a_cell_trains_on_jobs_that_come_and_go(site, kernel):
     (key,) = shared(site).glob("*/key.pem")
     assert (key.stat().st_mode | key.parent.stat().st_mode) & 0o077 == 0
 
-    pids = "list(nbcluster.current().client.run(__import__('os').getpid).values())"
-    (crashed,) = kernel.value(pids)
-    next(process for process in site.launched() if process.pid == crashed).kill()
-    wait_until(lambda: kernel.value(f"list({INFO}['workers'])") not in ([], [worker]))
+    crash_a_worker(site, kernel)
 
     # The node has room for two. An interrupted growth gives back what it had asked for.
     interrupt_at(kernel, "%cluster scale 3", "pending: Resources")
@@ -120,6 +125,25 @@ def test_a_failed_start_names_the_cause_and_leaves_nothing(site, kernel, words, 
     assert all(message in traceback for message in messages), traceback
     assert not jobs(site)
     assert kernel.value("nbcluster.current()") is None
+
+
+def test_a_lost_job_is_replaced_and_jobs_end_with_their_scheduler(site, kernel):
+    kernel.run(f"{START} -n 1")
+    (first,) = jobs(site, "%i")
+    site.run("scancel", first)
+    wait_until(lambda: not jobs(site))
+    assert "1 worker." in kernel.run("%cluster scale 1").displays[0]["text/plain"]
+    (scheduler,) = site.launched("nbcluster.launch.node")
+    scheduler.kill()
+    wait_until(lambda: not jobs(site))
+
+
+def test_a_kernel_that_shuts_down_leaves_nothing(site):
+    with site.kernel() as kernel:
+        kernel.run(f"{START} -n 1 --idle 1h")
+        kernel.manager.request_shutdown()
+        kernel.manager.finish_shutdown()
+        wait_until(lambda: is_clean(site))
 
 
 def test_a_killed_kernel_leaves_no_job_running_or_queued(site):

@@ -4,13 +4,22 @@ import sys
 
 import pytest
 
-from tests.launchers.ssh_slurm_bed import HOSTS, LEARNED, SSH_PORT, TRAIN, Site, port_of, start_sshd
+from tests.launchers.ssh_slurm_bed import (
+    HOSTS,
+    INFO,
+    LEARNED,
+    SSH_PORT,
+    TRAIN,
+    Site,
+    crash_a_worker,
+    port_of,
+    start_sshd,
+)
 from tests.support import wait_until
 
 pytestmark = pytest.mark.launchers
 
 NODE = "nbcluster.launch.node"
-INFO = "nbcluster.current().client.scheduler_info(n_workers=-1)"
 NAMES = f"sorted(w['name'] for w in {INFO}['workers'].values())"
 
 
@@ -55,11 +64,6 @@ def test_a_cell_trains_on_hosts_that_come_and_go(site, kernel):
     keyless = kernel.attempt(f"nbcluster.connect('{HOSTS[0]}:8786')")
     assert "No Dask scheduler answered" in keyless.traceback
 
-    pids = "list(nbcluster.current().client.run(__import__('os').getpid).values())"
-    (crashed,) = kernel.value(pids)
-    next(process for process in site.launched() if process.pid == crashed).kill()
-    wait_until(lambda: kernel.value(f"list({INFO}['workers'])") not in ([], [worker]))
-
     assert "4 workers need 4 hosts" in kernel.attempt("%cluster scale 4").traceback
     kernel.run("%cluster scale 2")
     assert kernel.value(NAMES) == ["one", f"root@{HOSTS[1]}:{SSH_PORT}"]
@@ -75,6 +79,19 @@ def test_a_cell_trains_on_hosts_that_come_and_go(site, kernel):
 
     kernel.run("%cluster disconnect")
     assert not site.launched(NODE)
+    assert not list(site.home.glob(".cache/nbcluster/*"))
+
+
+def test_a_cluster_outlives_its_connections_and_a_crash(site, kernel):
+    kernel.run("%cluster start ssh one two")
+    sessions = site.launched("sshd")
+    assert len(sessions) >= 3
+    for session in sessions:
+        session.kill()
+    crash_a_worker(site, kernel)
+    kernel.run("%cluster scale 1")
+    assert kernel.value(NAMES) == ["one"]
+    wait_until(lambda: len(site.launched(NODE)) == 2)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +131,12 @@ def test_python_starts_a_cluster_that_stops_at_its_time_limit(site, kernel):
     assert "--time limit" in kernel.attempt("cluster.scale(1)").traceback
 
 
-def test_a_killed_kernel_leaves_nothing_after_the_idle_limit(site):
-    with site.kernel() as kernel:
-        kernel.run("%cluster start ssh one --idle 5s")
-        assert site.launched(NODE)
-        kernel.process.kill()
-        wait_until(lambda: not site.launched())
+def test_a_killed_kernels_cluster_can_be_rejoined_and_ends_when_idle(site, kernel):
+    with site.kernel() as doomed:
+        rejoin = doomed.run("%cluster start ssh one --idle 5s").stdout.partition("rejoin with: ")[2]
+        assert "1 worker" in kernel.run(rejoin).displays[0]["text/plain"]
+        doomed.process.kill()
+    kernel.run("%%cluster --strategy none\nanswer = 6 * 7")
+    assert kernel.value("answer") == 42
+    kernel.run("%cluster disconnect")
+    wait_until(lambda: not site.launched())
