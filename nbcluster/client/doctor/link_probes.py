@@ -67,20 +67,26 @@ def _call(token: str, host: str, port: int, request: bytes, seconds: float) -> s
 
 def greet(token: str, peers: list[tuple[str, int]], seconds: float) -> list[str]:
     """For each peer, why it cannot be reached; empty if it can."""
-    reasons = [""] * len(peers)
 
-    def attempt(index: int) -> None:
+    async def exchange(host: str, port: int) -> str:
+        reader, writer = await asyncio.open_connection(host, port)
+        with contextlib.closing(writer):
+            writer.write(token.encode() + _GREET)
+            return "" if await reader.read(1) == _GREET else "something else answered"
+
+    async def attempt(host: str, port: int) -> str:
         try:
-            _call(token, *peers[index], _GREET, seconds).close()
+            return await asyncio.wait_for(exchange(host, port), seconds)
+        except asyncio.TimeoutError:  # noqa: UP041 - before Python 3.11 it is not the builtin
+            return "timed out"
         except OSError as error:
-            reasons[index] = (error.strerror or str(error)).lower()
+            # asyncio's own text has the port in it, and equal reasons should merge.
+            return os.strerror(error.errno).lower() if error.errno else str(error)
 
-    threads = [threading.Thread(target=attempt, args=[index]) for index in range(len(peers))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return reasons
+    async def attempt_all() -> list[str]:
+        return await asyncio.gather(*(attempt(*peer) for peer in peers))
+
+    return asyncio.run(attempt_all())
 
 
 def measure(token: str, host: str, port: int, patience: float, seconds: float) -> float:
