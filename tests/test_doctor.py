@@ -193,11 +193,13 @@ def test_from_no_workers_to_a_frozen_worker_and_a_frozen_scheduler(tmp_path, che
             preflight.check(clinic.client)
 
         clinic.processes["torch"].suspend()
-        with dask.config.set({"nbcluster.connect-timeout": "1s"}):
+        with dask.config.set({"nbcluster.connect-timeout": "1.5s"}):
             with pytest.warns(ClusterWarning, match=f"{torch}.*could not be examined"):
                 preflight.check(clinic.client)
             report = check(clinic.client)
-        assert "Failure: It could not be examined (no answer within 3 s)" in said_of(report, torch)
+        assert "Failure: It could not be examined (no answer within 4.5 s)" in said_of(
+            report, torch
+        )
         assert "Failure" not in said_of(report, well)
 
         clinic.scheduler.suspend()

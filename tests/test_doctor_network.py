@@ -5,12 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
-from distributed import Client, LocalCluster
 
-from nbcluster.client.doctor import examine
+from nbcluster.client.doctor import link_probes, network
+from nbcluster.client.doctor.asking import Node
+from nbcluster.client.doctor.basics import Survey
 from tests.support import PATIENCE
 from tests.test_doctor import FIT, environment_with, node
 
@@ -22,7 +25,9 @@ A, B, C = (f"worker tcp://{host}:9000" for host in HOSTS)
 EXAMINE = f"""
 import os, sys
 from distributed import Client
-from nbcluster.client.doctor import examine
+from nbcluster.client.doctor import link_probes, network
+from nbcluster.client.doctor.asking import Node
+from nbcluster.client.doctor.basics import Survey
 os.environ["PYTHONPATH"] = sys.argv[1]
 with Client("{SCHEDULER}", timeout=100) as client:
     client.wait_for_workers(3, timeout=100)
@@ -110,13 +115,18 @@ def test_a_link_that_drops_large_packets_is_named(report):
     assert f"Failure on {C}\n  It reaches {B}, but no bulk data arrives" in text
 
 
-def test_64_workers():
-    loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
-    workers = {"n_workers": 64, "processes": False, "worker_dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(**loopback, **workers, memory_limit=0) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        report = examine(client)
-    assert report.ok, report
-    assert str(report).count("bit/s") == 64
+def test_the_network_trial_among_64_workers(monkeypatch):
+    """Real ports and all 4,032 calls, but threads for workers: 64 processes swamp a small host."""
+
+    def run_probe(where, probe, *arguments):
+        takes_worker = probe in (link_probes.listen, link_probes.close)
+        worker = [SimpleNamespace(ip="127.0.0.1")] if takes_worker else []
+        return threads.submit(probe, *arguments, *worker)
+
+    monkeypatch.setattr(network, "MEASURE_SECONDS", 0.01)
+    workers = [Node("worker", str(number)) for number in range(64)]
+    found = Survey(Node("notebook"), workers, facts={w: {"ip": "127.0.0.1"} for w in workers})
+    with ThreadPoolExecutor(2) as threads:
+        findings, links = network.examine(SimpleNamespace(run=run_probe), found, PATIENCE)
+    assert findings == []
+    assert [sender for sender, _, _ in links.rows] == list(map(str, workers))

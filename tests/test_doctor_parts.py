@@ -121,6 +121,8 @@ def test_disks(machine, monkeypatch):
     assert "<absent>" not in report._repr_html_()
     with dask.config.set({"nbcluster.cache": "900 PB"}):
         assert "Its cache may grow to" in str(examine(None))
+    with dask.config.set({"nbcluster.cache": "lots"}):
+        assert "nbcluster.cache is 'lots', which is not a size" in str(examine(None))
     monkeypatch.setattr(basics, "LOW_DISK_BYTES", 2**62)
     assert "Warning on this machine\n  Only " in str(examine(None))
 
@@ -172,6 +174,14 @@ def test_only_an_idle_gpu_is_computed_on(machine, used, verb):
     assert report.ok
     assert f"1 GPU, TensorFlow {verb} 1" in str(report)
     assert (machine / "used").exists() == (verb == "ran on")
+
+
+def test_one_framework_that_can_use_the_gpus_is_enough():
+    def fatal(tensorflow, torch):
+        trials = {"tensorflow": {"found": tensorflow}, "torch": {"found": torch}}
+        return [fault.is_fatal for fault in accelerators._trial_faults(trials, [GPU], True)]
+
+    assert (fatal(1, 1), fatal(0, 1), fatal(0, 0)) == ([], [False], [True, True])
 
 
 def test_a_card_without_a_driver(machine, monkeypatch):

@@ -40,8 +40,7 @@ def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding]
     trials = _try_frameworks(asker, found, hardware, patience)
     for node, has in hardware.items():
         faults = list(_hardware_faults(found, node, has)) if found.trains(node) else []
-        for name, trial in trials[node].items():
-            faults += _trial_faults(name, trial, has["gpus"], found.trains(node))
+        faults += _trial_faults(trials[node], has["gpus"], found.trains(node))
         findings += [(node, fault) for fault in faults]
         words[node] = _describe(has, trials[node])
     return [*findings, *_share_findings(found, hardware)], words
@@ -53,9 +52,11 @@ def _try_frameworks(
     # A load takes seconds and a gigabyte, so nodes that would get the same result share one.
     alike = defaultdict(list)
     for node, has in hardware.items():
-        names = [name for name in _GPU_FIXES if name in found.versions[node]]
         # A TPU serves one process at a time, which may be a run's.
-        for name in [] if has["tpu"] else names if has["gpus"] else names[:1]:
+        if has["tpu"]:
+            continue
+        names = [name for name in _GPU_FIXES if name in found.versions[node]]
+        for name in names if has["gpus"] else names[:1]:
             facts = found.facts[node]
             alike[name, facts["host"], *facts["environment"], *has["gpus"]].append(node)
     trials: dict[Node, dict[str, Any]] = defaultdict(dict)
@@ -76,24 +77,27 @@ def _try_frameworks(
     return trials
 
 
-def _trial_faults(
-    name: str, trial: dict[str, Any], visible: list[str], trains: bool
-) -> Iterator[Fault]:
+def _trial_faults(trials: dict[str, Any], visible: list[str], trains: bool) -> Iterator[Fault]:
     # Of several MIG instances, one process sees only one.
-    title, gpus = TITLES[name], len(devices.share_out({"": ("", visible)})[""])
-    if "error" in trial:
-        yield Fault(
-            trains,
-            f"{title} does not work there: {trial['error'].rstrip('.')}.",
-            f'Run `python -c "import {name}"` there to see more, and reinstall {title}.',
-        )
-    elif trains and trial["found"] < gpus:
-        yield Fault(
-            True,
-            f"{title} can use {trial['found']} of its {counted(gpus, 'GPU')}.",
-            f"{_GPU_FIXES[name]}, and check the driver with `nvidia-smi`. To train on the CPU, "
-            "start it with CUDA_VISIBLE_DEVICES=-1.",
-        )
+    gpus = len(devices.share_out({"": ("", visible)})[""]) if trains else 0
+    working = [name for name, trial in trials.items() if trial.get("found", -1) >= gpus]
+    # Whoever trains with one framework need not mend the other.
+    is_fatal = trains and not working
+    for name, trial in trials.items():
+        title = TITLES[name]
+        if "error" in trial:
+            yield Fault(
+                is_fatal,
+                f"{title} does not work there: {trial['error'].rstrip('.')}.",
+                f'Run `python -c "import {name}"` there to see more, and reinstall {title}.',
+            )
+        elif name not in working:
+            yield Fault(
+                is_fatal,
+                f"{title} can use {trial['found']} of its {counted(gpus, 'GPU')}.",
+                f"{_GPU_FIXES[name]}, and check the driver with `nvidia-smi`. To train on the "
+                "CPU, start it with CUDA_VISIBLE_DEVICES=-1.",
+            )
 
 
 def _hardware_faults(found: Survey, node: Node, has: dict[str, Any]) -> Iterator[Fault]:

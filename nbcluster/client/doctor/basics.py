@@ -132,14 +132,8 @@ def further_findings(found: Survey) -> Iterator[Finding]:
     """Those that matter only to some cells, so that connect keeps quiet about them."""
     our_proxies = _proxies(found.facts.get(found.here, {}))
     for node, facts in found.facts.items():
-        cache = parse_bytes(facts["cache"] or settings.get("cache"))
-        if (node.address or found.trains(node)) and LOW_DISK_BYTES <= facts["free"] < cache:
-            problem = (
-                f"Its cache may grow to {format_bytes(cache)}, but {facts['folder']} has only "
-                f"{format_bytes(facts['free'])} free."
-            )
-            fix = f"Lower DASK_NBCLUSTER__CACHE there, or {_more_room(node)}."
-            yield node, Fault(False, problem, fix)
+        if node.address or found.trains(node):
+            yield from ((node, fault) for fault in _cache_faults(node, facts))
         if node.is_worker and our_proxies and not _proxies(facts):
             problem = (
                 f"It has no proxy variable, unlike {found.here}, so a download in a cell may "
@@ -151,6 +145,23 @@ def further_findings(found: Survey) -> Iterator[Finding]:
             if facts["proxies"].get(name.lower(), value) != value:
                 problem = f"{name} and {name.lower()} differ, and programs disagree on which wins."
                 yield node, Fault(False, problem, "Give both the same value, or unset one.")
+
+
+def _cache_faults(node: Node, facts: dict[str, Any]) -> Iterator[Fault]:
+    setting = str(settings.get("cache") if facts["cache"] is None else facts["cache"])
+    try:
+        cache = parse_bytes(setting)
+    except ValueError:
+        problem = f"Its setting nbcluster.cache is {setting!r}, which is not a size."
+        yield Fault(True, problem, 'Write, say, "16 GB", and restart it.')
+        return
+    if LOW_DISK_BYTES <= facts["free"] < cache:
+        yield Fault(
+            False,
+            f"Its cache may grow to {format_bytes(cache)}, but {facts['folder']} has only "
+            f"{format_bytes(facts['free'])} free.",
+            f"Lower DASK_NBCLUSTER__CACHE there, or {_more_room(node)}.",
+        )
 
 
 def _proxies(facts: dict[str, Any]) -> list[str]:

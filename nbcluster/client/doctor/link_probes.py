@@ -35,10 +35,10 @@ async def _serve(listener: socket.socket, token: bytes, lifetime: float) -> None
         with contextlib.suppress(OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError):
             request = await asyncio.wait_for(reader.readexactly(len(token) + 1), _REQUEST_SECONDS)
             if hmac.compare_digest(request[:-1], token):
-                writer.write(request[-1:])
                 if request.endswith(_CLOSE):
                     server.close()
                     closed.set()
+                writer.write(request[-1:])
                 # Random, because a tunnel may compress.
                 chunk = os.urandom(_CHUNK_BYTES) if request.endswith(_POUR) else b""
                 while chunk:
@@ -92,7 +92,12 @@ def greet(token: str, peers: list[tuple[str, int]], seconds: float) -> list[str]
 def measure(token: str, host: str, port: int, patience: float, seconds: float) -> float:
     """Bytes a second from that peer, counted on arrival, where no buffer can flatter the link."""
     buffer, received = bytearray(_CHUNK_BYTES), 0
-    with _call(token, host, port, _POUR, patience) as connection:
+    try:
+        connection = _call(token, host, port, _POUR, patience)
+    except TimeoutError:
+        # Even the first byte may share a large packet.
+        return 0.0
+    with connection:
         began = time.perf_counter()
         with contextlib.suppress(TimeoutError):
             while received < _MOST_BYTES and time.perf_counter() < began + seconds:

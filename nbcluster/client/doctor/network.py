@@ -103,12 +103,16 @@ class _Trial:
                 if (taker, sender) not in self._broken
             }
             for link, rate in answers(questions, self._patience + MEASURE_SECONDS).items():
-                rates[link] = 0.0 if isinstance(rate, NoAnswer) else rate
-                self.findings += self._judge(*link, rates[link])
+                self.findings += self._judge(*link, rate)
+                if not isinstance(rate, NoAnswer):
+                    rates[link] = rate
         return dict(sorted(rates.items(), key=lambda item: ring.index(item[0][1])))
 
-    def _judge(self, taker: Node, sender: Node, rate: float) -> Iterator[Finding]:
-        if not rate:
+    def _judge(self, taker: Node, sender: Node, rate: float | NoAnswer) -> Iterator[Finding]:
+        if isinstance(rate, NoAnswer):
+            problem = f"Its link from {sender} could not be measured ({rate.reason})."
+            yield taker, Fault(True, problem, "Check that both are still up, and examine again.")
+        elif not rate:
             problem = f"It reaches {sender}, but no bulk data arrives from there."
             fix = "Check that both machines, and any tunnel between them, agree on the MTU."
             yield taker, Fault(True, problem, fix)
