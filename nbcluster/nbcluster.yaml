@@ -5,6 +5,14 @@ nbcluster:
   connect-timeout: 5s     # to reach a scheduler
   silence-timeout: 60s    # a scheduler that is silent this long counts as lost
   start-timeout: 180s     # for all ranks to meet, once each has the inputs
+  stall-timeout: 30s      # a rank that is frozen or cut off this long counts as lost
+  recovery:
+    wait: 5m              # for workers to replace lost ones, where the run cannot do with fewer
+    replay: 2m            # for reading an input again, up to where the checkpoint left it
+  checkpoint:
+    interval: 60s         # within an epoch
+    share: 0.02           # of the training time, at most; 1 saves at every chance
+    limit: 8 GB           # beyond it, a cell's earlier loops are trained again on recovery
   widgets: true           # false shows a text progress line in place of the panel
   cpu-devices: 1          # logical devices on a worker with no GPU, to try multi-device code
   ship:
@@ -17,5 +25,12 @@ nbcluster:
   # Read on the scheduler and on each worker.
   cache: 16 GB            # of inputs and results on disk, beyond what live runs need
   runs-kept: 200          # ended runs whose events the scheduler holds
+  runs-kept-for: 7 days   # after its end, a run and its results are dropped
   failure-grace: 2s       # for other ranks to end by themselves after one fails
   idle-trainers: 3        # warm trainers on a worker; always 1 on a worker with GPUs
+
+  # Read on the scheduler: a teacher's limits for each run. null is no limit.
+  share:
+    most-workers: null
+    longest-run: null
+    longest-pause: null

@@ -10,8 +10,6 @@ from unittest.mock import Mock
 import pytest
 
 from nbcluster import ClusterError
-from nbcluster.client.local import _gpu_share
-from nbcluster.cluster.devices import visible_gpus
 from nbcluster.protocol import blobs
 from nbcluster.protocol.blobs import BlobStore, batches, blob_of
 from nbcluster.protocol.terminal import drop_overwritten
@@ -85,12 +83,6 @@ def test_a_run_says_when_the_network_dominates(waiting, is_told):
     reporter.time_step(samples=8, own=4, fetch=0, call=20, wait=waiting)
     reporter.advise(ranks=2, sync_every=1)
     assert ("`--sync-every 8` or `--compress fp16`" in str(reporter.outbox.mock_calls)) == is_told
-
-
-def test_local_workers_share_the_visible_gpus_equally(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 1,0,2,7")
-    shares = [_gpu_share(visible_gpus(), index, 2)["CUDA_VISIBLE_DEVICES"] for index in (0, 1)]
-    assert shares == ["3,1", "0,2"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has socket filters")

@@ -142,7 +142,7 @@ fit(epochs=10**6, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=check)]
     text = str(failure.value)
     assert text.startswith("the cell failed on rank 1\nTraceback")
     assert 'raise ValueError("only here")' in text
-    assert text.endswith("ValueError: only here")
+    assert "ValueError: only here\n\n`nbcluster.current().attach(" in text
     assert "nbcluster/" not in text
     assert (folder / "checkpoint-1").exists()
     wait_until(lambda: not any(psutil.pid_exists(int(pids.logs(rank))) for rank in (0, 1)))
@@ -152,7 +152,8 @@ fit(epochs=10**6, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=check)]
 def test_a_crash_is_named_and_not_its_echo(cells):
     with pytest.raises(RemoteError, match=r"rank 1\n.*ended by SIGSEGV"):
         cells.remote(
-            MODEL + "import ctypes\nfit()\nnbcluster.rank() and ctypes.string_at(0)\nfit()"
+            MODEL + "import ctypes\nfit()\nnbcluster.rank() and ctypes.string_at(0)\nfit()",
+            max_restarts=0,
         )
 
 

@@ -3,91 +3,116 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from nbcluster import ClusterError
-from nbcluster.cluster.state import AbortLater, ClusterState, Publish, Send
 from nbcluster.protocol import commands, events, orders
-from nbcluster.protocol.spec import Blob, Failure, Limits, Outcome, Parcel, RunSpec
-
-EMPTY = Parcel(Blob("0" * 32, 0), [])
-
-
-def spec(run, workers, kernel="k"):
-    return RunSpec(
-        run, run, "user", kernel, "", "", EMPTY, [], [], [], [], workers, "auto", 0, Limits(1, 1, 1)
-    )
+from nbcluster.protocol.spec import Failure, Outcome
+from tests.machine import Machine, ended, notices, sent
 
 
-def cluster_of(workers):
-    state = ClusterState()
-    state.kernel_joined("k")
-    for worker in workers:
-        state.report(worker, orders.Joined("host", 0, 0))
-    return state
+def executing():
+    machine = Machine("ab")
+    machine.submit("r", (2, 2))
+    machine.start()
+    return machine
 
 
-def executing(workers="ab"):
-    state = cluster_of(workers)
-    state.submit(spec("r", len(workers)))
-    for worker in workers:
-        state.report(worker, orders.Ready("r", f"{worker}:1", None))
-    return state
-
-
-def sent(instructions, kind):
-    return [i.worker for i in instructions if isinstance(i, Send) and isinstance(i.order, kind)]
-
-
-def ended(instructions):
-    published = (i for i in instructions if isinstance(i, Publish))
-    return {i.run: i.event for i in published if isinstance(i.event, events.Ended)}
-
-
-def finished(message=None, tally=1, **options):
-    return orders.Finished(
-        "r", Outcome(EMPTY, failure=message and Failure("", message)), tally, **options
-    )
-
-
-def test_a_wide_run_is_not_overtaken():
-    state = cluster_of("ab")
-    assert sent(state.submit(spec("r", 1)), orders.Prepare) == ["a"]
-    assert state.submit(spec("wide", 2)) == state.submit(spec("narrow", 1)) == []
-    assert sent(state.report("a", finished()), orders.Prepare) == ["a", "b"]
-    assert state.runs["narrow"].phase == "queued"
+def test_a_run_gets_all_its_workers_or_waits_in_line():
+    machine = Machine("ab")
+    assert sent(machine.submit("r", (1, 1)), orders.Prepare) == ["a"]
+    todo = machine.submit("wide", (2, 2)) + machine.submit("narrow", (1, 1))
+    assert [i.event for i in todo] == [events.Queued(1, 1), events.Queued(2, 2)]
+    assert sent(machine.finish("a"), orders.Prepare) == ["a", "b"]
     with pytest.raises(ClusterError, match="needs 3 workers, but the cluster has 2"):
-        state.submit(spec("too wide", 3))
+        machine.submit("too wide", (3, 3))
 
 
 def test_a_gang_that_lost_a_trainer_starts_afresh_and_keeps_early_controls():
-    state = cluster_of("ab")
-    state.submit(spec("r", 2))
-    assert state.command("r", commands.Pause()) == []
-    state.report("a", orders.Ready("r", "a:1", "earlier"))
-    assert [i.order.fresh for i in state.report("b", orders.Ready("r", "b:1", None))] == [True] * 2
-    state.report("b", orders.Ready("r", "b:1", None))
-    todo = state.report("a", orders.Ready("r", "a:2", None))
-    assert todo[:2] == [
-        Send("a", orders.Start("r", ["a:2", "b:1"])),
-        Send("a", orders.Steer("r", commands.Pause())),
+    machine = Machine("ab")
+    machine.submit("r", (2, 2))
+    assert machine.state.command("r", commands.Pause()) == []
+    machine.report("a", orders.Ready("r", "a:1", "earlier"))
+    assert [i.order.fresh for i in machine.report("b", orders.Ready("r", "b:1", None))] == [
+        True
+    ] * 2
+    assert [i.order for i in machine.start()] == [
+        *[orders.Start("r", ["a:1", "b:1"])] * 2,
+        orders.Steer("r", commands.Pause()),
     ]
 
 
 def test_the_cause_is_reported_even_if_its_echo_comes_first():
-    state = executing()
-    assert state.report("a", finished("echo", None, collateral=True)) == [AbortLater("r")]
-    assert sent(state.abort("r"), orders.Abort) == ["b"]
-    todo = state.report("b", finished("crash", None))
-    assert ended(todo)["r"].outcome == Outcome(failure=Failure("", "crash", ranks=[1]))
+    machine = executing()
+    assert machine.finish("a", "echo", blame="echo") == []
+    assert sent(machine.wait(3), orders.Abort) == ["b"]
+    todo = machine.finish("b", "the cell's own")
+    assert ended(todo)["r"].outcome == Outcome(failure=Failure("", "the cell's own", ranks=[1]))
     assert sent(todo, orders.Retire) == ["a", "b"]
 
 
-def test_a_lost_worker_fails_its_run_and_what_can_no_longer_start():
-    state = executing()
-    state.submit(spec("next", 2))
-    assert "cluster has 1" in ended(state.worker_left("b"))["next"].outcome.failure.message
-    todo = state.report("a", finished("aborted", None, collateral=True))
-    assert "left the cluster" in ended(todo)["r"].outcome.failure.message
+def test_a_loss_resumes_from_the_last_whole_checkpoint_with_later_controls():
+    machine = executing()
+    machine.state.command("r", commands.Set(epochs=9))
+    machine.save("ab", epochs=1, controls=1)
+    machine.save("a", epochs=2)
+    machine.state.command("r", commands.Pause())
+    assert sent(machine.finish("b", "crash", blame="loss"), orders.Abort) == ["a"]
+    todo = machine.finish("a", "aborted", blame="echo")
+    assert notices(todo) == [
+        "Rank 1 was lost. crash The run goes on from its checkpoint after epoch 1 (restart 1 of 3)."
+    ]
+    assert todo[-1].order.resumption.checkpoint.position.epochs_done == 1
+    assert [i.order for i in machine.start()[2:]] == [orders.Steer("r", commands.Pause())]
+
+
+@pytest.mark.parametrize(
+    ("workers", "seconds", "goes_on"), [((1, 2), 0, True), (None, 16, True), ((2, 2), 301, False)]
+)
+def test_how_long_a_run_waits_for_a_lost_worker(workers, seconds, goes_on):
+    machine = Machine("ab")
+    machine.submit("r", workers)
+    machine.start()
+    machine.state.worker_left("b")
+    todo = machine.finish("a", "aborted", blame="echo")
+    if seconds:
+        assert not sent(todo + machine.wait(seconds - 2), orders.Prepare)
+        todo = machine.wait(2)
+    assert sent(todo, orders.Prepare) == ["a"] * goes_on
+    assert goes_on or "-n 1:2" in ended(todo)["r"].outcome.failure.message
+
+
+def test_a_replacement_goes_to_the_run_that_lost_a_worker_before_the_queue():
+    machine = executing()
+    machine.submit("next", (1, 1))
+    machine.state.worker_left("b")
+    machine.finish("a", "aborted", blame="echo")
+    machine.join("c")
+    assert machine.state.runs["r"].gang == ["a", "c"]
+
+
+def test_growth_and_a_warning_use_no_restart():
+    machine = Machine("a")
+    machine.submit("r", (1, 2), max_restarts=0)
+    machine.start()
+    assert machine.join("b")[-1].order == orders.Regroup("r", at_once=False)
+    assert sent(machine.save("a", epochs=1, is_last=True), orders.Abort) == ["a"]
+    assert sent(machine.finish("a", "aborted", blame="echo"), orders.Prepare) == ["a", "b"]
+    machine.start()
+    assert machine.state.report("a", orders.Leaving())[0].order == orders.Regroup("r", True)
+    machine.save("ab", epochs=2, is_last=True)
+    machine.finish("a", "aborted", blame="echo")
+    assert sent(machine.finish("b", "aborted", blame="echo"), orders.Prepare) == ["b"]
+
+
+def test_a_worker_that_others_cannot_reach_is_left_out():
+    machine = Machine("abc")
+    machine.submit("r", (1, 3))
+    machine.start()
+    for worker, unreachable in {"a": [1], "b": [0], "c": [1]}.items():
+        todo = machine.finish(worker, "cut", blame="loss", unreachable=unreachable)
+    assert sent(todo, orders.Prepare) == ["a", "c"]
+    assert not sent(machine.start() + machine.wait(1), orders.Regroup)
 
 
 @pytest.mark.parametrize(
@@ -96,58 +121,98 @@ def test_a_lost_worker_fails_its_run_and_what_can_no_longer_start():
         (orders.Waiting("r", 5, 1, ""), False),
         (orders.Waiting("r", 4, 2, ""), False),
         (orders.Waiting("r", 5, 2, ""), True),
-        (finished(tally=5), False),
-        (finished(tally=4), True),
+        (orders.Finished("r", Outcome(), 5), False),
+        (orders.Finished("r", Outcome(), 4), True),
     ],
 )
 def test_only_a_real_mismatch_is_a_deadlock(other, is_deadlock):
-    state = executing()
-    state.report("a", orders.Waiting("r", 5, 1, "line"))
-    assert bool(sent(state.report("b", other), orders.Abort)) == is_deadlock
+    machine = executing()
+    machine.report("a", orders.Waiting("r", 5, 1, "line"))
+    assert bool(sent(machine.report("b", other), orders.Abort)) == is_deadlock
 
 
-def test_a_kernel_that_leaves_takes_its_runs_and_trainers():
-    state = executing()
-    state.submit(spec("next", 2))
-    todo = state.kernel_left("k")
-    assert list(ended(todo)) == ["next"]
-    assert (
-        sent(todo, orders.Abort)
-        == sent(todo, orders.Retire)
-        == sent(todo, orders.Rest)
-        == ["a", "b"]
-    )
+def test_a_run_outlives_its_kernel_and_then_frees_the_trainers():
+    machine = executing()
+    assert not sent(machine.state.kernel_left("k"), orders.Abort | orders.Rest)
+    todo = machine.finish("a") + machine.finish("b")
+    assert ended(todo)["r"].state == "finished"
+    assert sent(todo, orders.Retire) == sent(todo, orders.Rest) == ["a", "b"]
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["submit", "kill", "finish", "lose", "join"]), st.integers(0, 2))
-    )
-)
+def test_a_teachers_limits():
+    machine = Machine("abc", most_workers=2, longest_run=100, longest_pause=10)
+    with pytest.raises(ClusterError, match="at most 2"):
+        machine.submit("wide", (3, 3))
+    assert sent(machine.submit("r", None), orders.Prepare) == ["a", "b"]
+    machine.start()
+    machine.report("a", orders.Emitted("r", [events.StateChanged(events.State.PAUSED)]))
+    assert machine.wait(9) == []
+    todo = machine.wait(2)
+    assert "limit for a pause" in notices(todo)[0]
+    assert todo[-1].order == orders.Steer("r", commands.Stop())
+    assert sent(machine.wait(61), orders.Abort) == ["a", "b"]
+
+
+def test_torch_gets_a_rank_for_each_gpu_and_no_gpu_serves_two_runs():
+    machine = Machine("")
+    machine.join("a", gpus=["GPU-0", "GPU-1"])
+    seats = [i.order.seat for i in machine.submit("r", None, framework="torch")[2:]]
+    first = orders.Seat("a", 0, 0, 2, ("GPU-0", "GPU-1"))
+    assert seats == [first, replace(first, rank=1, local_rank=1)]
+    machine.join("b", gpus=["GPU-0", "GPU-1"])
+    assert machine.submit("next", (1, 1))[-1].order.seat.gpus == ()
+
+
+ACTIONS = [
+    "submit",
+    "kill",
+    "stop",
+    "start",
+    "finish",
+    "crash",
+    "save",
+    "lose",
+    "warn",
+    "join",
+    "wait",
+]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 2)), min_size=15))
 def test_every_run_ends_once_and_no_worker_is_shared(stimuli):
-    state, submitted, log = cluster_of("abc"), [], []
-
-    def finish(worker):
-        run = state.run_on(worker)
-        return state.report(worker, orders.Finished(run.spec.id, Outcome())) if run else []
-
+    machine, submitted = Machine("abc"), []
+    state = machine.state
     for action, number in stimuli:
         worker = "abc"[number]
+        run = state.run_on(worker)
         if action == "submit" and number < len(state.workers):
             submitted.append(str(len(submitted)))
-            log += state.submit(spec(submitted[-1], number + 1))
-        elif action == "kill" and submitted:
-            log += state.command(submitted[-1], commands.Kill())
-        elif action == "finish":
-            log += finish(worker)
+            machine.submit(submitted[-1], [None, (1, 3), (3, 3)][number])
+        elif action in ("kill", "stop") and submitted:
+            command = commands.Kill() if action == "kill" else commands.Stop()
+            machine.note(state.command(submitted[-1], command))
+        elif action == "start":
+            machine.start()
+        elif action in ("finish", "crash"):
+            machine.finish(worker, *(["crash"] if action == "crash" else []), blame="loss")
+        elif action == "save" and run and run.attempt and run.attempt.has_started:
+            machine.save(run.gang, epochs=1, is_last=bool(run.attempt.regrouping))
         elif action == "lose":
-            log += state.worker_left(worker)
-        elif action == "join":
-            log += state.report(worker, orders.Joined("host", 0, 0))
+            machine.note(state.worker_left(worker))
+        elif action == "warn":
+            machine.note(state.report(worker, orders.Leaving()))
+        elif action == "join" and worker not in state.workers:
+            machine.join(worker)
+        elif action == "wait":
+            machine.wait(20**number)
         busy = [member for run in state.runs.values() for member in run.gang]
         assert len(busy) == len(set(busy))
-    for worker in "abc" * (len(submitted) + 1):
-        log += finish(worker)
-    endings = [i.run for i in log if isinstance(i, Publish) and isinstance(i.event, events.Ended)]
+    for worker in list(state._leaving):
+        machine.note(state.worker_left(worker))
+    for _ in range(2 * len(submitted) + 1):
+        for worker in "abc":
+            machine.finish(worker)
+        machine.wait(400)
+    endings = [i.run for i in machine.log if isinstance(getattr(i, "event", 0), events.Ended)]
     assert sorted(endings) == sorted(submitted)

@@ -15,7 +15,9 @@ from typing import Any, Protocol
 from distributed import Client
 
 from nbcluster import settings
+from nbcluster.client import attaching
 from nbcluster.client.connection import Connection, SchedulerLostError
+from nbcluster.client.frameworks import framework_for
 from nbcluster.client.options import SEEDS, RunOptions, is_sweep, suggestion, whole_number
 from nbcluster.client.run import Keep, Run
 from nbcluster.client.shipment import LOG_ROOT, Shipment
@@ -27,6 +29,9 @@ from nbcluster.shipping import writers
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.reads import to_python
+
+# Of ended runs, on this machine's disk.
+_CHECKPOINTS_KEPT = 10
 
 
 class Nodes(Protocol):
@@ -72,8 +77,12 @@ class Cluster:
         return self._submit(source, namespace, flags)
 
     def runs(self) -> list[Run]:
-        """The runs submitted through this connection, oldest first."""
+        """The runs submitted or attached through this connection, oldest first."""
         return list(self._runs)
+
+    def attach(self, name: str | None = None) -> Run:
+        """This user's latest run, or their latest of that name, whichever kernel submitted it."""
+        return self._attach(name, {}, in_place=False)
 
     def pull(self, name: str) -> Any:
         """Fetch the value of `name` that the latest run to assign it left on the workers."""
@@ -95,14 +104,18 @@ class Cluster:
         self._nodes.scale(n)
 
     def close(self) -> None:
-        """End our runs and trainers, and whatever `connect` itself started."""
+        """Leave the cluster, and stop it if we started it. Otherwise our runs go on there."""
         if self._closed:
             return
         self._closed = True
         atexit.unregister(self.close)
-        for run in self._runs:
-            run._abandon("The cluster was disconnected.")
+        live = [run for run in self._runs if not run.state.ended]
+        later = "" if self._nodes else " The run goes on there; `%cluster attach` rejoins it."
+        for run in live:
+            run._abandon(f"The cluster was disconnected.{later}")
         with contextlib.suppress(SchedulerLostError):
+            for run in live if self._nodes else []:
+                run._kill()
             self._connection.leave()
         self._release()
 
@@ -135,7 +148,12 @@ class Cluster:
         for earlier in self.runs():
             if earlier._results:
                 earlier._results.release_replaced(earlier._namespace)
-        workers = self._gang_size(options)
+        workers = (1, 1) if options.strategy == "mirrored" else options.workers
+        present = len(self._connection.workers())
+        if (fewest := workers[0] if workers else 1) > present:
+            raise ClusterError(too_few_workers(fewest, present))
+        for stale in [run for run in self._runs if run.state.ended][:-_CHECKPOINTS_KEPT]:
+            stale._mirror.drop()
         run_id = uuid.uuid4().hex
         name = options.name or self._unused_name()
         filename = f"<cell {run_id[:8]}>"
@@ -146,6 +164,8 @@ class Cluster:
         self._connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
+        logdir = self._logdir(name, options)
+        is_inside = logdir.is_relative_to(shipment.folder)
         spec = RunSpec(
             id=run_id,
             name=name,
@@ -162,13 +182,15 @@ class Cluster:
             strategy=options.strategy,
             seed=random.randrange(SEEDS) if options.seed is None else options.seed,
             limits=_limits(),
+            framework=framework_for(shipment, options),
+            max_restarts=options.max_restarts,
+            logdir=str(logdir.relative_to(shipment.folder)) if is_inside else None,
             cpu_devices=settings.get("cpu-devices"),
             in_place=in_place,
             step=options.step,
             sync_every=options.sync_every,
             compress=options.compress,
         )
-        logdir = self._logdir(name, options)
         self._connection.submit(spec)
         run = Run(
             self._connection, spec, shipment.folder, logdir, namespace, shipment.anchors, keep
@@ -199,12 +221,23 @@ class Cluster:
         names = dict.fromkeys(run.name for run in self._runs[-10:])
         raise ClusterError(f"There is no run named {name!r}. {suggestion(str(name), names)}")
 
-    def _gang_size(self, options: RunOptions) -> int:
-        present = len(self._connection.workers())
-        wanted = 1 if options.strategy == "mirrored" else options.most_workers or present
-        if not present or wanted > present:
-            raise ClusterError(too_few_workers(wanted, present))
-        return wanted
+    def _attach(self, name: str | None, namespace: dict[str, Any], *, in_place: bool) -> Run:
+        known = [run for run in self._runs if name in (None, run.name)]
+        try:
+            run_id = attaching.find_run(self._connection, self._user, name)
+        except ClusterError:
+            # Its checkpoint outlasts the scheduler.
+            if known:
+                return known[-1]
+            raise
+        if ours := [run for run in known if run._id == run_id]:
+            return ours[-1]
+        spec = attaching.spec_of(self._connection, run_id)
+        logdir = attaching.reuse_logdir(spec, [run.logdir for run in self._runs])
+        logdir = logdir or self._logdir(spec.name, RunOptions())
+        run = Run(self._connection, spec, Path.cwd(), logdir, namespace, None, in_place=in_place)
+        self._runs.append(run)
+        return run
 
     def _kept_values(self, namespace: dict[str, Any]) -> list[tuple[str, str]]:
         """What the trainers should go on holding: whatever has not been rebound since."""
@@ -217,7 +250,9 @@ class Cluster:
         return [(value.origin.run, value.name) for value in kept]
 
     def _unused_name(self) -> str:
-        taken = {run.name for run in self._runs}
+        """Not that of an earlier kernel's run either, which could then not be attached to."""
+        earlier = (run for run in self._connection.summaries() if run.user == self._user)
+        taken = {run.name for run in self._runs} | {run.name for run in earlier}
         names = (f"run-{number}" for number in itertools.count(len(self._runs) + 1))
         return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
 
@@ -247,4 +282,10 @@ def _limits() -> Limits:
         return_bytes=settings.size("ship.return-limit"),
         output_characters=settings.size("output.keep"),
         start_seconds=settings.seconds("start-timeout"),
+        stall_seconds=settings.seconds("stall-timeout"),
+        wait_seconds=settings.seconds("recovery.wait"),
+        replay_seconds=settings.seconds("recovery.replay"),
+        checkpoint_seconds=settings.seconds("checkpoint.interval"),
+        checkpoint_share=float(settings.get("checkpoint.share")),
+        checkpoint_bytes=settings.size("checkpoint.limit"),
     )

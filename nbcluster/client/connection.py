@@ -1,6 +1,8 @@
 """Our calls to a scheduler, over a Dask client. Any thread may make them."""
 
 import asyncio
+import contextlib
+import errno
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
@@ -13,11 +15,13 @@ from nbcluster.cluster import transfer
 from nbcluster.cluster.scheduler import RunScheduler, WorkerStatus
 from nbcluster.cluster.worker import TrainerSupervisor
 from nbcluster.protocol.blobs import Bytes, Span
+from nbcluster.protocol.checkpoint import Checkpoint
 from nbcluster.protocol.commands import Command
-from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import Event
+from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
+from nbcluster.protocol.events import Event, Scalars
 from nbcluster.protocol.message import decode, encode
 from nbcluster.protocol.spec import Blob, RunSpec
+from nbcluster.protocol.summary import RecordHead, RunSummary
 
 T = TypeVar("T")
 
@@ -27,13 +31,20 @@ class SchedulerLostError(ClusterError):
 
 
 class Connection:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, *, joins: bool = True) -> None:
+        """One that only looks need not join, which would make every worker start a trainer."""
         self.client = client
         self.kernel: str = client.id
         self.address: str = client.scheduler.address
         preflight.check(client)
         client.register_plugin(RunScheduler())
-        client.register_plugin(TrainerSupervisor())
+        # It waits for every worker, and one that is frozen gets the plugin if it ever wakes.
+        with contextlib.suppress(TimeoutError):
+            client.sync(_register_with_workers, client)
+        if joins:
+            self.join()
+
+    def join(self) -> None:
         self._call("join", kernel=self.kernel)
 
     def leave(self) -> None:
@@ -50,8 +61,30 @@ class Connection:
     def command(self, run: str, command: Command) -> None:
         self._call("command", run=run, command=encode(command))
 
+    def summaries(self) -> list[RunSummary]:
+        """Of every run that the scheduler holds, oldest first."""
+        summaries: list[RunSummary] = decode(self._call("summaries"), list[RunSummary])
+        return summaries
+
+    def head(self, run: str) -> RecordHead:
+        head: RecordHead = decode(_held(self._call("head", run=run)), RecordHead)
+        return head
+
     def events(self, run: str, since: int) -> list[Event]:
-        return [decode(event, Event) for event in self._call("events", run=run, since=since)]
+        return [decode(event, Event) for event in _held(self._call("events", run=run, since=since))]
+
+    def curves(self, cursors: dict[str, int]) -> dict[str, tuple[int, list[Scalars]]]:
+        """For each run that is still held: a new cursor, and its points since the old one."""
+        return {
+            run: (cursor, [decode(event, Scalars) for event in added])
+            for run, (cursor, added) in self._call("curves", cursors=cursors).items()
+        }
+
+    def checkpoint(self, run: str, *, hold: bool) -> Checkpoint | None:
+        """With `hold`, the scheduler keeps its model until the next call."""
+        answer = self._call("checkpoint", run=run, kernel=self.kernel, hold=hold)
+        latest: Checkpoint | None = decode(answer, Checkpoint | None)
+        return latest
 
     def claimed(self, run: str) -> None:
         self._call("claimed", run=run)
@@ -102,6 +135,20 @@ class Connection:
             future.cancel()
 
 
+def _held(answer: Any) -> Any:
+    if answer is None:
+        raise ClusterError(
+            "The scheduler no longer holds this run: it has restarted, or the run is older than "
+            "its settings nbcluster.runs-kept and nbcluster.runs-kept-for allow."
+        )
+    return answer
+
+
+async def _register_with_workers(client: Any) -> None:
+    registering = client.register_plugin(TrainerSupervisor())
+    await asyncio.wait_for(registering, settings.seconds("stall-timeout"))
+
+
 class _UnreachableError(Exception):
     pass
 
@@ -121,6 +168,13 @@ class _Rpc:
                 # Dask's own have no number; one with a number was raised by the handler.
                 if error.errno is None or isinstance(error, ConnectionError):
                     raise _UnreachableError from error
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise ClusterError(f"The scheduler's disk is full. {DISK_ADVICE}") from None
+                if error.errno == errno.ENOENT:
+                    raise ClusterError(
+                        "The scheduler has dropped these values from its cache, since a notebook "
+                        "had fetched them. Run the cell again."
+                    ) from None
                 raise ClusterError(f"The scheduler could not do it: {error}") from None
 
         return call

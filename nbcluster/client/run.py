@@ -11,9 +11,11 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from nbcluster.client import options
-from nbcluster.client.connection import Connection
+from nbcluster.client.attaching import RebuiltInputs
+from nbcluster.client.connection import Connection, SchedulerLostError
 from nbcluster.client.delivery import FetchedValues, FileDelivery
 from nbcluster.client.eventfiles import EventFiles
+from nbcluster.client.mirror import CheckpointMirror
 from nbcluster.client.record import RunRecord
 from nbcluster.protocol import commands, events
 from nbcluster.protocol.blobs import Bytes
@@ -43,15 +45,21 @@ class Run:
         folder: Path,
         logdir: Path,
         namespace: dict[str, Any],
-        anchors: list[object],
+        anchors: list[object] | None,
         keep: Keep | None = None,
+        in_place: bool | None = None,
     ) -> None:
+        """With no `anchors`, another kernel has submitted it."""
         self._keep = keep
         self._connection = connection
-        self._id, self._seed, self._workers = spec.id, spec.seed, spec.workers
+        self._id, self._seed = spec.id, spec.seed
+        self._workers = self._most_ranks = spec.workers[1] if spec.workers else 1
+        self._inputs = spec.inputs if anchors is None else None
+        self._rebuilt: RebuiltInputs | None = None
+        self._mirror = CheckpointMirror(connection, spec.id)
         self._folder, self._logdir = folder, logdir
-        self._namespace, self._anchors = namespace, anchors
-        self._in_place = spec.in_place
+        self._namespace, self._anchors = namespace, anchors or []
+        self._in_place = spec.in_place if in_place is None else in_place
         self._delivery = FileDelivery(connection, folder, spec.files, logdir)
         self._record = RunRecord(spec.name)
         self._events: list[Event] = []
@@ -75,7 +83,7 @@ class Run:
 
     @property
     def state(self) -> State:
-        """queued, starting, running, paused, finished, stopped or failed."""
+        """queued, starting, running, paused, recovering, finished, stopped or failed."""
         return self._record.state
 
     @property
@@ -94,7 +102,7 @@ class Run:
 
     def logs(self, rank: int = 0) -> str:
         """What one rank has printed so far."""
-        options.whole_number("rank", rank, lowest=0, highest=self._workers - 1)
+        options.whole_number("rank", rank, lowest=0, highest=self._most_ranks - 1)
         return "".join(_text_of(event, rank) for event in self._events_from(0))
 
     def pause(self) -> None:
@@ -135,6 +143,19 @@ class Run:
                     warnings.warn(event.text, ClusterWarning, stacklevel=2)
         return dict(self._open().values)
 
+    def checkpoint(self) -> Any:
+        """The model as it was at the latest checkpoint, also after a failure.
+
+        For `nbcluster.epochs`, that is the one model in `state`, or else all of `state`.
+        """
+        self._mirror.refresh()
+        if self._mirror.position is None:
+            raise ClusterError(
+                f"No checkpoint of {self.name} can be reached. The first is saved when an epoch of "
+                "`fit`, or of `nbcluster.epochs` with a `state`, has ended."
+            )
+        return self._mirror.open(self._namespace)
+
     def __repr__(self) -> str:
         return f"<Run {self.name}: {self.state}, {self.epoch} epochs>"
 
@@ -160,7 +181,7 @@ class Run:
         with self._opening:
             if self._results is None:
                 self._results = self._unpickle() if self._fetched else Results()
-                self._fetched, self._anchors = None, []
+                self._fetched, self._anchors, self._rebuilt = None, [], None
             return self._results
 
     def _unpickle(self) -> Results:
@@ -168,9 +189,8 @@ class Run:
         # Functions from the cell need its other names, which must not enter the caller's dict.
         namespace = self._namespace if self._in_place else dict(self._namespace)
         try:
-            results = Results.open(
-                self._fetched.parcel, self._fetched.open, namespace, self._anchors
-            )
+            anchors = self._rebuilt.open(namespace) if self._rebuilt else self._anchors
+            results = Results.open(self._fetched.parcel, self._fetched.open, namespace, anchors)
         except ModuleNotFoundError as error:
             raise ClusterError(
                 f"The cell's results need the package {error.name}, which the workers have but "
@@ -182,6 +202,8 @@ class Run:
                 f"The cell's results could not be rebuilt here ({error!r}). Check that the "
                 "notebook and the workers have the same package versions."
             ) from error
+        if self._rebuilt:
+            results.adopt_inputs(self._rebuilt.values, namespace)
         if not self._in_place:
             namespace.update(results.values)
         return results
@@ -194,14 +216,22 @@ class Run:
                     received += 1
                     if isinstance(event, events.Scalars):
                         self._write_event_files(event)
+                    elif isinstance(event, events.Checkpointed):
+                        self._mirror.note_new()
+                    elif isinstance(event, events.Formed):
+                        self._workers = event.workers
+                        self._most_ranks = max(self._most_ranks, event.ranks)
                     self._publish(
                         self._collect(event) if isinstance(event, events.Ended) else event
                     )
             self._connection.claimed(self._id)
+        except SchedulerLostError as error:
+            self._abandon(f"{error} If the run has gone on, `%cluster attach` then rejoins it.")
         except Exception as error:
             # Whatever went wrong, nobody may be left waiting.
             self._abandon(str(error) or repr(error))
         finally:
+            self._mirror.close(keep=self.state is State.FAILED)
             if self._files:
                 self._files.close()
 
@@ -224,14 +254,24 @@ class Run:
                 self._publish(events.Notice(problem))
             if outcome.values:
                 self._fetched = FetchedValues(self._connection, outcome.values)
+        if outcome.values and self._inputs:
+            self._rebuilt = RebuiltInputs(self._connection, self._inputs)
         if outcome.failure:
             self._anchors = []
-            failure = _with_hint(outcome.failure, self._namespace, self._folder)
+            self._mirror.close(keep=True)
+            failure = self._with_offer(_with_hint(outcome.failure, self._namespace, self._folder))
             return replace(ended, outcome=replace(outcome, failure=failure))
         return ended
 
     def _abandon(self, reason: str) -> None:
-        self._publish(events.Ended(State.FAILED, Outcome(failure=Failure("", reason))))
+        failure = self._with_offer(Failure("", reason))
+        self._publish(events.Ended(State.FAILED, Outcome(failure=failure)))
+
+    def _with_offer(self, failure: Failure) -> Failure:
+        if (position := self._mirror.position) is None:
+            return failure
+        call = f"nbcluster.current().attach({self.name!r}).checkpoint()"
+        return replace(failure, advice=f"`{call}` gives the model as it was {position}.")
 
     def _publish(self, event: Event) -> None:
         with self._changed:

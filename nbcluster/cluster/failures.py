@@ -1,5 +1,6 @@
 """Turning what each rank reported into the one failure that the user sees."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -8,17 +9,30 @@ from nbcluster.protocol.orders import Finished, Waiting
 from nbcluster.protocol.spec import Failure
 
 
+def _first_cause(finished: Mapping[int, Finished]) -> Finished | None:
+    failed = [report for report in finished.values() if report.outcome.failure]
+    return min(failed, key=lambda report: report.blame == "echo", default=None)
+
+
 def root_cause(finished: Mapping[int, Finished]) -> Failure | None:
     """The first failure that is no mere echo of another, with every rank that shares it."""
-    failed = [
-        (report.collateral, rank, report.outcome.failure)
-        for rank, report in finished.items()
-        if report.outcome.failure
-    ]
-    if not failed:
+    first = _first_cause(finished)
+    if first is None or (cause := first.outcome.failure) is None:
         return None
-    _, _, cause = min(failed, key=lambda entry: entry[0])
-    return replace(cause, ranks=sorted(rank for _, rank, failure in failed if failure == cause))
+    ranks = [rank for rank, report in finished.items() if report.outcome.failure == cause]
+    return replace(cause, ranks=sorted(ranks))
+
+
+def blame(finished: Mapping[int, Finished]) -> str | None:
+    first = _first_cause(finished)
+    return first.blame if first else None
+
+
+def cut_off(finished: Mapping[int, Finished]) -> int | None:
+    """The rank with the most broken links; of equals, the last."""
+    links = {(rank, other) for rank, report in finished.items() for other in report.unreachable}
+    ends = Counter(end for link in links for end in link)
+    return max(ends, key=lambda rank: (ends[rank], rank), default=None)
 
 
 def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -> Failure | None:
@@ -41,3 +55,10 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
             )
             return Failure("RanksDiverged", message, stuck.traceback, [rank])
     return None
+
+
+def straggler(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -> int | None:
+    """An idle rank that others wait for. It may only be asleep, so it is named and not ended."""
+    furthest = max((report.count for report in waiting.values()), default=0)
+    idle = (rank for rank, report in sorted(waiting.items()) if report.is_idle)
+    return next((rank for rank in idle if finished or waiting[rank].count < furthest), None)

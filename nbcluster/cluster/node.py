@@ -13,6 +13,8 @@ import sys
 import dask.config
 from distributed import Scheduler, Worker
 
+from nbcluster.cluster.recovery import NOTICE_SECONDS
+
 LOOPBACK = "127.0.0.1"
 CLOSE_SECONDS = 3
 
@@ -38,7 +40,8 @@ async def _serve(folder: str, *arguments: str) -> None:
         await node
         os.write(sys.stdout.fileno(), f"{node.address}\n".encode())
         await asyncio.to_thread(_wait_for_release, parent)
-        await asyncio.wait_for(node.close(), CLOSE_SECONDS)
+        # A worker first lets its run save a checkpoint.
+        await asyncio.wait_for(node.close(), CLOSE_SECONDS + (NOTICE_SECONDS if arguments else 0))
     finally:
         if not arguments:
             # The kernel made it for this cluster, and may have been killed.

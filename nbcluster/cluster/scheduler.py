@@ -1,26 +1,30 @@
-"""The scheduler plugin: it does the I/O for `ClusterState`, and holds event logs and blobs."""
+"""The scheduler plugin: it does the I/O for `ClusterState`."""
 
 import asyncio
 import contextlib
-import tempfile
-from dataclasses import dataclass, field
-from pathlib import Path
+import logging
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
+from tornado.ioloop import PeriodicCallback
 
-from nbcluster import settings
-from nbcluster.cluster.state import AbortLater, ClusterState, Instruction, Publish, Send
-from nbcluster.protocol.blobs import BlobStore, Bytes, Span
+from nbcluster.cluster import versions
+from nbcluster.cluster.depot import Depot
+from nbcluster.cluster.instructions import Instruction, Publish, Send
+from nbcluster.cluster.oversight import Rules
+from nbcluster.cluster.records import Record, expired
+from nbcluster.cluster.state import ClusterState
+from nbcluster.protocol import events, orders
 from nbcluster.protocol.commands import Command
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import Ended
 from nbcluster.protocol.message import Message, decode, encode
-from nbcluster.protocol.orders import Report
-from nbcluster.protocol.spec import Blob, RunSpec
+from nbcluster.protocol.spec import Blob, RunSpec, blobs_of
+from nbcluster.protocol.summary import RecordHead
 
 POLL_SECONDS = 5
 EVENTS_PER_POLL = 500
+TICK_SECONDS = 0.5
 
 
 class WorkerStatus(Message, frozen=True):
@@ -35,54 +39,36 @@ class WorkerStatus(Message, frozen=True):
     memory_used_bytes: int
 
 
-@dataclass
-class EventLog:
-    """An event's number is its index."""
-
-    events: list[bytes] = field(default_factory=list)
-    grew: asyncio.Event = field(default_factory=asyncio.Event)
-    # Its results, until the kernel has fetched them.
-    unclaimed: list[Blob] = field(default_factory=list)
-    kernel: str = ""
-
-
 class RunScheduler(SchedulerPlugin):
-    """Handlers run on the scheduler's event loop, so disk work goes to a thread."""
-
     name = "nbcluster"
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._state = ClusterState()
-        self._logs: dict[str, EventLog] = {}
-        # Blobs that a kernel is sending for a run that it has yet to submit.
-        self._promised: dict[str, list[Blob]] = {}
-        self._folder = tempfile.TemporaryDirectory(
-            prefix="nbcluster-", dir=settings.scratch_folder()
-        )
-        self._blobs = BlobStore(Path(self._folder.name))
-        self._trimming = asyncio.Lock()
+        self._state = ClusterState(Rules.from_settings())
+        self._records: dict[str, Record] = {}
+        self._depot = depot = Depot(self._needed_blobs)
+        # For each busy worker: when it was last seen, and for how many ticks that has stood.
+        self._silence: dict[str, tuple[float, int]] = {}
+        # Given up for lost, though Dask still lists them. They may come back.
+        self._absent: dict[str, float] = {}
+        self._chores: set[asyncio.Task[Any]] = set()
         for handler in (
-            self.join,
-            self.leave,
-            self.workers,
-            self.submit,
-            self.command,
-            self.events,
-            self.claimed,
-            self.missing,
-            self.read,
-            self.write,
+            *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
+            *(self.command, self.events, self.curves, self.checkpoint, self.claimed),
+            *(depot.missing, depot.undertake, depot.read, depot.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler
         scheduler.stream_handlers["nbcluster_report"] = self.report
+        self._ticker = PeriodicCallback(self._tick, TICK_SECONDS * 1000)
+        self._ticker.start()
 
     async def close(self) -> None:
-        self._folder.cleanup()
+        self._ticker.stop()
+        self._depot.close()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._forget_sender(worker)
+        self._depot.release(worker)
         self._do(self._state.worker_left(worker))
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
@@ -92,7 +78,7 @@ class RunScheduler(SchedulerPlugin):
         self._do(self._state.kernel_joined(kernel))
 
     def leave(self, kernel: str) -> None:
-        self._forget_sender(kernel)
+        self._depot.release(kernel)
         self._do(self._state.kernel_left(kernel))
 
     def workers(self) -> bytes:
@@ -104,7 +90,7 @@ class RunScheduler(SchedulerPlugin):
                     WorkerStatus(
                         address,
                         joined.host,
-                        joined.gpus,
+                        len(joined.gpus),
                         worker.nthreads,
                         joined.memory_bytes,
                         run.spec.name if run else None,
@@ -113,15 +99,22 @@ class RunScheduler(SchedulerPlugin):
                 )
         return encode(statuses)
 
+    def summaries(self) -> bytes:
+        return encode([record.summary() for record in self._records.values()])
+
+    def head(self, run: str) -> bytes | None:
+        record = self._records.get(run)
+        return encode(RecordHead(record.run.spec)) if record else None
+
     def submit(self, spec: bytes) -> str | None:
         """Queue a run, or return the reason not to."""
         run: RunSpec = decode(spec, RunSpec)
-        self._promised.pop(run.kernel, None)
+        self._depot.hold(run.kernel, [])
         try:
             todo = self._state.submit(run)
         except ClusterError as error:
             return str(error)
-        self._logs[run.id] = EventLog(kernel=run.kernel)
+        self._records[run.id] = Record(self._state.runs[run.id])
         self._do(todo)
         return None
 
@@ -129,45 +122,89 @@ class RunScheduler(SchedulerPlugin):
         self._do(self._state.command(run, decode(command, Command)))
 
     def report(self, worker: str, report: bytes, **kwargs: Any) -> None:
-        self._do(self._state.report(worker, decode(report, Report)))
+        message = decode(report, orders.Report)
+        if isinstance(message, orders.Joined):
+            self._start(self._vet(worker))
+        run = self._state.run_on(worker)
+        before = run.checkpoint if run else None
+        todo = self._state.report(worker, message)
+        if run and run.checkpoint is not before:
+            drafts = self._depot.forget_drafts(run.id, message.report.number)
+            self._start(self._depot.discard([*drafts, *(before.blobs if before else [])]))
+        self._do(todo)
 
-    async def events(self, run: str, since: int) -> list[bytes]:
+    async def events(self, run: str, since: int) -> list[bytes] | None:
         """The events from number `since` on. Waits a while for one if there is none yet."""
-        log = self._logs[run]
-        if len(log.events) <= since:
-            log.grew.clear()
+        record = self._records.get(run)
+        if record is None:
+            return None
+        if len(record.events) <= since:
+            record.grew.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(log.grew.wait(), POLL_SECONDS)
-        return log.events[since : since + EVENTS_PER_POLL]
+                await asyncio.wait_for(record.grew.wait(), POLL_SECONDS)
+        return record.events[since : since + EVENTS_PER_POLL]
+
+    def curves(self, cursors: dict[str, int]) -> dict[str, tuple[int, list[bytes]]]:
+        """For each run, a new cursor and its Scalars since the old one. It never waits."""
+        held = self._records.keys() & cursors.keys()
+        found = {run: self._records[run].scalars[cursors[run] :][:EVENTS_PER_POLL] for run in held}
+        return {run: (cursors[run] + len(added), added) for run, added in found.items()}
+
+    def checkpoint(self, run: str, kernel: str, hold: bool) -> bytes:
+        """The run's latest. With `hold`, its model stays until the kernel asks again."""
+        record = self._records.get(run)
+        latest = record.run.checkpoint if record else None
+        model = latest.model if latest and hold else None
+        self._start(self._depot.discard(self._depot.hold(f"{kernel} {run}", blobs_of(model, []))))
+        return encode(latest)
 
     async def claimed(self, run: str) -> None:
-        """The kernel has the run's results, so old blobs and logs can go."""
-        self._logs[run].unclaimed = []
-        ended = [key for key in self._logs if key not in self._state.runs]
-        for key in ended[: -settings.get("runs-kept")]:
-            del self._logs[key]
-        async with self._trimming:
-            keep = [blob for blobs in self._promised.values() for blob in blobs]
-            keep += [blob for live in self._state.runs.values() for blob in live.spec.blobs]
-            for log in self._logs.values():
-                keep += log.unclaimed if log.kernel in self._state.kernels else []
-            await asyncio.to_thread(self._blobs.trim, settings.size("cache"), keep)
+        """A kernel has the run's results, so its blobs can go."""
+        if record := self._records.get(run):
+            record.is_claimed = True
+        await self._depot.trim()
 
-    async def missing(self, sender: str, blobs: bytes) -> bytes:
-        wanted = decode(blobs, list[Blob])
-        async with self._trimming:
-            self._promised[sender] = wanted
-            return encode(await asyncio.to_thread(self._blobs.missing, wanted))
+    async def _vet(self, worker: str) -> None:
+        """A kernel checks the workers that are there when it connects; this catches later ones."""
+        if refusal := await versions.refusal(self._scheduler, worker):
+            logging.getLogger("distributed.scheduler").warning(refusal)
+            self._do(self._state.worker_left(worker, f"was turned away. {refusal.rstrip('.')}"))
 
-    async def read(self, spans: bytes) -> bytes:
-        return await asyncio.to_thread(self._blobs.read, decode(spans, list[Span]))
+    def _needed_blobs(self) -> Iterator[Blob]:
+        for record in self._records.values():
+            yield from record.needed_blobs
 
-    async def write(self, sender: str, spans: bytes, data: Bytes) -> None:
-        await asyncio.to_thread(self._blobs.write, sender, decode(spans, list[Span]), data)
+    def _tick(self) -> None:
+        self._drop_silent_workers()
+        self._do(self._state.tick())
+        if keys := expired(self._records):
+            for key in keys:
+                del self._records[key]
+            self._start(self._depot.trim())
 
-    def _forget_sender(self, sender: str) -> None:
-        if self._promised.pop(sender, None):
-            self._blobs.drop_drafts(sender)
+    def _drop_silent_workers(self) -> None:
+        """By ticks and not by the clock, so that waking from sleep does not lose them all."""
+        before, self._silence = self._silence, {}
+        for run in list(self._state.runs.values()):
+            limit = run.spec.limits.stall_seconds
+            for address in run.gang[:]:
+                worker = self._scheduler.workers.get(address)
+                seen = worker.last_seen if worker else 0
+                last, ticks = before.get(address, (seen, 0))
+                self._silence[address] = seen, (ticks := ticks + 1 if last == seen else 0)
+                if ticks * TICK_SECONDS > limit:
+                    how = f"was silent for {limit:g} s: it is frozen, or its link is cut"
+                    self._do(self._state.worker_left(address, how))
+                    self._absent[address] = seen
+        for address, seen in list(self._absent.items()):
+            worker = self._scheduler.workers.get(address)
+            if worker is None or worker.last_seen != seen:
+                del self._absent[address]
+                self._do([Send(address, orders.Rejoin())])
+
+    def _start(self, chore: Coroutine[Any, Any, Any]) -> None:
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)
 
     def _do(self, instructions: list[Instruction]) -> None:
         for instruction in instructions:
@@ -177,14 +214,6 @@ class RunScheduler(SchedulerPlugin):
                     if worker in self._scheduler.stream_comms:
                         self._scheduler.worker_send(worker, message)
                 case Publish(run, event):
-                    log = self._logs[run]
-                    log.events.append(encode(event))
-                    if isinstance(event, Ended):
-                        log.unclaimed = event.outcome.blobs
-                    log.grew.set()
-                case AbortLater(run):
-                    grace = settings.seconds("failure-grace")
-                    asyncio.get_running_loop().call_later(grace, self._abort, run)
-
-    def _abort(self, run: str) -> None:
-        self._do(self._state.abort(run))
+                    self._records[run].add(event)
+                    if isinstance(event, events.Ended | events.Formed):
+                        self._start(self._depot.discard(self._depot.forget_drafts(run)))

@@ -1,75 +1,38 @@
-"""The life cycle of runs: a pure state machine. Stimuli go in, instructions come out."""
+"""The life cycle of runs: a state machine with no I/O. Stimuli go in, instructions come out."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from nbcluster.cluster.failures import deadlock, root_cause
+from nbcluster.cluster import recovery
+from nbcluster.cluster.attempt import Attempt
+from nbcluster.cluster.failures import cut_off
+from nbcluster.cluster.instructions import Instruction, Publish, Send
+from nbcluster.cluster.live import LiveRun
+from nbcluster.cluster.oversight import WIND_DOWN_SECONDS, Rules
+from nbcluster.cluster.queue import FairQueue, Request
+from nbcluster.cluster.seating import seat
 from nbcluster.protocol import events, orders
-from nbcluster.protocol.commands import Command, Control, Kill, Stop
+from nbcluster.protocol.commands import Command, Kill, Stop
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import Event, State
+from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
 
-
-@dataclass(frozen=True)
-class Send:
-    worker: str
-    order: orders.Order
-
-
-@dataclass(frozen=True)
-class Publish:
-    run: str
-    event: Event
-
-
-@dataclass(frozen=True)
-class AbortLater:
-    """Call `abort` once the other ranks have had time to end by themselves."""
-
-    run: str
-
-
-Instruction = Send | Publish | AbortLater
-
-
-@dataclass
-class LiveRun:
-    spec: RunSpec
-    phase: Literal["queued", "preparing", "executing"] = "queued"
-    gang: list[str] = field(default_factory=list)
-    ready: dict[int, orders.Ready] = field(default_factory=dict)
-    waiting: dict[int, orders.Waiting] = field(default_factory=dict)
-    # In order of arrival.
-    finished: dict[int, orders.Finished] = field(default_factory=dict)
-    early_controls: list[Control] = field(default_factory=list)
-    # Set when the scheduler itself ends the run; it then overrules what the ranks report.
-    verdict: Outcome | None = None
-
-    @property
-    def gang_key(self) -> str:
-        """Runs with equal keys can share trainers, whose peers and devices are fixed for life."""
-        spec = self.spec
-        return repr((spec.kernel, self.gang, spec.strategy, spec.cpu_devices))
-
-    def prepare(self, *, fresh: bool) -> list[Instruction]:
-        self.phase = "preparing"
-        self.ready.clear()
-        return [
-            Send(worker, orders.Prepare(self.spec, self.gang_key, rank, fresh))
-            for rank, worker in enumerate(self.gang)
-        ]
+_ANY_NUMBER = 2**31
 
 
 class ClusterState:
     """Invariant: a worker is in the gang of at most one live run."""
 
-    def __init__(self) -> None:
+    def __init__(self, rules: Rules, clock: Callable[[], float] = time.monotonic) -> None:
+        self._rules, self._clock = rules, clock
+        self._queue = FairQueue()
         self.workers: dict[str, orders.Joined] = {}
+        self._leaving: set[str] = set()
+        # When the number of workers last fell.
+        self._shrank = clock()
         self.kernels: set[str] = set()
-        # Oldest first, which is the order of the queue.
         self.runs: dict[str, LiveRun] = {}
 
     def run_on(self, worker: str) -> LiveRun | None:
@@ -80,33 +43,39 @@ class ClusterState:
         return [Send(worker, orders.WarmUp()) for worker in self.workers]
 
     def kernel_left(self, kernel: str) -> list[Instruction]:
+        """Its runs go on, for another kernel to attach to."""
         if kernel not in self.kernels:
             return []
         self.kernels.remove(kernel)
-        todo: list[Instruction] = []
-        # Newest first, so that ending one does not start the next.
-        for run in reversed(list(self.runs.values())):
-            if run.spec.kernel == kernel:
-                todo += self._overrule(run, _failed("The notebook disconnected."))
-        todo += [Send(worker, orders.Retire(kernel)) for worker in self.workers]
-        if not self.kernels:
-            todo += [Send(worker, orders.Rest()) for worker in self.workers]
-        return todo
+        return self._release(kernel)
 
-    def worker_left(self, worker: str) -> list[Instruction]:
+    def worker_left(self, worker: str, how: str = "left the cluster") -> list[Instruction]:
         if self.workers.pop(worker, None) is None:
             return []
+        self._leaving.discard(worker)
+        self._shrank = self._clock()
         todo: list[Instruction] = []
-        run = self.run_on(worker)
-        if run and (rank := run.gang.index(worker)) not in run.finished:
-            lost = _failed(f"Its worker, {worker}, left the cluster. See that worker's log.")
-            todo += self._finished(run, rank, orders.Finished(run.spec.id, lost))
+        if run := self.run_on(worker):
+            run.gang.remove(worker)
+            lost = orders.Finished(run.id, _failed(f"Its worker, {worker}, {how}."), blame="loss")
+            attempt = run.attempt
+            for place in attempt.seats if attempt else []:
+                if attempt and place.worker == worker and place.rank not in attempt.finished:
+                    todo += self._finished(run, attempt, place.rank, lost)
         return todo + self._schedule()
 
     def submit(self, spec: RunSpec) -> list[Instruction]:
-        if spec.workers > len(self.workers):
-            raise ClusterError(too_few_workers(spec.workers, len(self.workers)))
-        self.runs[spec.id] = LiveRun(spec)
+        fewest, most = spec.workers or (1, _ANY_NUMBER)
+        limit = self._rules.most_workers or _ANY_NUMBER
+        if fewest > limit:
+            raise ClusterError(
+                f"This cluster gives a run at most {limit} of its workers. Use `-n {limit}`."
+            )
+        if fewest > len(self.workers):
+            raise ClusterError(too_few_workers(fewest, len(self.workers)))
+        self.runs[spec.id] = run = LiveRun(spec, self._clock(), fewest, min(most, limit))
+        request = Request(spec.id, spec.user, spec.kernel, fewest, run.most, spec.workers is None)
+        self._queue.add(request, self._clock())
         return self._schedule()
 
     def command(self, run_id: str, command: Command) -> list[Instruction]:
@@ -115,111 +84,186 @@ class ClusterState:
             return []
         if isinstance(command, Kill):
             return self._overrule(run, _failed("The run was killed."))
-        if run.phase == "executing":
-            return [Send(worker, orders.Steer(run_id, command)) for worker in run.gang]
-        if isinstance(command, Stop) and run.phase == "queued":
-            return self._overrule(run, Outcome(stopped=True))
-        run.early_controls.append(command)
-        return []
+        todo = run.steer(command)
+        if isinstance(command, Stop) and command.by:
+            run.limited_at = run.limited_at or self._clock()
+            todo += run.say(f"{command.by} stopped this run.")
+        if isinstance(command, Stop) and run.attempt is None:
+            # One that waits for workers can then finish its cell on those that it has.
+            run.fewest = run.most = max(1, len(run.gang))
+            todo += self._overrule(run, Outcome(stopped=True)) if run.admitted is None else []
+            todo += self._schedule()
+        return todo
 
     def report(self, worker: str, report: orders.Report) -> list[Instruction]:
         if isinstance(report, orders.Joined):
             self.workers[worker] = report
-            warm_up: list[Instruction] = [Send(worker, orders.WarmUp())] if self.kernels else []
+            is_wanted = self.kernels or self.runs
+            warm_up: list[Instruction] = [Send(worker, orders.WarmUp())] if is_wanted else []
             return warm_up + self._schedule()
-        run = self.runs.get(report.run)
-        if run is None or worker not in run.gang:
+        run = self.run_on(worker)
+        attempt = run.attempt if run else None
+        if isinstance(report, orders.Leaving):
+            self._leaving |= {worker} & self.workers.keys()
+            if run and attempt:
+                return recovery.take_notice(run, attempt, f"The worker {worker}", self._clock())
+            return self._schedule()
+        if not run or not attempt or run.id != report.report.run or report.rank in attempt.finished:
             return []
-        rank = run.gang.index(worker)
-        if rank in run.finished:
-            return []
+        return self._from_rank(run, attempt, report.rank, report.report)
+
+    def tick(self) -> list[Instruction]:
+        """Apply what has become due."""
+        now = self._clock()
+        todo: list[Instruction] = []
+        for run in list(self.runs.values()):
+            attempt = run.attempt
+            if attempt and attempt.deadline is not None and now >= attempt.deadline:
+                goes_on = recovery.goes_on(run, attempt) or attempt.regrouping == "notice"
+                todo += attempt.abort(salvage=not goes_on)
+            if run.limited_at is None and (limit := self._rules.breach(run, now)):
+                run.limited_at = now
+                todo += run.say(f"The run has reached {limit}, and is stopped.")
+                todo += self.command(run.id, Stop())
+            elif run.limited_at and now - run.limited_at > WIND_DOWN_SECONDS and not run.verdict:
+                late = f"The cell was still running {WIND_DOWN_SECONDS} s after it was stopped."
+                todo += self._overrule(run, _failed(late))
+        return todo + self._schedule()
+
+    def _from_rank(
+        self, run: LiveRun, attempt: Attempt, rank: int, report: orders.RankReport
+    ) -> list[Instruction]:
+        now = self._clock()
         match report:
             case orders.Ready():
-                return self._ready(run, rank, report)
+                return attempt.note_ready(rank, report) + run.pending_controls()
             case orders.Emitted():
-                return [Publish(report.run, event) for event in report.events]
+                return [i for event in report.events for i in run.publish(event, now)]
             case orders.Waiting():
-                run.waiting[rank] = report
-                return self._check_deadlock(run)
+                attempt.waiting[rank] = report
+                return recovery.watch_waits(run, attempt)
+            case orders.Signalled():
+                return recovery.take_notice(run, attempt, f"Rank {rank}", now)
+            case orders.Saved():
+                if not (whole := attempt.note_saved(rank, report)):
+                    return []
+                run.commit(*whole)
+                todo = run.publish(events.Checkpointed(report.position), now)
+                stored = orders.Stored(run.id)
+                return todo + (attempt.abort() if report.is_last else attempt.tell_leader(stored))
             case orders.Finished():
-                return self._finished(run, rank, report)
+                return self._finished(run, attempt, rank, report) + self._schedule()
 
-    def abort(self, run_id: str) -> list[Instruction]:
-        run = self.runs.get(run_id)
-        if run is None:
-            return []
-        salvages = run.phase == "executing" and run.verdict is None
-        return [
-            Send(worker, orders.Abort(run_id, salvage=rank == 0 and salvages))
-            for rank, worker in enumerate(run.gang)
-            if rank not in run.finished
-        ]
+    def _finished(
+        self, run: LiveRun, attempt: Attempt, rank: int, report: orders.Finished
+    ) -> list[Instruction]:
+        attempt.finished[rank] = report
+        attempt.waiting.pop(rank, None)
+        if len(attempt.finished) < len(attempt.seats):
+            return recovery.after_a_rank(run, attempt, self._clock(), self._rules.failure_grace)
+
+        todo: list[Instruction] = []
+        tallies = {report.tally for report in attempt.finished.values()}
+        if len(tallies) > 1 or None in tallies:
+            todo += [Send(w, orders.Retire(run.spec.kernel, attempt.key)) for w in run.gang]
+        if recovery.goes_on(run, attempt):
+            if (isolated := cut_off(attempt.finished)) is not None:
+                run.avoided.add(attempt.seats[isolated].worker)
+            return todo + recovery.begin(run, attempt, self._clock())
+        outcome = attempt.finished[0].outcome
+        if failure := recovery.final_failure(run, attempt):
+            outcome = replace(outcome, values=None, failure=failure)
+        return todo + self._end(run, run.verdict or outcome)
 
     def _schedule(self) -> list[Instruction]:
-        """First come, first served; a run gets all its workers at once or waits."""
+        """Runs that have lost workers come first, then the queue, then runs that can grow."""
+        now = self._clock()
         todo: list[Instruction] = []
-        free = [worker for worker in self.workers if self.run_on(worker) is None]
-        blocked = False
-        for run in [run for run in self.runs.values() if run.phase == "queued"]:
-            wanted = run.spec.workers
-            if wanted > len(self.workers):
-                todo += self._end(run, _failed(too_few_workers(wanted, len(self.workers))))
-            elif blocked or wanted > len(free):
-                blocked = True
-            else:
-                run.gang, free = free[:wanted], free[wanted:]
-                todo.append(Publish(run.spec.id, events.StateChanged(State.STARTING)))
-                todo += run.prepare(fresh=False)
+        for run in [run for run in self.runs.values() if run.state is State.RECOVERING]:
+            todo += [] if run.attempt else self._regroup(run, now)
+        free = self._free()
+        for run_id, size in self._queue.admit(len(free), len(self.workers), now):
+            run = self.runs[run_id]
+            run.admitted, run.gang, free = now, free[:size], free[size:]
+            if run.spec.workers is None:
+                # PyTorch's batch is per rank, so another number of ranks is another result.
+                run.most, run.fewest = size, size if run.spec.framework == "torch" else 1
+            todo += run.publish(events.StateChanged(State.STARTING), now) + self._form(run, None)
+        line = self._queue.line(now)
+        for place, run_id in enumerate(line, 1):
+            todo += self._wait_in_line(self.runs[run_id], events.Queued(place, len(line)), now)
+        return todo if line else todo + self._grow(free)
+
+    def _free(self) -> list[str]:
+        taken = self._leaving.union(*(run.gang for run in self.runs.values()))
+        return [worker for worker in self.workers if worker not in taken]
+
+    def _form(self, run: LiveRun, resumption: orders.Resumption | None) -> list[Instruction]:
+        taken = (s for other in self.runs.values() if other.attempt for s in other.attempt.seats)
+        seats = seat(run.gang, run.spec.framework, self.workers, taken)
+        run.attempt = Attempt(run.spec, seats, resumption)
+        formed = Publish(run.id, events.Formed(len(seats), len(run.gang)))
+        return [formed, *run.attempt.prepare(fresh=resumption is not None)]
+
+    def _regroup(self, run: LiveRun, now: float) -> list[Instruction]:
+        usable = [worker for worker in run.gang if worker not in self._leaving] + self._free()
+        # An avoided worker is a last resort: its link may have come back.
+        best = [worker for worker in usable if worker not in run.avoided]
+        chosen = best if len(best) >= run.fewest else usable
+        run.gang = chosen[: run.most]
+        self._queue.resize(run.id, len(run.gang), now)
+        if len(run.gang) >= run.wants(now):
+            return self._form(run, orders.Resumption(run.checkpoint, dict(run.points)))
+        if len(run.gang) < run.fewest and now - run.lost_at > run.spec.limits.wait_seconds:
+            return self._end(run, Outcome(failure=recovery.no_replacement(run)))
+        waiting = f"Waiting for workers: the run has {len(run.gang)} of {run.wants(now)}."
+        return run.say(waiting, topic=("waiting", run.lost_at))
+
+    def _wait_in_line(self, run: LiveRun, place: events.Queued, now: float) -> list[Instruction]:
+        if run.fewest > len(self.workers) and now - self._shrank > run.spec.limits.wait_seconds:
+            return self._end(run, _failed(too_few_workers(run.fewest, len(self.workers))))
+        # Not for every small move far back, which would fill the logs of a long queue.
+        if run.place and abs(run.place.place - place.place) <= place.place // 20:
+            return []
+        run.place = place
+        return run.publish(place, now)
+
+    def _grow(self, free: list[str]) -> list[Instruction]:
+        todo: list[Instruction] = []
+        for run in self.runs.values():
+            attempt, usable = run.attempt, [w for w in free if w not in run.avoided]
+            wanted = usable[: run.most - len(run.gang)]
+            if not wanted or not attempt or not attempt.has_started or attempt.finished:
+                continue
+            free = [worker for worker in free if worker not in wanted]
+            if attempt.regrouping is None:
+                attempt.regrouping = "growth"
+                todo += attempt.tell_leader(orders.Regroup(run.id, at_once=False))
         return todo
 
-    def _ready(self, run: LiveRun, rank: int, report: orders.Ready) -> list[Instruction]:
-        run.ready[rank] = report
-        if len(run.ready) < len(run.gang) or run.finished or run.verdict:
-            return []
-        if len({ready.formed_by for ready in run.ready.values()}) > 1:
-            # A gang that lost a trainer cannot take in a new one.
-            return run.prepare(fresh=True)
-        run.phase = "executing"
-        start = orders.Start(run.spec.id, [ready.peer for _, ready in sorted(run.ready.items())])
-        sequence: list[orders.Order] = [start]
-        sequence += [orders.Steer(run.spec.id, control) for control in run.early_controls]
-        return [Send(worker, order) for worker in run.gang for order in sequence]
-
-    def _finished(self, run: LiveRun, rank: int, report: orders.Finished) -> list[Instruction]:
-        first_failure = report.outcome.failure is not None and root_cause(run.finished) is None
-        run.finished[rank] = report
-        run.waiting.pop(rank, None)
-        if len(run.finished) < len(run.gang):
-            return [AbortLater(run.spec.id)] if first_failure else self._check_deadlock(run)
-
-        outcome = run.finished[0].outcome
-        if failure := root_cause(run.finished):
-            outcome = replace(outcome, values=None, failure=failure)
-        todo: list[Instruction] = []
-        tallies = {report.tally for report in run.finished.values()}
-        if len(tallies) > 1 or None in tallies:
-            retire = orders.Retire(run.spec.kernel, run.gang_key)
-            todo += [Send(worker, retire) for worker in run.gang if worker in self.workers]
-        return todo + self._end(run, run.verdict or outcome) + self._schedule()
-
-    def _check_deadlock(self, run: LiveRun) -> list[Instruction]:
-        if root_cause(run.finished):
-            return []
-        failure = deadlock(run.waiting, run.finished)
-        return self._overrule(run, Outcome(failure=failure)) if failure else []
-
     def _overrule(self, run: LiveRun, verdict: Outcome) -> list[Instruction]:
-        if run.phase == "queued":
+        if run.attempt is None:
             return self._end(run, verdict) + self._schedule()
         run.verdict = run.verdict or verdict
-        return self.abort(run.spec.id)
+        return run.attempt.abort()
 
     def _end(self, run: LiveRun, outcome: Outcome) -> list[Instruction]:
-        self.runs.pop(run.spec.id, None)
+        del self.runs[run.id]
+        self._queue.remove(run.id, self._clock())
         state = State.STOPPED if outcome.stopped else State.FINISHED
-        if outcome.failure:
-            state = State.FAILED
-        return [Publish(run.spec.id, events.Ended(state, outcome))]
+        outcome = replace(
+            outcome, stopped_all=any(isinstance(c, Stop) and c.everything for c in run.controls)
+        )
+        todo = run.publish(
+            events.Ended(State.FAILED if outcome.failure else state, outcome), self._clock()
+        )
+        return todo if run.spec.kernel in self.kernels else todo + self._release(run.spec.kernel)
+
+    def _release(self, kernel: str) -> list[Instruction]:
+        todo: list[Instruction] = [Send(worker, orders.Retire(kernel)) for worker in self.workers]
+        if not self.kernels and not self.runs:
+            todo += [Send(worker, orders.Rest()) for worker in self.workers]
+        return todo
 
 
 def _failed(message: str) -> Outcome:

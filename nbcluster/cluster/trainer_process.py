@@ -3,23 +3,35 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 
 import dask.config
 
 from nbcluster.protocol.frames import HEADER, NATIVE_LOGS, frame
 from nbcluster.protocol.message import decode
-from nbcluster.protocol.orders import FromTrainer, ToTrainer
+from nbcluster.protocol.orders import FromTrainer, Pulse, RankReport, ToTrainer
+from nbcluster.protocol.spec import Framework
 
 LOG_TAIL_BYTES = 3000
 _NANNY_ONLY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# A cell may print its environment.
+_MAY_HOLD_KEYS = re.compile("DASK_(INTERNAL_INHERIT_CONFIG|DISTRIBUTED__.*TLS__)", re.IGNORECASE)
+
+
+def _out_of_memory_kills() -> int | None:
+    """Linux counts them for the whole machine, those of a container's or a job's limit too."""
+    with contextlib.suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return None
 
 
 def trainer_environment() -> dict[str, str]:
@@ -29,6 +41,8 @@ def trainer_environment() -> dict[str, str]:
     for name in (*_NANNY_ONLY, "MALLOC_TRIM_THRESHOLD_"):
         if environment.get(name) == str(nanny.get(name)):
             del environment[name]
+    for name in filter(_MAY_HOLD_KEYS.match, os.environ):
+        del environment[name]
     environment.pop("TF_CONFIG", None)
     environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
@@ -45,22 +59,27 @@ class TrainerProcess:
 
     def __init__(
         self,
+        framework: Framework,
         scratch: Path,
         blob_folder: Path,
-        on_report: Callable[["TrainerProcess", FromTrainer], Awaitable[None]],
+        on_report: Callable[["TrainerProcess", RankReport], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
+        self.framework = framework
+        self.local_rank = 0
+        self.messages = 0
+        self._kills_before = _out_of_memory_kills()
         self.kernel: str | None = None
         self.gang: str | None = None
         self.formed_by: str | None = None
         self.peer = ""
-        self._folder = Path(tempfile.mkdtemp(prefix="trainer-", dir=scratch))
+        self.folder = Path(tempfile.mkdtemp(prefix="trainer-", dir=scratch))
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         ours, theirs = socket.socketpair()
         with (
             theirs,
-            (self._folder / NATIVE_LOGS["stdout"]).open("ab") as stdout,
-            (self._folder / NATIVE_LOGS["stderr"]).open("ab") as stderr,
+            (self.folder / NATIVE_LOGS["stdout"]).open("ab") as stdout,
+            (self.folder / NATIVE_LOGS["stderr"]).open("ab") as stderr,
         ):
             self._process = subprocess.Popen(
                 [
@@ -70,8 +89,9 @@ class TrainerProcess:
                     "nbcluster.trainer",
                     str(theirs.fileno()),
                     blob_folder,
+                    framework,
                 ],
-                cwd=self._folder,
+                cwd=self.folder,
                 env=trainer_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
@@ -79,7 +99,7 @@ class TrainerProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._socket = ours
+        self._socket, self.pid = ours, self._process.pid
         self.task = asyncio.create_task(self._serve(on_report, on_exit))
 
     def send(self, message: ToTrainer) -> None:
@@ -93,7 +113,7 @@ class TrainerProcess:
 
     async def _serve(
         self,
-        on_report: Callable[["TrainerProcess", FromTrainer], Awaitable[None]],
+        on_report: Callable[["TrainerProcess", RankReport], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
         reader, writer = await asyncio.open_connection(sock=self._socket)
@@ -101,7 +121,10 @@ class TrainerProcess:
         try:
             while True:
                 (length,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                await on_report(self, decode(await reader.readexactly(length), FromTrainer))
+                message = decode(await reader.readexactly(length), FromTrainer)
+                self.messages += 1
+                if not isinstance(message, Pulse):
+                    on_report(self, message)
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         finally:
@@ -110,7 +133,7 @@ class TrainerProcess:
             writer.close()
             code = await asyncio.to_thread(self._process.wait)
             on_exit(self, self._obituary(code))
-            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
     async def _write(self, writer: asyncio.StreamWriter) -> None:
         while True:
@@ -121,8 +144,12 @@ class TrainerProcess:
         if code < 0:
             how = f"was ended by {signal.Signals(-code).name}"
         if code == -signal.SIGKILL:
-            how += ", which often means that the machine ran out of memory"
-        with (self._folder / NATIVE_LOGS["stderr"]).open("rb") as log:
+            kills = _out_of_memory_kills()
+            if kills is None:
+                how += ", which often means that the machine ran out of memory"
+            elif kills != self._kills_before:
+                how = "ran out of memory and was killed. Try a smaller batch, or less data at once"
+        with (self.folder / NATIVE_LOGS["stderr"]).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
             tail = log.read().decode(errors="replace").strip()
         last_words = f" Its last output:\n{tail}" if tail else ""

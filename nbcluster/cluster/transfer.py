@@ -6,8 +6,10 @@ from typing import Any
 
 from nbcluster.protocol.blobs import Bytes, Span, batches
 from nbcluster.protocol.message import decode, encode
+from nbcluster.protocol.orders import Saved
 from nbcluster.protocol.spec import Blob
 
+Read = Callable[[list[Span]], bytes]
 OnProgress = Callable[[int, int], None]
 
 
@@ -15,12 +17,24 @@ async def upload(
     scheduler: Any,
     sender: str,
     blobs: list[Blob],
-    read: Callable[[list[Span]], bytes],
+    read: Read,
     on_progress: OnProgress = lambda sent, total: None,
 ) -> None:
     """Send those of `blobs` that the scheduler lacks."""
     answer = await scheduler.nbcluster_missing(sender=sender, blobs=encode(blobs))
-    missing: list[Blob] = decode(answer, list[Blob])
+    await _send(scheduler, sender, decode(answer, list[Blob]), read, on_progress)
+
+
+async def upload_share(scheduler: Any, sender: str, saved: Saved, read: Read) -> None:
+    """Send what the scheduler lacks of a snapshot, unless another rank is sending it."""
+    blobs = encode(saved.blobs)
+    answer = await scheduler.nbcluster_undertake(run=saved.run, number=saved.number, blobs=blobs)
+    await _send(scheduler, sender, decode(answer, list[Blob]), read, lambda sent, total: None)
+
+
+async def _send(
+    scheduler: Any, sender: str, missing: list[Blob], read: Read, on_progress: OnProgress
+) -> None:
     sent, total = 0, sum(blob.size for blob in missing)
     for spans in batches(missing):
         data = await asyncio.to_thread(read, spans)

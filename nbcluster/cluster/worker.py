@@ -1,40 +1,29 @@
 """The worker plugin: it caches blobs and supervises trainers, and never unpickles user values."""
 
 import asyncio
+import signal
 import socket
 import tempfile
-from dataclasses import dataclass
-from functools import partial
+import threading
 from pathlib import Path
 from typing import Any
 
 import psutil
 from distributed import Worker, WorkerPlugin
-from distributed.comm.addressing import unparse_host_port
 
-from nbcluster import settings
-from nbcluster.cluster import transfer
 from nbcluster.cluster.devices import visible_gpus
+from nbcluster.cluster.duty import Duty
+from nbcluster.cluster.recovery import NOTICE_SECONDS
+from nbcluster.cluster.trainer_pool import TrainerPool
 from nbcluster.cluster.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.message import decode, encode
-from nbcluster.protocol.spec import Failure, Outcome
+from nbcluster.protocol.spec import Framework
 
+# The next cell of a Run All, or the first steps of this one, should have the cores.
 SPARE_DELAY_SECONDS = 10
-SALVAGE_SECONDS = 10
-
-
-@dataclass
-class Assignment:
-    order: orders.Prepare
-    trainer: TrainerProcess
-    fetching: "asyncio.Task[None] | None" = None
-    has_answered: bool = False
-
-    @property
-    def run(self) -> str:
-        return self.order.spec.id
+_POLL_SECONDS = 0.05
 
 
 class TrainerSupervisor(WorkerPlugin):
@@ -45,165 +34,117 @@ class TrainerSupervisor(WorkerPlugin):
         self._worker = worker
         self._folder = tempfile.TemporaryDirectory(prefix="nbcluster-", dir=worker.local_directory)
         self._blobs = BlobStore(Path(self._folder.name, "blobs"))
-        self._gpus = len(await asyncio.to_thread(visible_gpus))
-        self._alive: set[TrainerProcess] = set()
-        # Trainers that belong to a gang, least recently used first.
-        self._warm: list[TrainerProcess] = []
-        # Importing TensorFlow takes seconds, so one trainer does it ahead of need.
-        self._spare: TrainerProcess | None = None
-        self._spare_timer: asyncio.TimerHandle | None = None
-        self._resting = True
-        self._current: Assignment | None = None
+        gpus = await asyncio.to_thread(visible_gpus)
+        self._pool = TrainerPool(self._spawn, has_gpus=bool(gpus))
+        # By rank, all of one run.
+        self._duties: dict[int, Duty] = {}
+        self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
         worker.stream_handlers["nbcluster_order"] = self._obey
         worker.metrics["nbcluster"] = _machine_load
-        self._report(orders.Joined(socket.gethostname(), self._gpus, psutil.virtual_memory().total))
+        self._put_off_sigterm()
+        self._report(self._joined)
 
     async def teardown(self, worker: Worker) -> None:
-        self._resting = True
-        for trainer in self._alive:
-            trainer.kill()
-        await asyncio.gather(*(trainer.task for trainer in self._alive), return_exceptions=True)
+        await self._hand_over()
+        self._drop_duties()
+        await self._pool.close()
         self._folder.cleanup()
+
+    def _put_off_sigterm(self) -> None:
+        """Hand the run over first, then do whatever the signal would have done."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        loop, previous = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
+
+        async def leave() -> None:
+            await self._hand_over()
+            signal.raise_signal(signal.SIGTERM)
+
+        def on_sigterm(*_: object) -> None:
+            signal.signal(signal.SIGTERM, previous)
+            asyncio.run_coroutine_threadsafe(leave(), loop)
+
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+    async def _hand_over(self) -> None:
+        self._pool.rest()
+        self._report(orders.Leaving())
+        for _ in range(int(NOTICE_SECONDS / _POLL_SECONDS)):
+            if not self._duties or self._worker.batched_stream.closed():
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _report(self, report: orders.Report) -> None:
         self._worker.batched_send({"op": "nbcluster_report", "report": encode(report)})
 
     def _obey(self, order: bytes, **kwargs: Any) -> None:
-        current = self._current
-        match decode(order, orders.Order):
-            case orders.Prepare() as prepare:
-                self._current = current = Assignment(prepare, self._trainer_for(prepare))
-                current.fetching = asyncio.create_task(self._fetch(current))
-            case orders.Start(run, peers) if current and current.run == run:
-                current.trainer.formed_by = current.trainer.formed_by or run
-                current.trainer.send(orders.Execute(current.order.spec, current.order.rank, peers))
-            case orders.Steer(run) as steer if current and current.run == run:
-                current.trainer.send(steer)
-            case orders.Abort(run, salvage) as abort if current and current.run == run:
-                if salvage:
-                    current.trainer.send(abort)
-                    asyncio.get_running_loop().call_later(SALVAGE_SECONDS, self._give_up, current)
-                else:
-                    self._abort(current)
+        message = decode(order, orders.Order)
+        duties = [duty for duty in self._duties.values() if duty.run == getattr(message, "run", 0)]
+        match message:
+            case orders.Prepare():
+                self._prepare(message)
+            case orders.Start():
+                self._pool.keep_a_spare_in(SPARE_DELAY_SECONDS)
+                for duty in duties:
+                    duty.start(message.peers)
+            case orders.Steer() | orders.Regroup() | orders.Stored() if (
+                self._duties.get(0) in duties
+            ):
+                self._duties[0].trainer.send(message)
+            case orders.Abort(rank=rank) if self._duties.get(rank) in duties:
+                self._duties[rank].abort(message)
             case orders.Retire(kernel, gang):
-                for trainer in list(self._warm):
-                    if trainer.kernel == kernel and gang in (None, trainer.gang):
-                        self._retire(trainer)
-                if gang:
-                    self._keep_a_spare()
+                busy = [duty.trainer for duty in self._duties.values()]
+                for trainer in self._pool.of_kernel(kernel, gang):
+                    if trainer not in busy:
+                        self._pool.retire(trainer)
+            case orders.Rejoin():
+                self._drop_duties()
+                self._report(self._joined)
             case orders.WarmUp():
-                self._resting = False
-                self._keep_a_spare()
+                self._pool.wake()
             case orders.Rest():
-                self._resting = True
-                if self._spare:
-                    self._retire(self._spare)
+                self._pool.rest()
 
-    def _give_up(self, assignment: Assignment) -> None:
-        if assignment is self._current and not assignment.has_answered:
-            self._abort(assignment)
+    def _prepare(self, order: orders.Prepare) -> None:
+        if earlier := self._duties.get(order.seat.rank):
+            earlier.cancel()
+        self._pool.hold_off()
+        trainer = self._pool.take(order)
+        duty = Duty(self._worker, self._blobs, order, trainer, self._report_for)
+        self._duties[order.seat.rank] = duty
 
-    def _abort(self, assignment: Assignment) -> None:
-        self._retire(assignment.trainer)
-        self._fail(assignment, "The run was aborted.", collateral=True)
+    def _report_for(self, duty: Duty, report: orders.RankReport) -> None:
+        self._report(orders.FromRank(duty.order.seat.rank, report))
+        if isinstance(report, orders.Finished):
+            del self._duties[duty.order.seat.rank]
+            if report.tally is None:
+                self._pool.retire(duty.trainer)
+            self._pool.keep_a_spare_in(0 if report.tally is None else SPARE_DELAY_SECONDS)
 
-    def _spawn(self) -> TrainerProcess:
+    def _drop_duties(self) -> None:
+        while self._duties:
+            _, duty = self._duties.popitem()
+            duty.cancel()
+            self._pool.retire(duty.trainer)
+
+    def _spawn(self, framework: Framework) -> TrainerProcess:
         scratch = Path(self._folder.name)
-        trainer = TrainerProcess(scratch, self._blobs.folder, self._relay, self._exited)
-        self._alive.add(trainer)
-        return trainer
+        return TrainerProcess(framework, scratch, self._blobs.folder, self._relay, self._exited)
 
-    def _keep_a_spare(self) -> None:
-        # Not during a run, whose cores the import would take.
-        if self._spare is None and self._current is None and not self._resting:
-            self._spare = self._spawn()
+    def _duty_of(self, trainer: TrainerProcess) -> Duty | None:
+        return next((duty for duty in self._duties.values() if duty.trainer is trainer), None)
 
-    def _trainer_for(self, order: orders.Prepare) -> TrainerProcess:
-        trainer = next((warm for warm in self._warm if warm.gang == order.gang), None)
-        if trainer and order.fresh and trainer.formed_by:
-            self._retire(trainer)
-            trainer = None
-        if trainer:
-            self._warm.remove(trainer)
-        else:
-            trainer, self._spare = self._spare or self._spawn(), None
-            trainer.kernel, trainer.gang = order.spec.kernel, order.gang
-        self._warm.append(trainer)
-        # An idle trainer would hold on to its GPU memory.
-        room = 1 if self._gpus else max(1, settings.get("idle-trainers"))
-        for stale in self._warm[:-room]:
-            self._retire(stale)
-        return trainer
-
-    def _retire(self, trainer: TrainerProcess) -> None:
-        if trainer in self._warm:
-            self._warm.remove(trainer)
-        if trainer is self._spare:
-            self._spare = None
-        trainer.kill()
-
-    async def _fetch(self, assignment: Assignment) -> None:
-        blobs, trainer = assignment.order.spec.blobs, assignment.trainer
-        try:
-            missing = await asyncio.to_thread(self._blobs.missing, blobs)
-            room = settings.size("cache") - sum(blob.size for blob in missing)
-            await asyncio.to_thread(self._blobs.trim, room, blobs)
-            write = partial(self._blobs.write, "scheduler")
-            await transfer.download(self._worker.scheduler, missing, write)
-            trainer.peer = trainer.peer or _free_address(self._worker.ip)
-        except Exception as error:
-            self._blobs.drop_drafts("scheduler")
-            self._fail(assignment, f"{self._worker.address} could not take the inputs: {error}")
-        else:
-            self._report(orders.Ready(assignment.run, trainer.peer, trainer.formed_by))
-
-    async def _relay(self, trainer: TrainerProcess, report: orders.FromTrainer) -> None:
-        assignment = self._current
-        if assignment is None or assignment.trainer is not trainer or assignment.run != report.run:
-            return
-        if not isinstance(report, orders.Finished):
-            self._report(report)
-            return
-        assignment.has_answered = True
-        try:
-            if blobs := report.outcome.blobs:
-                worker = self._worker
-                await transfer.upload(worker.scheduler, worker.address, blobs, self._blobs.read)
-        except Exception as error:
-            self._fail(assignment, f"{self._worker.address} could not send the results: {error}")
-        else:
-            self._finish(assignment, report)
+    def _relay(self, trainer: TrainerProcess, report: orders.RankReport) -> None:
+        if (duty := self._duty_of(trainer)) and duty.run == report.run:
+            duty.relay(report)
 
     def _exited(self, trainer: TrainerProcess, obituary: str) -> None:
-        self._alive.discard(trainer)
-        self._retire(trainer)
-        if self._current and self._current.trainer is trainer:
-            self._fail(self._current, obituary)
-
-    def _fail(self, assignment: Assignment, message: str, *, collateral: bool = False) -> None:
-        outcome = Outcome(failure=Failure("", message))
-        self._finish(assignment, orders.Finished(assignment.run, outcome, collateral=collateral))
-
-    def _finish(self, assignment: Assignment, report: orders.Finished) -> None:
-        if assignment is not self._current:
-            return
-        self._current = None
-        self._report(report)
-        if assignment.fetching:
-            assignment.fetching.cancel()
-        # If this trainer is still warm, the next cell of a Run All should have the cores.
-        delay = 0 if report.tally is None else SPARE_DELAY_SECONDS
-        if self._spare_timer:
-            self._spare_timer.cancel()
-        self._spare_timer = asyncio.get_running_loop().call_later(delay, self._keep_a_spare)
+        self._pool.forget(trainer)
+        if duty := self._duty_of(trainer):
+            duty.trainer_exited(obituary)
 
 
 def _machine_load(worker: Worker) -> tuple[float, int]:
     memory = psutil.virtual_memory()
     return psutil.cpu_percent(), memory.total - memory.available
-
-
-def _free_address(ip: str) -> str:
-    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
-        probe.bind((ip, 0))
-        return str(unparse_host_port(ip, probe.getsockname()[1]))

@@ -76,6 +76,7 @@ class BlobStore:
         self.folder = folder
         self._partial = folder / "partial"
         self._partial.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
 
     def path(self, blob: Blob) -> Path:
         if not re.fullmatch("[0-9a-f]{32}", blob.digest):
@@ -130,6 +131,10 @@ class BlobStore:
                         "nothing else is writing to it."
                     )
                 draft.replace(target)
+
+    def discard(self, blobs: Iterable[Blob]) -> None:
+        for blob in blobs:
+            self.path(blob).unlink(missing_ok=True)
 
     def drop_drafts(self, sender: str) -> None:
         for draft in self._partial.glob(f"*-{xxhash.xxh3_64_hexdigest(sender.encode())}"):

@@ -20,6 +20,8 @@ class Stop(Message, frozen=True):
 
     # It is part of stopping every run on the cluster.
     everything: bool = False
+    # The user who sent it, if that was not the run's own kernel.
+    by: str = ""
 
 
 class Set(Message, frozen=True):

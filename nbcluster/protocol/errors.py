@@ -2,6 +2,11 @@
 
 from nbcluster.protocol.spec import Failure
 
+DISK_ADVICE = (
+    "Free some space there, lower the Dask setting nbcluster.cache, or point the setting "
+    "temporary-directory at a larger disk."
+)
+
 
 class ClusterError(Exception):
     """Something that nbcluster could not do. The message gives the fix."""
@@ -21,6 +26,7 @@ class RemoteError(ClusterError):
     def __str__(self) -> str:
         failure = self._failure
         summary = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
+        summary += f"\n\n{failure.advice}" if failure.advice else ""
         if not failure.ranks:
             return summary
         noun = "rank" if len(failure.ranks) == 1 else "ranks"

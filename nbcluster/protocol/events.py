@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Any, Literal
 
+from nbcluster.protocol.checkpoint import Position
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Outcome
 
@@ -40,6 +41,13 @@ class Formed(Message, frozen=True):
     """The run has a new gang. Any ranks beyond these are gone."""
 
     ranks: int
+    workers: int
+
+
+class Checkpointed(Message, frozen=True):
+    """The scheduler holds a new checkpoint."""
+
+    position: Position
 
 
 class RankStatus(Message, frozen=True):
@@ -134,6 +142,7 @@ Event = (
     StateChanged
     | Queued
     | Formed
+    | Checkpointed
     | RankStatus
     | Output
     | Display

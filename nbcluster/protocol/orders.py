@@ -1,12 +1,38 @@
 """The life of a run on its gang: orders go out from the scheduler, reports come back.
 
-Prepare, Ready, Start, any number of Steer and Emitted, then Finished.
+Prepare, Ready, Start, any number of Steer, Emitted and Saved, then Finished. After a loss, the
+same again with a new gang.
 """
 
+from typing import Literal
+
+from nbcluster.protocol.checkpoint import Checkpoint, Part, Position
 from nbcluster.protocol.commands import Control
 from nbcluster.protocol.events import Event
 from nbcluster.protocol.message import Message
-from nbcluster.protocol.spec import Outcome, RunSpec
+from nbcluster.protocol.spec import Blob, Outcome, Parcel, RunSpec
+
+# For a failure. A `loss` is no fault of the cell's; an `echo` only reflects another rank's failure.
+Blame = Literal["cell", "loss", "echo"]
+
+
+class Seat(Message, frozen=True):
+    """A rank's place. A worker has one rank, or under PyTorch one for each GPU."""
+
+    worker: str
+    rank: int
+    local_rank: int = 0
+    local_ranks: int = 1
+    # The worker's, for CUDA_VISIBLE_DEVICES. None if it has found none to share out.
+    gpus: tuple[str, ...] | None = None
+
+
+class Resumption(Message, frozen=True):
+    """What earlier gangs of the run have left."""
+
+    checkpoint: Checkpoint | None
+    # How many points of each series the user already has.
+    points: dict[str, int]
 
 
 class Prepare(Message, frozen=True):
@@ -14,8 +40,16 @@ class Prepare(Message, frozen=True):
 
     spec: RunSpec
     gang: str
-    rank: int
+    seat: Seat
     fresh: bool = False
+    resumption: Resumption | None = None
+
+    @property
+    def blobs(self) -> list[Blob]:
+        checkpoint = self.resumption.checkpoint if self.resumption else None
+        snapshots = checkpoint.snapshots if checkpoint else []
+        parts = (saved.parts[self.seat.rank % len(saved.parts)] for saved in snapshots)
+        return [*self.spec.blobs, *(blob for part in parts for blob in part.blobs)]
 
 
 class Start(Message, frozen=True):
@@ -29,19 +63,37 @@ class Steer(Message, frozen=True):
     control: Control
 
 
-class Abort(Message, frozen=True):
-    """End the run's trainer and report Finished."""
+class Regroup(Message, frozen=True):
+    """Save a last checkpoint and wait to be ended: now, or at the end of the epoch."""
 
     run: str
-    # First let it hand over the files written so far, such as checkpoints.
+    at_once: bool
+
+
+class Stored(Message, frozen=True):
+    """The latest checkpoint has left the workers, so another may be made."""
+
+    run: str
+
+
+class Abort(Message, frozen=True):
+    """End the rank's trainer and report Finished."""
+
+    run: str
+    rank: int
+    # First let it hand over the files written so far.
     salvage: bool = False
 
 
 class Retire(Message, frozen=True):
-    """End the trainers of a kernel, or only of one of its gangs."""
+    """End the idle trainers of a kernel, or only of one of its gangs."""
 
     kernel: str
     gang: str | None = None
+
+
+class Rejoin(Message, frozen=True):
+    """The worker was given up for lost: drop its ranks, and report Joined."""
 
 
 class Rest(Message, frozen=True):
@@ -52,15 +104,19 @@ class WarmUp(Message, frozen=True):
     """A kernel has connected: start a spare trainer."""
 
 
-Order = Prepare | Start | Steer | Abort | Retire | Rest | WarmUp
+Order = Prepare | Start | Steer | Regroup | Stored | Abort | Retire | Rejoin | Rest | WarmUp
 
 
 class Joined(Message, frozen=True):
     """A worker can take runs."""
 
     host: str
-    gpus: int
+    gpus: list[str]
     memory_bytes: int
+
+
+class Leaving(Message, frozen=True):
+    """A worker has been told to end. It waits a little for its run to save a checkpoint."""
 
 
 class Ready(Message, frozen=True):
@@ -82,6 +138,32 @@ class Waiting(Message, frozen=True):
     count: int
     key: int
     traceback: str
+    # It has used next to no processor time for the run's stall limit.
+    is_idle: bool = False
+
+
+class Saved(Message, frozen=True):
+    """A rank's part of its gang's `number`th snapshot."""
+
+    run: str
+    number: int
+    position: Position
+    part: Part
+    # From rank 0.
+    model: Parcel | None = None
+    controls: int = 0
+    # It answers Regroup.
+    is_last: bool = False
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return self.part.blobs + (self.model.blobs if self.model else [])
+
+
+class Signalled(Message, frozen=True):
+    """A trainer has had SIGTERM."""
+
+    run: str
 
 
 class Finished(Message, frozen=True):
@@ -90,20 +172,42 @@ class Finished(Message, frozen=True):
     # Collectives entered so far. Ranks that differ cannot work together again.
     # None if the trainer is gone.
     tally: int | None = None
-    # Its error only reflects the loss of another rank.
-    collateral: bool = False
+    blame: Blame = "cell"
+    # The ranks that it could not reach.
+    unreachable: list[int] = []
 
 
-Report = Joined | Ready | Emitted | Waiting | Finished
+RankReport = Ready | Emitted | Waiting | Saved | Signalled | Finished
+
+
+class FromRank(Message, frozen=True):
+    rank: int
+    report: RankReport
+
+
+Report = Joined | Leaving | FromRank
 
 
 class Execute(Message, frozen=True):
     """From a worker to its trainer. The inputs are in the worker's blob folder."""
 
     spec: RunSpec
-    rank: int
+    seat: Seat
     peers: list[str]
+    resumption: Resumption | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.seat.rank
+
+    @property
+    def workers(self) -> int:
+        return len(self.peers) // self.seat.local_ranks
 
 
-ToTrainer = Execute | Steer | Abort
-FromTrainer = Emitted | Waiting | Finished
+class Pulse(Message, frozen=True):
+    """A trainer is not frozen."""
+
+
+ToTrainer = Execute | Steer | Regroup | Stored | Abort
+FromTrainer = Emitted | Waiting | Saved | Signalled | Finished | Pulse

@@ -4,7 +4,8 @@ from typing import Literal
 
 from nbcluster.protocol.message import Message
 
-StrategyName = Literal["auto", "multiworker", "mirrored", "none"]
+StrategyName = Literal["auto", "multiworker", "mirrored", "tpu", "none"]
+Framework = Literal["tensorflow", "torch"]
 
 # How far above the notebook's folder a relative path may reach.
 MOST_LEVELS_UP = 4
@@ -49,6 +50,14 @@ class Limits(Message, frozen=True):
     return_bytes: int
     output_characters: int
     start_seconds: float
+    stall_seconds: float = 30
+    # For lost workers to be replaced.
+    wait_seconds: float = 300
+    # For reading an input again, up to where a checkpoint left it.
+    replay_seconds: float = 120
+    checkpoint_seconds: float = 60
+    checkpoint_share: float = 0.02
+    checkpoint_bytes: int = 2**33
 
 
 class RunSpec(Message, frozen=True):
@@ -65,10 +74,15 @@ class RunSpec(Message, frozen=True):
     # Values left on the workers that the notebook still names, as (run, name).
     kept: list[tuple[str, str]]
     outputs: list[str]
-    workers: int
+    # The fewest and the most. None means this user's share of the cluster.
+    workers: tuple[int, int] | None
     strategy: StrategyName
     seed: int
     limits: Limits
+    framework: Framework = "tensorflow"
+    max_restarts: int = 3
+    # From the notebook's folder, for a kernel that attaches. None if it is elsewhere.
+    logdir: str | None = None
     cpu_devices: int = 1
     # Whether the results will be merged into the very objects that were sent.
     in_place: bool = False
@@ -90,6 +104,7 @@ class Failure(Message, frozen=True):
     ranks: list[int] = []
     # The name or path that the cell did not find.
     missing: str | None = None
+    advice: str = ""
 
 
 class Outcome(Message, frozen=True):

@@ -2,6 +2,16 @@
 
 from nbcluster.protocol.events import Progress, State
 from nbcluster.protocol.message import Message
+from nbcluster.protocol.spec import RunSpec
+
+RECORD_FORMAT = 1
+
+
+class RecordHead(Message, frozen=True):
+    """With the run's events, all that a new kernel needs in order to attach."""
+
+    spec: RunSpec
+    format: int = RECORD_FORMAT
 
 
 class RunSummary(Message, frozen=True):

@@ -97,6 +97,8 @@ def _dataset(graph: Graph, functions: dict[str, Any], spec: Any, attributes: dic
     with tf.device("CPU"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.definition.SerializeToString())
     dataset = dataset_ops._VariantDataset(variant, spec)
+    # For a checkpoint to tell what state the pipeline has.
+    vars(dataset)["_operations"] = [node.op for node in graph.nodes()]
     # TensorFlow's table of Python functions holds them weakly.
     vars(dataset).update(attributes, _python_functions=functions)
     return dataset

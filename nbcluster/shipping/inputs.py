@@ -139,16 +139,22 @@ class InputPacker(Packer):
 
 
 def open_inputs(
-    parcel: Parcel, open_blob: Callable[[Blob], Bytes], namespace: dict[str, Any]
+    parcel: Parcel,
+    open_blob: Callable[[Blob], Bytes],
+    namespace: dict[str, Any],
+    values: dict[str, Any],
 ) -> list[object]:
-    """Bind the inputs in `namespace`, and return the anchors in the notebook's order."""
+    """Put the inputs in `values`, and return the anchors in the notebook's order.
+
+    `namespace` becomes the globals of their functions.
+    """
     unpacker = Unpacker(parcel, open_blob, namespace)
     apply_settings(unpacker.settings)
     anchors: list[object] = []
     for record in unpacker.records():
         match record:
             case ("name", name, value):
-                namespace[name] = value
+                values[name] = value
             case ("attribute", module, name, value):
                 setattr(module, name, value)
             case ("verbosity", fields):

@@ -99,6 +99,10 @@ PLAIN = Kind()
 INSTANCE = Kind(contents=lambda value: value.__getstate__(), refill=_refill_instance)
 # Pickle would ask the empty object for `__setstate__`, and its `__getattr__` would recurse.
 _DELEGATING = replace(INSTANCE, reduce=_reduce_delegating)
+_NUMPY_GENERATOR = Kind(
+    contents=lambda generator: generator.bit_generator.state,
+    refill=lambda generator, state: setattr(generator.bit_generator, "state", state),
+)
 NOTEBOOK_CLASS = Kind(contents=_class_data, refill=_refill_class)
 # It is watched, but a change can only come back as a new object.
 OPAQUE = Kind(contents=lambda value: value.__reduce_ex__(5))
@@ -152,6 +156,8 @@ def _kind_of_type(cls: type, *loaded: bool) -> Kind:
         return constant()
     if issubclass(cls, io.IOBase):
         return Kind(_reduce_file)
+    if issubclass(cls, np.random.Generator):
+        return _NUMPY_GENERATOR
     if issubclass(cls, random.Random | np.random.RandomState | np.random.BitGenerator):
         return INSTANCE
     is_python_class = cls.__dictoffset__ != 0 or hasattr(cls, "__slots__")

@@ -24,11 +24,16 @@ LAST_EXPRESSION = "<last expression>"
 _MACHINERY = re.compile(r"__\w+__|_+|_[iod]h|_i+|_i?\d+|_exit_code|In|Out|get_ipython|exit|quit")
 
 
+def is_machinery(name: str) -> bool:
+    """Python's and IPython's own names."""
+    return bool(_MACHINERY.fullmatch(name))
+
+
 def assigned_names(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in after.items()
-        if not _MACHINERY.fullmatch(name) and (name not in before or before[name] is not value)
+        if not is_machinery(name) and (name not in before or before[name] is not value)
     }
 
 
@@ -46,6 +51,7 @@ class ResultPacker(Packer):
     def __init__(
         self,
         spec: RunSpec,
+        workers: int,
         inputs: Mapping[str, Any],
         namespace: dict[str, Any],
         watch: ChangeWatch,
@@ -57,7 +63,7 @@ class ResultPacker(Packer):
             by_identity = (type, FunctionType)
             known = {k: i for k, i in known.items() if isinstance(watch.anchors[i], by_identity)}
         super().__init__(namespace, known)
-        self._spec, self._folder = spec, folder
+        self._spec, self._workers, self._folder = spec, workers, folder
         # Unchanged ones would only make the notebook import TensorFlow.
         self.sends_settings = kinds.settings() != watch.settings_before
         self.notices: list[str] = []
@@ -85,8 +91,10 @@ class ResultPacker(Packer):
         """Add what can be updated in place; return the names that must come back whole."""
         changed = set(watch.changed())
         holders = {name: watch.reachable(value) & changed for name, value in named.items()}
+        names = {name for name, inside in holders.items() if inside}
         if not self._spec.in_place:
-            return {name for name, inside in holders.items() if inside}
+            return names
+        self.add("changed", sorted(names))
         rebound: set[str] = set()
         for index in sorted(changed):
             anchor = watch.anchors[index]
@@ -147,7 +155,7 @@ class ResultPacker(Packer):
             if copies := models_inside(value, self.namespace):
                 description += f"; it keeps its own copy of {', '.join(copies)}"
             needs = tuple(trial.globals_read)
-            origin = _origin(self._spec)
+            origin = _origin(self._spec, self._workers)
             self.kept[name] = KeptValue(origin, name, description, not error, needs, copies)
             self.add("name", name, self.kept[name])
 
@@ -157,11 +165,9 @@ def _in_this_folder(path: str) -> Path:
     return Path.cwd() / path
 
 
-def _origin(spec: RunSpec) -> Origin:
+def _origin(spec: RunSpec, workers: int) -> Origin:
     first_line = spec.source.strip().partition("\n")[0]
-    return Origin(
-        spec.id, f"run {spec.name}, which begins `{first_line}`", spec.workers, spec.strategy
-    )
+    return Origin(spec.id, f"run {spec.name}, which begins `{first_line}`", workers, spec.strategy)
 
 
 @dataclass
@@ -171,6 +177,8 @@ class Results:
     values: dict[str, Any] = field(default_factory=dict)
     last_expression: Any = None
     deleted: list[str] = field(default_factory=list)
+    # Inputs that are updated in place.
+    changed: list[str] = field(default_factory=list)
     _refills: list[tuple[object, object]] = field(default_factory=list)
     _registrations: list[tuple[str, object]] = field(default_factory=list)
     _attributes: list[tuple[object, str, object]] = field(default_factory=list)
@@ -192,6 +200,8 @@ class Results:
             match record:
                 case ("name", name, value):
                     results.values[name] = value
+                case ("changed", names):
+                    results.changed = names
                 case ("delete", name):
                     results.deleted.append(name)
                 case ("refill", index, contents):
@@ -207,17 +217,29 @@ class Results:
         results.last_expression = results.values.pop(LAST_EXPRESSION, None)
         return results
 
-    def merge(self, namespace: dict[str, Any], skip: Collection[str] = ()) -> None:
-        """Make the notebook what it would be had the cell run there."""
+    def adopt_inputs(self, inputs: Mapping[str, Any], namespace: dict[str, Any]) -> None:
+        """For inputs that were rebuilt from their parcel. The changed ones count as results; the
+        others, which the results' functions may read, only fill in for names that are missing."""
+        self._update_in_place()
+        self.values = {name: inputs[name] for name in self.changed} | self.values
+        for name in inputs.keys() - {*self.values, *self.deleted}:
+            namespace.setdefault(name, inputs[name])
+
+    def _update_in_place(self) -> None:
         for anchor, contents in self._refills:
             refill(anchor, contents)
         settle([*self._unsettled, *(anchor for anchor, _ in self._refills)])
+        self._refills, self._unsettled = [], []
+
+    def merge(self, namespace: dict[str, Any], skip: Collection[str] = ()) -> None:
+        """Make the notebook what it would be had the cell run there."""
+        self._update_in_place()
         for name, value in self._registrations:
             registry.register(name, value)
         for owner, name, value in self._attributes:
             setattr(owner, name, value)
         self._apply_settings()
-        self._refills, self._unsettled, self._attributes = [], [], []
+        self._attributes = []
         self._merged = self.values.keys() - set(skip)
         namespace.update({name: value for name, value in self.values.items() if name not in skip})
         for name in self.deleted:

@@ -3,7 +3,7 @@
 import importlib
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbcluster.protocol.blobs import Bytes
@@ -21,7 +21,7 @@ class Unpacker(pickle.Unpickler):
         parcel: Parcel,
         open_blob: Callable[[Blob], Bytes],
         namespace: dict[str, Any],
-        known: Sequence[object] = (),
+        known: Sequence[object] | Mapping[Any, object] = (),
     ) -> None:
         self._stream = io.BytesIO(open_blob(parcel.stream))
         self._namespace = namespace

@@ -1,39 +1,46 @@
 """Running one cell, from its inputs to its outcome."""
 
-import contextlib
 import gc
+import os
+import signal
 import sys
 import threading
-import time
-import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from nbcluster import incell
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import State, StateChanged
 from nbcluster.protocol.frames import NATIVE_LOGS
-from nbcluster.protocol.orders import Execute, Finished, Waiting
-from nbcluster.protocol.spec import Failure, Outcome, Parcel
+from nbcluster.protocol.orders import Execute, Finished, Signalled
+from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel
 from nbcluster.shipping import kept
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import LAST_EXPRESSION, ResultPacker, assigned_names
-from nbcluster.trainer import tf, tracebacks
+from nbcluster.trainer import runtime, tracebacks
 from nbcluster.trainer.capture import CapturedStream
 from nbcluster.trainer.channel import Channel, Inbox
+from nbcluster.trainer.checkpoints import Checkpoints
 from nbcluster.trainer.outbox import Outbox
+from nbcluster.trainer.own_epochs import own_epochs
+from nbcluster.trainer.pace import Pace
+from nbcluster.trainer.reporting import Reporter
+from nbcluster.trainer.runtime import Scene
 from nbcluster.trainer.shell import Shell
+from nbcluster.trainer.stalls import StallWatch
+from nbcluster.trainer.steering import Steering
 from nbcluster.trainer.workspace import Workspace
-
-# How long a rank stays at one collective before it tells the scheduler which.
-STALL_SECONDS = 1.0
 
 
 class Executor:
-    def __init__(self, channel: Channel, blobs: BlobStore, scratch: Path) -> None:
+    def __init__(
+        self, channel: Channel, blobs: BlobStore, scratch: Path, framework: Framework
+    ) -> None:
         self._channel = channel
         self._blobs = blobs
         self._shell = Shell()
@@ -43,32 +50,39 @@ class Executor:
             CapturedStream("stderr", 2, scratch / NATIVE_LOGS["stderr"]),
         )
         sys.stdout, sys.stderr = self._streams
-        self._runtime = tf.Runtime()
+        self._runtime = runtime.load(framework)
         self._kept: dict[tuple[str, str], object] = {}
         # Until then, the workspace still holds an earlier cell's files.
-        self._has_entered = False
+        self._has_entered = self._was_stopped = False
         kept.store = self._kept
         # TensorFlow's own objects need not be looked at again by every collection.
         gc.freeze()
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def execute(self, order: Execute, inbox: Inbox) -> None:
         outbox = Outbox(self._channel, order)
-        self._has_entered = False
+        self._has_entered = self._was_stopped = False
         self._channel.on_abort = lambda: self._salvage(order)
-        values, failure, collateral = None, None, False
+        signal.signal(signal.SIGTERM, lambda *_: self._report_sigterm(order))
+        values, failure, is_echo = None, None, False
         try:
             values = self._run(order, inbox, outbox)
         except BaseException as error:
             failure = tracebacks.describe(error, self._workspace.folder)
-            collateral = tf.is_collateral(error)
+            is_echo = self._runtime.is_echo(error)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._channel.on_abort = lambda: None
         outbox.close()
         for stream in self._streams:
             stream.detach_outbox()
-        files = self._workspace.changes() if order.rank == 0 and self._has_entered else []
-        outcome = Outcome(values, files, failure, self._runtime.stopped)
-        tally = None if collateral else self._runtime.tally()
-        self._channel.send(Finished(order.spec.id, outcome, tally, collateral))
+        files = []
+        try:
+            files = self._workspace.changes() if order.rank == 0 and self._has_entered else []
+        except OSError as error:
+            values, failure = None, failure or tracebacks.describe(error, self._workspace.folder)
+        outcome = Outcome(values, files, failure, self._was_stopped)
+        tally = None if is_echo else self._runtime.tally()
+        self._channel.send(Finished(order.spec.id, outcome, tally, "echo" if is_echo else "cell"))
         self._shell.reset()
         gc.collect()
 
@@ -77,10 +91,32 @@ class Executor:
         open_files = {file.path for file in psutil.Process().open_files()}
         files = self._workspace.changes(skip=open_files) if self._has_entered else []
         outcome = Outcome(files=files, failure=Failure("", "The run was aborted."))
-        self._channel.send(Finished(order.spec.id, outcome, collateral=True))
+        self._channel.send(Finished(order.spec.id, outcome, blame="echo"))
+
+    def _report_sigterm(self, order: Execute) -> None:
+        """The run then saves a checkpoint. In a thread, since this one may be sending."""
+        threading.Thread(target=self._channel.send, args=[Signalled(order.spec.id)]).start()
+
+    def _set_scene(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Scene:
+        framework, pace = self._runtime, Pace(order.spec.limits)
+        self._channel.on_stored = pace.note_stored
+        reporter = Reporter(outbox, framework.devices())
+        steering = Steering(
+            inbox, framework.broadcast, reporter, pace, leads=order.rank == 0, step=order.spec.step
+        )
+        checkpoints = Checkpoints(
+            *(order, self._channel, self._blobs, self._workspace, self._shell.namespace),
+            *(framework.keeper, steering, reporter, pace),
+        )
+        scene = Scene(order, outbox, reporter, steering, checkpoints)
+        epochs = partial(own_epochs, framework, scene)
+        incell.membership = incell.Membership(order.rank, len(order.peers), epochs)
+        return scene
 
     def _run(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Parcel | None:
         spec, namespace = order.spec, self._shell.namespace
+        if order.seat.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order.seat.gpus)
         self._runtime.join(order)
         for stream in self._streams:
             stream.attach(outbox)
@@ -90,22 +126,29 @@ class Executor:
         self._has_entered = True
         register_source(spec.filename, spec.source)
 
-        with self._runtime.cell(order, inbox, outbox), warnings.catch_warnings():
-            outbox.pollers.append(_StallWatch(self._channel, self._runtime, order, self._workspace))
-            outbox.add(StateChanged(State.RUNNING))
-            anchors = open_inputs(spec.inputs, self._blobs.open, namespace)
+        scene = self._set_scene(order, inbox, outbox)
+        with self._runtime.cell(scene), warnings.catch_warnings():
+            outbox.pollers.append(StallWatch(self._channel, self._runtime, order, self._workspace))
+            if not scene.steering.is_catching_up:
+                outbox.add(StateChanged(State.RUNNING))
+            anchors = open_inputs(spec.inputs, self._blobs.open, namespace, namespace)
             inputs = dict(namespace)
             watch = (
                 ChangeWatch(anchors, namespace, self._kept.values()) if order.rank == 0 else None
             )
             last = self._shell.run(spec.source, spec.filename, outbox)
+        self._was_stopped = scene.steering.stopped
+        scene.steering.refuse_leftovers()
+        scene.reporter.advise(len(order.peers), spec.sync_every)
 
         assigned = assigned_names(inputs, namespace)
         parcel = None
         if watch:
             if last is not None and spec.in_place:
                 namespace[LAST_EXPRESSION] = last
-            packer = ResultPacker(spec, inputs, namespace, watch, self._workspace.folder)
+            packer = ResultPacker(
+                spec, order.workers, inputs, namespace, watch, self._workspace.folder
+            )
             for notice in packer.notices:
                 outbox.notice(notice)
             parcel = packer.seal(self._blobs.add)
@@ -113,29 +156,3 @@ class Executor:
         # Other ranks learn which of these are wanted only from the next run.
         self._kept.update({(spec.id, name): value for name, value in assigned.items()})
         return parcel
-
-
-class _StallWatch:
-    """Lets the scheduler see that ranks are in different collectives, which would hang."""
-
-    def __init__(
-        self, channel: Channel, runtime: tf.Runtime, order: Execute, workspace: Workspace
-    ) -> None:
-        self._channel, self._runtime, self._run = channel, runtime, order.spec.id
-        self._folder = workspace.folder
-        self._reported = self._seen = runtime.last_collective()
-        self._looked = time.monotonic()
-
-    def __call__(self) -> None:
-        if time.monotonic() - self._looked < STALL_SECONDS:
-            return
-        self._looked = time.monotonic()
-        before, self._seen = self._seen, self._runtime.last_collective()
-        if self._seen == before != self._reported:
-            self._reported = self._seen
-            frames = traceback.extract_stack(
-                sys._current_frames()[threading.main_thread().ident or 0]
-            )
-            where = tracebacks.format_frames(frames, self._folder, with_library=False)
-            with contextlib.suppress(OSError):
-                self._channel.send(Waiting(self._run, *self._seen, where))

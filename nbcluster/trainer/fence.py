@@ -11,6 +11,7 @@ import socket
 import struct
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 import psutil
 
@@ -30,7 +31,8 @@ def admit_only(port: int, hosts: Iterable[str]) -> None:
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     for connection in psutil.Process().net_connections("tcp"):
         if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
-            with socket.socket(fileno=os.dup(connection.fd)) as listener:
+            # Where a sandbox refuses filters, the user has been told so at connect.
+            with socket.socket(fileno=os.dup(connection.fd)) as listener, suppress(OSError):
                 listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
 

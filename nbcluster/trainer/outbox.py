@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Literal
 
@@ -30,7 +30,11 @@ class Outbox:
         self._text: list[str] = []
         self._points: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
         self._folders: dict[str, str] = {}
+        # Of each series: the points made so far, and those that earlier gangs have sent.
+        self.counts: Counter[str] = Counter()
+        self._sent = order.resumption.points if order.resumption else {}
         self._noticed: set[str] = set()
+        self._flushing = threading.RLock()
         # Called before each batch, to add what has to be fetched.
         self.pollers: list[Callable[[], None]] = []
         self._closing = threading.Event()
@@ -59,13 +63,19 @@ class Outbox:
         if self.rank == 0:
             key = f"{folder}/{tag}" if folder else tag
             with self._lock:
-                self._folders[key] = folder
-                self._points[key].append((step, value, time.time()))
+                self.counts[key] += 1
+                if self.counts[key] > self._sent.get(key, 0):
+                    self._folders[key] = folder
+                    self._points[key].append((step, value, time.time()))
+
+    def flush(self) -> None:
+        with self._flushing:
+            self._send_batch()
 
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        self._flush()
+        self.flush()
 
     def _end_text(self) -> None:
         pieces, self._text = self._text, []
@@ -81,9 +91,9 @@ class Outbox:
 
     def _pump(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def _send_batch(self) -> None:
         for poll in list(self.pollers):
             poll()
         with self._lock:

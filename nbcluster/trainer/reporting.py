@@ -47,6 +47,15 @@ class Reporter:
             self._progress, epoch=epoch, epochs=epochs, steps=steps, learning_rate=rate
         )
 
+    def save(self) -> Any:
+        self.outbox.flush()
+        return self._progress, self._step, self._batches, self._epoch_axis, +self.outbox.counts
+
+    def load(self, saved: Any) -> None:
+        self.outbox.flush()
+        self._progress, self._step, self._batches, self._epoch_axis, counts = saved
+        self.outbox.counts = +counts
+
     def begin_loop(self) -> None:
         self._clock = self._seconds_left = None
 

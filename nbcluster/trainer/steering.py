@@ -1,5 +1,6 @@
 """Applying the user's controls. All ranks apply each one, in the same order, at the same step."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,18 +9,32 @@ from queue import Empty
 from nbcluster.protocol import commands
 from nbcluster.protocol.commands import Control
 from nbcluster.protocol.events import Refused, State, StateChanged, Steered
+from nbcluster.protocol.orders import Regroup
 from nbcluster.trainer.channel import Inbox
 from nbcluster.trainer.outbox import Outbox
+from nbcluster.trainer.pace import Pace
 from nbcluster.trainer.reporting import Reporter
 
 # Returns rank 0's argument on every rank.
 Broadcast = Callable[[list[float]], list[float]]
 
-_KINDS = (commands.Pause, commands.Resume, commands.Step, commands.Stop, commands.Set)
+
+class _Save:
+    """Rank 0's own control: save a checkpoint here."""
+
+
+class _SaveLast(_Save):
+    """And then wait to be ended."""
+
+
+_KINDS = (
+    *(commands.Pause, commands.Resume, commands.Step, commands.Stop, commands.Set),
+    *(_Save, _SaveLast),
+)
 _UNSET = -1
 
 
-@dataclass
+@dataclass(eq=False)
 class Loop:
     """A training loop: a call of `fit` or of `nbcluster.epochs`."""
 
@@ -29,67 +44,137 @@ class Loop:
     on_new_total: Callable[[int], None] = lambda epochs: None
     # Epochs that have begun, counted from the loop's epoch 0.
     begun: int = 0
+    # Saves a checkpoint, given whether it is this gang's last. None if the loop has none.
+    save: Callable[[bool], None] | None = None
 
 
 class Steering:
     def __init__(
-        self, inbox: Inbox, broadcast: Broadcast, reporter: Reporter, *, leads: bool, step: bool
+        self,
+        inbox: Inbox,
+        broadcast: Broadcast,
+        reporter: Reporter,
+        pace: Pace,
+        *,
+        leads: bool,
+        step: bool,
     ) -> None:
         self._inbox = inbox
         self._broadcast = broadcast
         self._reporter = reporter
         self._outbox: Outbox = reporter.outbox
+        self._pace = pace
         self._leads = leads
         self._pause_each_epoch = step
         self._paused = False
         self._loops: list[Loop] = []
+        self._regroup: Regroup | None = None
+        # A control must not be applied at another step in a later pass.
+        self._owes_checkpoint = False
+        self.controls_taken = 0
         self.stopped = False
+        # Until a later pass reaches the checkpoint, controls wait and nothing is saved.
+        self.is_catching_up = False
 
     @property
     def has_news(self) -> bool:
         """Whether to call `exchange`. It rides in each step's collective, so all ranks know."""
-        return self._leads and not self._inbox.empty()
+        return self._leads and not self.is_catching_up and not self._inbox.empty()
 
-    def epochs(self, loop: Loop, first: int = 0) -> Iterator[int]:
-        """The loop's epochs, up to a total that may change as it goes."""
-        loop.begun = first
+    @property
+    def is_in_saved_loop(self) -> bool:
+        return any(loop.save for loop in self._loops)
+
+    def wants_to_save(self, loop: Loop) -> bool:
+        """Within an epoch. This too is news."""
+        return self._leads and self._save_due(loop, at_epoch_end=False) is not None
+
+    @contextlib.contextmanager
+    def within(self, loop: Loop) -> Iterator[None]:
         self._loops.append(loop)
         try:
-            while True:
-                self.exchange()
-                if self.stopped or loop.begun >= loop.epochs:
-                    return
-                loop.begun += 1
-                yield loop.begun - 1
-                if self._pause_each_epoch and loop.begun < loop.epochs and not self.stopped:
-                    self._set_paused(True, "paused")
+            yield
         finally:
             self._loops.remove(loop)
 
-    def exchange(self) -> None:
-        """Apply the controls that rank 0 has received, and wait here while paused."""
-        while True:
+    def epochs(self, loop: Loop) -> Iterator[int]:
+        """The loop's epochs from `loop.begun`, up to a total that may change as it goes."""
+        self.exchange()
+        while not self.stopped and loop.begun < loop.epochs:
+            loop.begun += 1
+            yield loop.begun - 1
+            self.end_epoch(loop)
+
+    def end_epoch(self, loop: Loop) -> None:
+        goes_on = loop.begun < loop.epochs and not self.stopped
+        if self._pause_each_epoch and goes_on and not self.is_catching_up:
+            self._set_paused(True, "paused")
+        self.exchange(loop, at_epoch_end=True)
+
+    def exchange(self, saving: Loop | None = None, *, at_epoch_end: bool = False) -> None:
+        """Apply the controls that rank 0 has received, and wait here while paused.
+
+        `saving` is a loop that is between two steps, and so can save a checkpoint.
+        """
+        has_saved = False
+        while not self.is_catching_up:
             began = time.perf_counter()
-            control = self._next_control()
+            mine = self._decide(saving, at_epoch_end, has_saved) if self._leads else None
+            control = _from_numbers(self._broadcast(_to_numbers(mine)))
             self._reporter.skip_time(time.perf_counter() - began)
             if control is None:
                 return
-            self._apply(control)
+            if isinstance(control, _Save):
+                assert saving
+                assert saving.save
+                self._owes_checkpoint, has_saved = False, True
+                saving.save(isinstance(control, _SaveLast))
+            else:
+                self.controls_taken += 1
+                self._apply(control)
+
+    def save(self) -> tuple[int, bool, bool]:
+        return self.controls_taken, self._paused, self._pause_each_epoch
+
+    def catch_up(self, saved: tuple[int, bool, bool]) -> None:
+        self.controls_taken, paused, self._pause_each_epoch = saved
+        self.is_catching_up = False
+        self._mark("recovered")
+        self._set_paused(paused, None)
+        self._owes_checkpoint = False
 
     def refuse_leftovers(self) -> None:
-        while self.has_news:
-            if not isinstance(control := self._inbox.get(), commands.Stop | commands.Resume):
+        while self._leads and not self._inbox.empty():
+            control = self._inbox.get()
+            if not isinstance(control, commands.Stop | commands.Resume | Regroup):
                 name = type(control).__name__
                 self._outbox.add(
                     Refused(f"{name} had no effect: no training loop was left to run.")
                 )
 
-    def _next_control(self) -> Control | None:
-        try:
-            mine = self._inbox.get(block=self._paused) if self._leads else None
-        except Empty:
-            mine = None
-        return _from_numbers(self._broadcast(_to_numbers(mine)))
+    def _decide(
+        self, saving: Loop | None, at_epoch_end: bool, has_saved: bool
+    ) -> Control | _Save | None:
+        while True:
+            save = self._save_due(saving, at_epoch_end, by_the_clock=not has_saved)
+            try:
+                news = self._inbox.get(block=self._paused and not save)
+            except Empty:
+                return save
+            if not isinstance(news, Regroup):
+                return news
+            self._regroup = news
+
+    def _save_due(
+        self, loop: Loop | None, at_epoch_end: bool, *, by_the_clock: bool = True
+    ) -> _Save | None:
+        if not loop or not loop.save or self.stopped or self.is_catching_up:
+            return None
+        can_grow = at_epoch_end and loop.begun < loop.epochs
+        if self._regroup and (self._regroup.at_once or can_grow):
+            return _SaveLast()
+        is_time = by_the_clock and self._pace.is_due(at_epoch_end=at_epoch_end)
+        return _Save() if self._owes_checkpoint or is_time else None
 
     def _apply(self, control: Control) -> None:
         match control:
@@ -107,6 +192,7 @@ class Steering:
                     Refused("No training loop is running, so there is nothing to set.")
                 )
             case commands.Set(epochs, learning_rate):
+                self._owes_checkpoint = True
                 if epochs is not None:
                     self._set_epochs(self._loops[-1], epochs)
                 if learning_rate is not None:
@@ -115,6 +201,7 @@ class Steering:
     def _set_paused(self, paused: bool, label: str | None) -> None:
         if paused != self._paused:
             self._paused = paused
+            self._owes_checkpoint |= paused
             self._reporter.publish()
             if label:
                 self._mark(label)
@@ -142,14 +229,14 @@ class Steering:
         self._outbox.add(Steered(label, *self._reporter.position))
 
 
-def _to_numbers(control: Control | None) -> list[float]:
+def _to_numbers(control: Control | _Save | None) -> list[float]:
     if control is None:
         return [_UNSET] * 3
     values = (getattr(control, name, None) for name in ("epochs", "learning_rate"))
     return [_KINDS.index(type(control)), *(_UNSET if value is None else value for value in values)]
 
 
-def _from_numbers(numbers: list[float]) -> Control | None:
+def _from_numbers(numbers: list[float]) -> Control | _Save | None:
     kind, epochs, rate = (None if number == _UNSET else number for number in numbers)
     if kind is None:
         return None

@@ -1,5 +1,6 @@
 """Tracebacks that show the cell's lines, and little of the machinery around them."""
 
+import errno
 import os
 import socket
 import sysconfig
@@ -9,12 +10,18 @@ from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
 import nbcluster
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.spec import Failure
 
 _OURS = str(Path(nbcluster.__file__).parent)
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
 _LONGEST_MESSAGE = 20_000
+# TensorFlow's and PyTorch's.
+_OUT_OF_MEMORY = ("ResourceExhaustedError", "OutOfMemoryError")
+
+
+def is_the_users(filename: str) -> bool:
+    return not filename.startswith((_OURS, *_LIBRARIES))
 
 
 def format_frames(
@@ -44,6 +51,13 @@ def describe(error: BaseException, folder: Path) -> Failure:
             f"\nThe worker on {socket.gethostname()} cannot import it. Install the package that "
             f"provides {package} on every worker."
         )
+    elif isinstance(error, MemoryError) or type(error).__name__ in _OUT_OF_MEMORY:
+        message += (
+            f"\nThe worker on {socket.gethostname()} ran out of memory. Try a smaller batch, more "
+            "workers, or less data at once."
+        )
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message += f"\nThe disk of {socket.gethostname()} is full. {DISK_ADVICE}"
     elif isinstance(error, NameError):
         missing = error.name
     elif isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):

@@ -1,11 +1,14 @@
 """The trainer's stand-in for the notebook's folder."""
 
+import fcntl
 import importlib
 import os
 import shutil
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
+
+import psutil
 
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.spec import MOST_LEVELS_UP, File, RunSpec
@@ -18,6 +21,7 @@ class Workspace:
     """Each rank has its own, so all can write a file and read it back. Rank 0's is sent home."""
 
     def __init__(self, scratch: Path, blobs: BlobStore) -> None:
+        self.scratch = scratch
         self._root = scratch.resolve() / "files"
         # Nested, so that a path such as ../data stays inside the root.
         self.folder = self._root.joinpath(*["parent"] * (MOST_LEVELS_UP - 1), "notebook")
@@ -48,21 +52,48 @@ class Workspace:
         }
         self._reset_imports(spec.import_paths)
 
-    def changes(self, *, skip: Collection[str] = ()) -> list[File]:
+    def stamps(self) -> dict[str, Stamp]:
+        return dict(self._entries())
+
+    def changes(
+        self,
+        *,
+        skip: Collection[str] = (),
+        since: dict[str, Stamp] | None = None,
+        store: BlobStore | None = None,
+    ) -> list[File]:
         """What the cell wrote, then what it deleted, innermost first."""
         files = []
-        entries = dict(self._entries())
+        before = (
+            {path: stamp for path, (_, stamp) in self._laid.items()} if since is None else since
+        )
+        entries = self.stamps()
         for path, stamp in entries.items():
             source = self.folder / path
-            if (path in self._laid and self._laid[path][1] == stamp) or str(source) in skip:
+            if (path in before and before[path] == stamp) or str(source) in skip:
                 continue
             if stamp is None:
                 files.append(File(path, None))
             elif source.is_file():
-                blob = self._blobs.add_file(source)
+                blob = (store or self._blobs).add_file(source)
                 files.append(File(path, blob, executable=bool(source.stat().st_mode & 0o100)))
-        gone = sorted(self._laid.keys() - entries.keys(), reverse=True)
+        gone = sorted(before.keys() - entries.keys(), reverse=True)
         return files + [File(path, None, deleted=True) for path in gone]
+
+    def restore(self, files: list[File]) -> None:
+        """Make the changes of an earlier pass again. Files that are open for writing stay so."""
+        for file in files:
+            target = self.folder / file.path
+            if not file.deleted:
+                self._lay(file)
+            elif target.is_dir() and not target.is_symlink():
+                shutil.rmtree(target)
+            else:
+                target.unlink(missing_ok=True)
+        written = {str(self.folder / file.path) for file in files}
+        for opened in psutil.Process().open_files() if written else []:
+            if opened.path in written and fcntl.fcntl(opened.fd, fcntl.F_GETFL) & os.O_ACCMODE:
+                os.lseek(opened.fd, 0, os.SEEK_END)
 
     def _lay(self, file: File) -> None:
         target = self.folder / file.path

@@ -8,6 +8,6 @@ from nbcluster.trainer.tf.versions import require_tested_versions
 
 require_tested_versions()
 
-from nbcluster.trainer.tf.runtime import Runtime, is_collateral  # noqa: E402
+from nbcluster.trainer.tf.runtime import Runtime  # noqa: E402
 
-__all__ = ["Runtime", "is_collateral"]
+__all__ = ["Runtime"]

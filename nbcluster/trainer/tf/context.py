@@ -1,10 +1,12 @@
 """The cell that is running, and the step that is being traced, for the overrides to find."""
 
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nbcluster.protocol.spec import RunSpec
+from nbcluster.trainer.checkpoints import Checkpoints
 from nbcluster.trainer.outbox import Outbox
 from nbcluster.trainer.reporting import Reporter
 from nbcluster.trainer.steering import Steering
@@ -21,6 +23,7 @@ class Cell:
     outbox: Outbox
     reporter: Reporter
     steering: Steering
+    checkpoints: Checkpoints
 
 
 class _Thread(threading.local):
@@ -31,6 +34,8 @@ class Current:
     cell: Cell | None = None
     # True while the probe holds randomness and batch statistics still.
     probing = False
+    # A `fit` winds its own input forward, which a snapshot of a later moment must not undo.
+    spared: Collection[int] = ()
     thread = _Thread()
 
 

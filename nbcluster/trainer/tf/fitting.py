@@ -1,6 +1,7 @@
 """`fit` and `evaluate`: Keras's own loops, with the run's reports, controls and agreement."""
 
 import builtins
+import contextlib
 import inspect
 import sys
 import time
@@ -14,9 +15,10 @@ from keras.src.backend.tensorflow import trainer
 from keras.src.backend.tensorflow.trainer import Trainer
 
 from nbcluster.protocol.errors import ClusterError
+from nbcluster.trainer.checkpoints import SavedLoop
 from nbcluster.trainer.steering import Loop
-from nbcluster.trainer.tf import variables
-from nbcluster.trainer.tf.context import Cell, running_cell
+from nbcluster.trainer.tf import resuming, variables
+from nbcluster.trainer.tf.context import Cell, current, running_cell
 from nbcluster.trainer.tf.feed import Feed
 from nbcluster.trainer.tf.patching import overrides
 from nbcluster.trainer.tf.randomness import shuffle_seed
@@ -60,7 +62,7 @@ def _fit(original: Any, *args: Any, **kwargs: Any) -> Any:
     model._assert_compile_called("fit")
     cell = running_cell()
     meet(cell, model, "fit")
-    fit = _Fit(cell, model, call.arguments["epochs"])
+    fit = _Fit(cell, model, call.arguments["epochs"], call.arguments["validation_data"])
     call.arguments["epochs"] = epochs = _OpenEnded(call.arguments["epochs"])
     epochs.fit = fit
     Feed.shuffle_seed = shuffle_seed(int(np.asarray(getattr(model.optimizer, "iterations", 0))))
@@ -86,8 +88,15 @@ def _begin_training(original: Any, callbacks: Any, logs: Any = None) -> None:
     original(callbacks, logs)
 
 
+@overrides(keras.callbacks.CallbackList, "on_train_end")
+def _end_training(original: Any, callbacks: Any, logs: Any = None) -> None:
+    """A `fit` that has skipped all of its epochs has no logs of its own."""
+    fit = _running.get(id(callbacks.model))
+    original(callbacks, fit.epoch_logs if fit and logs is None else logs)
+
+
 class _Fit(keras.callbacks.Callback):
-    def __init__(self, cell: Cell, model: Any, epochs: int) -> None:
+    def __init__(self, cell: Cell, model: Any, epochs: int, validation: Any) -> None:
         super().__init__()
         self.set_model(model)
         self._cell = cell
@@ -97,9 +106,18 @@ class _Fit(keras.callbacks.Callback):
         self._has_news = False
         self._steps_done = 0
         self._last_average: np.ndarray | None = None
+        self._validation = validation
+        self._exits = contextlib.ExitStack()
+        self._step = 0
+        self.step_logs: Any = None
+        self.epoch_logs: Any = None
+        # Until the epoch in which its checkpoint lies has begun.
+        self._resuming: SavedLoop | None = None
 
     def join(self, callbacks: Any) -> None:
         self._list = callbacks
+        assert Feed.latest is not None
+        self._feed, Feed.latest = Feed.latest, None
         self._others = list(callbacks.callbacks)
         callbacks.callbacks.append(self)
         callbacks._async_train = callbacks._async_test = False
@@ -121,6 +139,7 @@ class _Fit(keras.callbacks.Callback):
         _running[id(self.model)] = self
 
     def close(self) -> None:
+        self._exits.close()
         if self in _starting:
             _starting.remove(self)
         if self._list:
@@ -133,9 +152,45 @@ class _Fit(keras.callbacks.Callback):
         cell = self._cell
         self._loop: Loop = steerable_loop(self._total, self.model, self._others)
         self._loop.on_new_total = self._set_total
+        loop = self._loop
+        loop.begun = first
         cell.reporter.begin_loop()
         variables.make_equal(cell.gang, self.model.variables)
-        return cell.steering.epochs(self._loop, first)
+        state = [self.model, self._others, self._validation]
+        saved = cell.checkpoints.begin(loop, state, self.model)
+        self._exits.enter_context(cell.steering.within(loop))
+        if saved:
+            saved.describe = self._describe
+            self._stepper.wants_to_save = lambda: cell.steering.wants_to_save(loop)
+        if saved and saved.resumes_at:
+            resuming.wind_forward(cell, saved, self.model, self._feed, self._validation)
+            self._restore(saved)
+            if saved.resumes_at.steps_done:
+                self._resuming = saved
+                yield loop.begun - 1
+                cell.steering.end_epoch(loop)
+            else:
+                saved.resume()
+        yield from cell.steering.epochs(loop)
+
+    def _describe(self) -> tuple[int, resuming.FitState]:
+        return self._step, resuming.FitState(
+            self._feed.place(self._step),
+            *(self.step_logs, self.epoch_logs, self._steps_done, self._last_average),
+            resuming.read_tables(self._others),
+        )
+
+    def _restore(self, saved: SavedLoop) -> None:
+        current.spared = self._feed.own_objects()
+        try:
+            if not saved.restore():
+                raise saved.refusal("its models or optimizers have other variables")
+        finally:
+            current.spared = ()
+        own: resuming.FitState = saved.own_state
+        self._step, self.step_logs, self.epoch_logs = own.place.steps, own.step_logs, own.epoch_logs
+        self._steps_done, self._last_average = own.local_steps, own.last_average
+        resuming.write_tables(self._others, own.tables)
 
     def _set_total(self, epochs: int) -> None:
         self._list.params["epochs"] = epochs
@@ -145,20 +200,28 @@ class _Fit(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         steps = self._list.params.get("steps")
         self._cell.reporter.begin_epoch(epoch, self._loop.epochs, steps, rate_of(self.model))
+        if saved := self._resuming:
+            # Again, since Keras has reset the metrics and the callbacks have begun the epoch anew.
+            self._resuming = None
+            self._restore(saved)
+            saved.resume()
+            self._cell.steering.exchange()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._cell.reporter.end_batch(batch, logs or {})
+        self._step, self.step_logs = batch + 1, logs
+        if self._votes_each_step:
+            self._agree_on_stopping()
         if self._has_news:
             # Only now, so that a pause finds the step reported and its callbacks done.
             self._has_news = False
-            self._cell.steering.exchange()
-        if self._votes_each_step:
-            self._agree_on_stopping()
+            self._cell.steering.exchange(None if self.model.stop_training else self._loop)
         if self._cell.steering.stopped:
             self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs = dict(logs or {})
+        self._step, self.epoch_logs = 0, dict(logs or {})
+        logs = dict(self.epoch_logs)
         if self._has_tensorboard:
             logs.pop("learning_rate", None)
         self._cell.reporter.end_epoch(logs)
@@ -231,6 +294,8 @@ def _end_of_data(original: Any, model: Any, logs: Any) -> Any:
     fit = _running.get(id(model))
     if fit and sys._getframe(2).f_code.co_name == "fit":
         fit.settle()
+        # A checkpoint after an epoch's last step leaves this pass none to take.
+        logs = logs or fit.step_logs or {}
     return original(model, logs)
 
 

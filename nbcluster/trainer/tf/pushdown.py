@@ -103,7 +103,9 @@ def _reshuffled(stage: Any, dataset: Any) -> Any:
             reshuffle_each_iteration=stage._reshuffle_each_iteration,
             **dataset._flat_structure,
         )
-        stage._moved = (dataset_ops._VariantDataset(variant, dataset.element_spec), dataset)
+        moved = dataset_ops._VariantDataset(variant, dataset.element_spec)
+        vars(moved).update(_stands_for=[stage], _inputs=lambda: [dataset])
+        stage._moved = (moved, dataset)
     return stage._moved[0]
 
 

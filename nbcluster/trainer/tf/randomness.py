@@ -10,24 +10,38 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from keras.src.random.seed_generator import SeedGenerator
+from keras.src.backend.common import global_state
+from keras.src.random.seed_generator import (
+    GLOBAL_SEED_GENERATOR,
+    SeedGenerator,
+    global_seed_generator,
+)
 from tensorflow.python.data.ops import dataset_ops, structured_function
+from tensorflow.python.eager import context as eager
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
+from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.saved_model import save_context
 
+from nbcluster.trainer.tf import draws
 from nbcluster.trainer.tf.context import current
 from nbcluster.trainer.tf.gang import Tensor
 from nbcluster.trainer.tf.patching import overrides, replace
+from nbcluster.trainer.tf.variables import copies
 
 _SEEDS = 2**31 - 1
 _REPLICA_STRIDE = 15_485_863
 # Not the global generator: drawing from that would shift the seeds of later layers.
 _stream = random.Random()
+# For graphs, which a pass that skips to a checkpoint traces at other moments.
+_graph_stream = random.Random()
 
 
 class _Tracing(threading.local):
-    dataset_function = False
+    # Of the dataset function that is being traced, if one is.
+    counters: list[Any] | None = None
+    vectorizing = False
     initial_value = False
     seed_was_ours = False
 
@@ -40,8 +54,31 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed)
     tf.random.set_seed(None)
     _stream.seed(f"tensorflow {seed}")
+    _graph_stream.seed(f"graphs {seed}")
+    draws.reset(seed)
     # What `np.random.default_rng()` takes its entropy from.
     np.random.bit_generator.randbits = random.Random(f"numpy {seed}").getrandbits  # type: ignore[attr-defined]
+
+
+def save() -> Any:
+    generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
+    operations = getattr(eager.context(), "_rng", None)
+    return (
+        _stream.getstate(),
+        operations and operations.getstate(),
+        generator and [copies(generator.state)[0].numpy()],
+        draws.save(),
+    )
+
+
+def load(saved: Any) -> None:
+    stream, operations, generator, counts = saved
+    _stream.setstate(stream)
+    if operations:
+        eager.context()._rng.setstate(operations)
+    if generator:
+        global_seed_generator().state.assign(generator[0])
+    draws.load(counts)
 
 
 def shuffle_seed(iterations: int) -> int:
@@ -61,7 +98,9 @@ def _get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
     first, second = original(op_seed)
     _tracing.seed_was_ours = first is None
     if first is None:
-        first, second = _stream.randrange(1, _SEEDS), _stream.randrange(1, _SEEDS)
+        is_graph = not tf.executing_eagerly() and _tracing.counters is None
+        stream = _graph_stream if is_graph and not _tracing.initial_value else _stream
+        first, second = stream.randrange(1, _SEEDS), stream.randrange(1, _SEEDS)
     return (first + _replica() * _REPLICA_STRIDE) % _SEEDS, second
 
 
@@ -86,15 +125,42 @@ def _create_variable(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @overrides(structured_function.StructuredFunctionWrapper, "__init__")
-def _trace_dataset_function(original: Any, *args: Any, **kwargs: Any) -> None:
-    outer, _tracing.dataset_function = _tracing.dataset_function, True
+def _trace_dataset_function(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    outer, _tracing.counters = _tracing.counters, []
+    wrapper.counters = _tracing.counters
     try:
-        original(*args, **kwargs)
+        original(wrapper, *args, **kwargs)
     finally:
-        _tracing.dataset_function = outer
+        _tracing.counters = outer
+    if outer is not None:
+        outer += wrapper.counters
 
 
-def _stateful(stateless: Any, still: float) -> Any:
+@overrides(parallel_for, "_pfor_impl")
+def _vectorize(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only a stateful op gives each row of `tf.vectorized_map` numbers of its own."""
+    outer, _tracing.vectorizing = _tracing.vectorizing, True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _tracing.vectorizing = outer
+
+
+@overrides(eager, "set_global_seed")
+def _set_global_seed(original: Any, seed: Any) -> None:
+    """TensorFlow's own ops start over at this."""
+    original(seed)
+    draws.restart_seeded()
+
+
+def _is_counted() -> bool:
+    """In a graph that a checkpointed loop runs."""
+    is_special = _tracing.initial_value or _tracing.vectorizing or save_context.in_save_context()
+    is_saved = current.cell is not None and current.cell.steering.is_in_saved_loop
+    return is_saved and not is_special and _tracing.counters is None and tf.inside_function()
+
+
+def _stateful(stateless: Any, philox: str, still: float) -> Any:
     def draw(
         original: Any, shape: Any, *args: Any, seed: int = 0, seed2: int = 0, **kwargs: Any
     ) -> Any:
@@ -102,11 +168,17 @@ def _stateful(stateless: Any, still: float) -> Any:
         dtype = dtype or (args[0] if args else kwargs["dtype"])
         if current.probing and not _tracing.initial_value:
             return tf.fill(shape, bounds[0] if bounds else tf.cast(still, dtype))
-        if not (_tracing.dataset_function and _tracing.seed_was_ours):
+        if _is_counted():
+            seeds = None if _tracing.seed_was_ours else (seed, seed2)
+            key, counter = draws.reserve(seeds, _replica(), shape)
+            ends = dict(zip(("minval", "maxval"), bounds, strict=False)) or {"dtype": dtype}
+            return getattr(gen_stateless_random_ops_v2, philox)(shape, key, counter, 1, **ends)
+        if _tracing.counters is None or not _tracing.seed_was_ours:
             return original(shape, *args, seed=seed, seed2=seed2, **kwargs)
         # A seeded op would start over with each new iterator. A variable goes on counting.
         with tf.init_scope(), tf.device("CPU:0"):
             counter = ResourceVariable(seed2, dtype=tf.int64, trainable=False)
+        _tracing.counters.append(counter)
         count = tf.raw_ops.ResourceCountUpTo(resource=counter.handle, limit=2**62, T=tf.int64)
         pair = tf.stack([tf.constant(seed, tf.int64), tf.reshape(count, [])])
         return stateless(shape, pair, *bounds, dtype=dtype)
@@ -126,13 +198,19 @@ def _stateless(still: float) -> Any:
 
 # Held still, a uniform draw is high enough for dropout to keep every unit.
 _UNIFORM, _NORMAL = 0.9375, 0.5
+_PHILOX = {
+    "random_uniform": "stateless_random_uniform_v2",
+    "random_uniform_int": "stateless_random_uniform_int_v2",
+    "random_standard_normal": "stateless_random_normal_v2",
+    "truncated_normal": "stateless_truncated_normal_v2",
+}
 for _name, _function, _still in (
     ("random_uniform", tf.random.stateless_uniform, _UNIFORM),
     ("random_uniform_int", tf.random.stateless_uniform, 0),
     ("random_standard_normal", tf.random.stateless_normal, _NORMAL),
     ("truncated_normal", tf.random.stateless_truncated_normal, _NORMAL),
 ):
-    replace(gen_random_ops, _name, _stateful(_function, _still))
+    replace(gen_random_ops, _name, _stateful(_function, _PHILOX[_name], _still))
 for _name, _still in (
     ("stateless_random_uniform_v2", _UNIFORM),
     ("stateless_random_uniform_int_v2", 0),

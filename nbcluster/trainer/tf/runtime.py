@@ -1,6 +1,7 @@
 """TensorFlow in a trainer: joining a gang once, and setting the scene for each cell."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from nbcluster import incell
 from nbcluster.protocol.orders import Execute
 from nbcluster.shipping import keras_kinds, tensorflow_kinds, writers
-from nbcluster.trainer.channel import Inbox
-from nbcluster.trainer.outbox import Outbox
-from nbcluster.trainer.reporting import Reporter
-from nbcluster.trainer.steering import Steering
+from nbcluster.trainer.runtime import Scene
+from nbcluster.trainer.steering import Loop
 
 # Importing these installs their overrides.
 from nbcluster.trainer.tf import (  # noqa: F401
@@ -33,13 +31,10 @@ from nbcluster.trainer.tf import (  # noqa: F401
 from nbcluster.trainer.tf.context import Cell, current
 from nbcluster.trainer.tf.forming import form_gang
 from nbcluster.trainer.tf.gang import Gang
+from nbcluster.trainer.tf.keeping import Keeper
 from nbcluster.trainer.tf.rates import rate_of, steerable_loop
 
-
-def is_collateral(error: BaseException) -> bool:
-    """Whether a collective broke, which it does when another rank has gone."""
-    is_tensorflows = isinstance(error, tf.errors.OpError)
-    return is_tensorflows and "Collective ops is aborted" in str(error)
+_BROKEN_COLLECTIVE = re.compile("Collective ops is aborted|WorkerService/|RecvBuf")
 
 
 class Runtime:
@@ -49,14 +44,31 @@ class Runtime:
         self._gang: Gang | None = None
         self._defaults = {kinds: kinds.settings() for kinds in (tensorflow_kinds, keras_kinds)}
         self._registered = keras_kinds.registered_objects()
-        self.stopped = False
+        self.keeper = Keeper()
 
     def join(self, order: Execute) -> None:
-        self.stopped = False
         if self._gang is None:
             self._gang = form_gang(order)
             if self._gang.strategy:
                 strategy.redirect_constructors()
+
+    def devices(self) -> list[str]:
+        assert self._gang is not None
+        return [device.rpartition("device:")[2] for device in self._gang.devices]
+
+    def broadcast(self, values: list[float]) -> list[float]:
+        assert self._gang is not None
+        return self._gang.broadcast(values)
+
+    def steerable_loop(self, epochs: int, state: Any) -> Loop:
+        return steerable_loop(epochs, state)
+
+    def rate_of(self, state: Any) -> float | None:
+        return rate_of(state)
+
+    def is_echo(self, error: BaseException) -> bool:
+        is_tensorflows = isinstance(error, tf.errors.OpError)
+        return is_tensorflows and bool(_BROKEN_COLLECTIVE.search(str(error)))
 
     def last_collective(self) -> tuple[int, int]:
         assert self._gang is not None
@@ -68,25 +80,19 @@ class Runtime:
         return self.last_collective()[0] if self._gang.ranks > 1 else 0
 
     @contextlib.contextmanager
-    def cell(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Iterator[None]:
-        gang, spec = self._gang, order.spec
+    def cell(self, scene: Scene) -> Iterator[None]:
+        gang, spec = self._gang, scene.order.spec
         assert gang is not None
         self._forget_earlier_cells()
         randomness.seed_everything(spec.seed)
-        reporter = Reporter(outbox, [device.rpartition("device:")[2] for device in gang.devices])
-        steering = Steering(inbox, gang.broadcast, reporter, leads=gang.rank == 0, step=spec.step)
-        current.cell = cell = Cell(spec, gang, outbox, reporter, steering)
-        incell.membership = incell.Membership(
-            order.rank, len(order.peers), lambda count, state: _own_epochs(cell, count, state)
+        current.cell = Cell(
+            spec, gang, scene.outbox, scene.reporter, scene.steering, scene.checkpoints
         )
         scope = gang.strategy.scope() if gang.strategy else contextlib.nullcontext()
         try:
-            with scope, summaries.streaming(outbox, self._scratch):
+            with scope, summaries.streaming(scene.outbox, self._scratch):
                 yield
-            steering.refuse_leftovers()
-            reporter.advise(gang.ranks, spec.sync_every)
         finally:
-            self.stopped = steering.stopped
             current.cell = None
 
     def _forget_earlier_cells(self) -> None:
@@ -97,12 +103,3 @@ class Runtime:
             kinds.apply_settings(settings)
         keras.saving.get_custom_objects().clear()
         keras.saving.get_custom_objects().update(self._registered)
-
-
-def _own_epochs(cell: Cell, count: int, state: Any) -> Iterator[int]:
-    loop = steerable_loop(count, state)
-    cell.reporter.begin_loop()
-    for epoch in cell.steering.epochs(loop):
-        cell.reporter.begin_epoch(epoch, loop.epochs, None, rate_of(state))
-        yield epoch
-        cell.reporter.end_epoch({})

@@ -50,6 +50,7 @@ class Stepper:
     def reset_hooks(self) -> None:
         """`fit` sets these while it runs."""
         self.after_step: Callable[[], None] = lambda: None
+        self.wants_to_save: Callable[[], bool] = lambda: False
         self.on_news: Callable[[], None] = lambda: running_cell().steering.exchange()
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
@@ -66,7 +67,7 @@ class Stepper:
         cell = running_cell()
         if self._plan is None:
             self._plan = self._make_plan(batch)
-        shares, header = self._header(batch.total, cell.steering.has_news)
+        shares, header = self._header(batch.total, cell.steering.has_news or self.wants_to_save())
         parts = [batch.rows(share.start, share.start + share.rows) for share in shares]
         fetched = time.perf_counter()
         known_trace, (logs, news, network) = self._traces(batch.total, parts, header)

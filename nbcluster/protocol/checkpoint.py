@@ -1,0 +1,65 @@
+"""What a run saves in order to go on after losing a rank."""
+
+from nbcluster.protocol.message import Message
+from nbcluster.protocol.spec import Blob, File, Parcel, blobs_of
+
+CHECKPOINT_FORMAT = 1
+
+
+class Position(Message, frozen=True):
+    """A point in one of the cell's training loops, which are numbered in order of starting."""
+
+    loop: int
+    epochs_done: int
+    # Into the next epoch.
+    steps_done: int = 0
+
+    def __str__(self) -> str:
+        where = f"after epoch {self.epochs_done}"
+        if self.steps_done:
+            where = f"at step {self.steps_done} of epoch {self.epochs_done + 1}"
+        return f"{where} of training loop {self.loop + 1}" if self.loop else where
+
+
+class Part(Message, frozen=True):
+    """One rank's state. What ranks have in common is the same blobs, and is stored once."""
+
+    state: Parcel
+    # Counters, random generators and the place in the data.
+    extras: Blob
+    # Written since the loop began.
+    files: list[File]
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [self.extras, *blobs_of(self.state, self.files)]
+
+
+class Snapshot(Message, frozen=True):
+    position: Position
+    # In rank order.
+    parts: list[Part]
+
+    @property
+    def blobs(self) -> list[Blob]:
+        return [blob for part in self.parts for blob in part.blobs]
+
+
+class Checkpoint(Message, frozen=True):
+    """The latest snapshot of each loop, in the loops' order, since the cell runs again."""
+
+    snapshots: list[Snapshot]
+    # For the user: what the last loop trains, whole.
+    model: Parcel | None
+    # How many of the run's controls the last snapshot has taken in.
+    controls: int
+    format: int = CHECKPOINT_FORMAT
+
+    @property
+    def position(self) -> Position:
+        return self.snapshots[-1].position
+
+    @property
+    def blobs(self) -> list[Blob]:
+        saved = [blob for snapshot in self.snapshots for blob in snapshot.blobs]
+        return saved + blobs_of(self.model, [])

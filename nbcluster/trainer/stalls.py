@@ -1,0 +1,48 @@
+"""Telling the scheduler where a rank waits, so that it can see a deadlock or a straggler."""
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+
+from nbcluster.protocol.orders import Execute, Waiting
+from nbcluster.trainer import tracebacks
+from nbcluster.trainer.channel import Channel
+from nbcluster.trainer.runtime import Runtime
+from nbcluster.trainer.workspace import Workspace
+
+# How long a rank stays at one collective before it tells the scheduler which.
+STALL_SECONDS = 1.0
+# Of a core. Our own threads use less.
+_BUSY = 0.1
+
+
+class StallWatch:
+    def __init__(
+        self, channel: Channel, runtime: Runtime, order: Execute, workspace: Workspace
+    ) -> None:
+        self._channel, self._runtime, self._run = channel, runtime, order.spec.id
+        self._folder, self._limit = workspace.folder, order.spec.limits.stall_seconds
+        self._seen = runtime.last_collective()
+        self._reported = (self._seen, False)
+        self._looked, self._used = time.monotonic(), time.process_time()
+        self._idle_rounds = 0
+
+    def __call__(self) -> None:
+        elapsed = time.monotonic() - self._looked
+        if elapsed < STALL_SECONDS:
+            return
+        before, self._seen = self._seen, self._runtime.last_collective()
+        is_idle = self._seen == before and time.process_time() - self._used < _BUSY * elapsed
+        self._looked, self._used = time.monotonic(), time.process_time()
+        self._idle_rounds = self._idle_rounds + 1 if is_idle else 0
+        state = (self._seen, self._idle_rounds * STALL_SECONDS >= self._limit)
+        if self._seen == before and state != self._reported:
+            self._reported = state
+            frames = traceback.extract_stack(
+                sys._current_frames()[threading.main_thread().ident or 0]
+            )
+            where = tracebacks.format_frames(frames, self._folder, with_library=False)
+            with contextlib.suppress(OSError):
+                self._channel.send(Waiting(self._run, *self._seen, where, is_idle=state[1]))

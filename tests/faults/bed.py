@@ -1,0 +1,164 @@
+"""Stock Dask processes, each on a host of its own that a test can kill, freeze or cut off.
+
+A host is a network namespace on a bridge in one more. Needs root.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+import nbcluster
+from tests.support import is_gone, wait_until
+
+_CLONE_NEWNET = 0x40000000
+_numbers = itertools.count()
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+class Network(contextlib.ExitStack):
+    """Host 1 holds the bridge."""
+
+    def __init__(self):
+        super().__init__()
+        self._prefix = f"nbcluster-{os.getpid()}-{next(_numbers)}"
+        self._hosts = itertools.count(2)
+        hub = self._namespace(1)
+        ip(f"-n {hub} link add bridge type bridge")
+        ip(f"-n {hub} address add {self.address(1)}/24 dev bridge")
+        ip(f"-n {hub} link set dev bridge up")
+
+    @staticmethod
+    def address(host):
+        return f"10.78.0.{host}"
+
+    def name(self, host):
+        return f"{self._prefix}-{host}"
+
+    def add_host(self):
+        host = next(self._hosts)
+        hub, space = self.name(1), self._namespace(host)
+        ip(f"link add wire netns {space} type veth peer name port{host} netns {hub}")
+        ip(f"-n {hub} link set port{host} master bridge up")
+        ip(f"-n {space} address add {self.address(host)}/24 dev wire")
+        ip(f"-n {space} link set wire up")
+        return host
+
+    def plug(self, host, state):
+        """Off the bridge, its packets vanish and no connection is reset."""
+        ip(f"-n {self.name(1)} link set port{host} {'master bridge' if state else 'nomaster'}")
+
+    @contextlib.contextmanager
+    def cut(self, first, second):
+        """Only between these two."""
+        pairs = [(first, second), (second, first)]
+        for host, other in pairs:
+            ip(f"-n {self.name(host)} route add blackhole {self.address(other)}/32")
+        try:
+            yield
+        finally:
+            for host, other in pairs:
+                ip(f"-n {self.name(host)} route del blackhole {self.address(other)}/32")
+
+    @contextlib.contextmanager
+    def on(self, host):
+        """This thread, and the threads and processes that it starts meanwhile, are on the host."""
+        setns = ctypes.CDLL(None, use_errno=True).setns
+        with (
+            Path("/proc/thread-self/ns/net").open() as home,
+            Path("/run/netns", self.name(host)).open() as there,
+        ):
+            assert setns(there.fileno(), _CLONE_NEWNET) == 0
+            try:
+                yield
+            finally:
+                assert setns(home.fileno(), _CLONE_NEWNET) == 0
+
+    def _namespace(self, host):
+        ip(f"netns add {(name := self.name(host))}")
+        self.callback(ip, f"netns delete {name}")
+        ip(f"-n {name} link set lo up")
+        return name
+
+
+class Bed(contextlib.ExitStack):
+    def __init__(self, folder, workers, **environment):
+        super().__init__()
+        self.folder = folder
+        self._environment = {"DASK_TEMPORARY_DIRECTORY": str(folder)} | environment
+        self.network = self.enter_context(Network())
+        self.address = f"tcp://{self.network.address(1)}:8786"
+        self.workers = {}
+        try:
+            self.scheduler = self._spawn(1, "scheduler", "--no-dashboard")
+            for _ in range(workers):
+                self.add_worker()
+            wait_until(lambda: "Scheduler at" in (folder / "host-1.log").read_text())
+            self.cluster = self.connect()
+            self.await_workers(workers)
+        except BaseException:
+            self.close()
+            raise
+
+    def connect(self, user=None):
+        with self.network.on(1):
+            return self.enter_context(nbcluster.connect(self.address, user=user))
+
+    def add_worker(self, host=None, *flags):
+        host = host or self.network.add_host()
+        flags = flags or ("--no-nanny",)
+        self.workers[host] = self._spawn(host, "worker", self.address, "--no-dashboard", *flags)
+        return host
+
+    def await_workers(self, count):
+        wait_until(lambda: len(self.cluster._connection.workers()) == count)
+
+    def hosts_of(self, run):
+        """Of its gang."""
+        busy = (w for w in self.cluster._connection.workers() if w.run == run.name)
+        return [int(worker.address.rpartition(":")[0].rpartition(".")[2]) for worker in busy]
+
+    def processes_on(self, host):
+        worker = psutil.Process(self.workers[host].pid)
+        return [worker, *worker.children(recursive=True)]
+
+    def signal(self, host, number):
+        """To everything on the host at once."""
+        processes = self.processes_on(host)
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return processes
+
+    def kill(self, host):
+        processes = self.signal(host, signal.SIGKILL)
+        self.workers.pop(host).wait()
+        wait_until(lambda: all(map(is_gone, processes)))
+
+    def _spawn(self, host, *arguments):
+        command = [sys.executable, "-m", "dask", *arguments, "--host", self.network.address(host)]
+        with self.network.on(host), (self.folder / f"host-{host}.log").open("a") as log:
+            environment = os.environ | self._environment
+            process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=log, stderr=log
+            )
+        self.callback(_end, process)
+        return process
+
+
+def _end(process):
+    if process.poll() is None:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        process.kill()
+    process.wait()
