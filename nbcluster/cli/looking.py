@@ -9,6 +9,7 @@ from distributed import Client
 from nbcluster.client.cluster_file import read_cluster_file
 from nbcluster.client.connection import Connection
 from nbcluster.client.dialing import dial
+from nbcluster.notebook.room import Room
 from nbcluster.notebook.tables import workers_of
 
 
@@ -23,4 +24,5 @@ def client_for(path: Path) -> Iterator[Client]:
 
 def status(path: Path) -> str:
     with client_for(path) as client:
-        return repr(workers_of(Connection(client)))
+        connection = Connection(client, joins=False)
+        return f"{workers_of(connection)!r}\n\n{Room(connection).table()!r}"

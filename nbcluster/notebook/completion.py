@@ -13,8 +13,9 @@ from IPython.core.completer import (
 from IPython.core.getipython import get_ipython
 
 from nbcluster.client.connecting import current
+from nbcluster.client.everyone import labels
 from nbcluster.notebook.arguments import Parser, cell_parser
-from nbcluster.notebook.subcommands import all_parsers
+from nbcluster.notebook.subcommands import all_parsers, runs_elsewhere
 from nbcluster.protocol.spec import StrategyName
 
 _MAGIC_LINE = re.compile(r"\s*(?P<percents>%%?)cluster\s+(?P<before>(?:\S+\s+)*)(?P<typed>\S*)")
@@ -48,7 +49,7 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
         return _flag_choices(parser, before)
     if before[0] == "pull":
         return _variables()
-    runs = _run_names() if parser.takes_run else []
+    runs = _run_names(before[0]) if parser.takes_run else []
     if before[0] == "compare":
         return [name for name in runs if name not in before]
     settings = ["epochs=", "learning_rate="] if before[0] == "set" else []
@@ -73,6 +74,12 @@ def _variables() -> list[str]:
     return [name for name in shell.user_ns if name not in shell.user_ns_hidden] if shell else []
 
 
-def _run_names() -> list[str]:
-    cluster = current()
-    return [shlex.quote(run.name) for run in cluster.runs()] if cluster else []
+def _run_names(subcommand: str) -> list[str]:
+    if (cluster := current()) is None:
+        return []
+    names = [run.name for run in cluster.runs()]
+    if subcommand == "attach":
+        names += [run.name for run in runs_elsewhere(cluster) if run.user == cluster._user]
+    elif subcommand == "stop":
+        names += labels([run for run in runs_elsewhere(cluster) if not run.state.ended]).values()
+    return [shlex.quote(name) for name in dict.fromkeys(names)]

@@ -39,6 +39,8 @@ def describe_run(run: Run, notebook_folder: str) -> dict[str, Any]:
             "state": record.state,
             "progress": record.progress if record.progress != Progress() else None,
             "workers": run._workers,
+            "queued": record.queued if record.state == "queued" else None,
+            "is_trial": run._keep is not None,
             "seconds": run._ended and run._ended - run._started,
             "failure": failure_line(record),
             "logs": _folder(run.logdir, notebook_folder) if record.series else None,

@@ -8,22 +8,31 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
+from nbcluster.client import everyone
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connecting import connect, connecting, current
+from nbcluster.client.connection import SchedulerLostError
 from nbcluster.client.options import suggestion
 from nbcluster.client.record import RunRecord
 from nbcluster.client.run import Run
-from nbcluster.notebook import checking, launching
+from nbcluster.notebook import checking, launching, live_room
 from nbcluster.notebook.arguments import Parser, subcommand_parsers
+from nbcluster.notebook.room import Room
 from nbcluster.notebook.steering import steer_and_report
-from nbcluster.notebook.tables import Table, counted, runs_table, workers_table
+from nbcluster.notebook.tables import Table, counted, earlier_runs_table, runs_table, workers_table
 from nbcluster.notebook.waiting import in_kernel, shows_widgets
+from nbcluster.protocol.commands import Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import State
+from nbcluster.protocol.summary import RunSummary
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.shipping.kept import KeptValue
 
+MOST_EARLIER_RUNS = 20
+
 _NOT_CONNECTED = "Not connected. `%cluster connect` starts local workers."
+_OTHERS = "Other notebooks have {} in progress or in line; `%cluster status --all` shows them."
+_EARLIER = "{} of {} from other or earlier kernels; `%cluster attach RUN` brings one here."
 _SETTINGS = {"epochs": int, "learning_rate": float}
 
 
@@ -40,6 +49,29 @@ def _connected() -> Cluster:
 
 def _run(name: str | None) -> Run:
     return _connected()._find_run(name)
+
+
+def runs_elsewhere(cluster: Cluster) -> list[RunSummary]:
+    """Those of other kernels, past or present. A lost scheduler holds none."""
+    here = {run._id for run in cluster.runs()}
+    try:
+        runs = cluster._connection.summaries()
+    except SchedulerLostError:
+        return []
+    return [run for run in runs if run.id not in here and run.kernel != cluster._connection.kernel]
+
+
+def _stop_elsewhere(cluster: Cluster, name: str) -> None:
+    connection = cluster._connection
+    runs = connection.summaries()
+    run = everyone.find_live(runs, name, cluster._user)
+    label = everyone.labels(runs)[run.id]
+    if run.state.ended:
+        print(f"{label} has already ended.")
+    else:
+        sender = "" if run.kernel == connection.kernel else cluster._user
+        connection.command(run.id, Stop(by=sender))
+        print(f"Stopping {label}. Its results go to its own notebook.")
 
 
 def _copy_record(run: Run) -> RunRecord:
@@ -69,14 +101,28 @@ class Subcommands:
         print("Disconnected." if cluster else "Not connected.")
 
     def status(self, given: Namespace) -> None:
-        cluster = current()
-        display(workers_table(cluster) if cluster else Table(_NOT_CONNECTED))
-        if cluster and (live := [run for run in cluster.runs() if not run.state.ended]):
-            display(runs_table(f"{counted(len(live), 'run')} in progress.", live))
+        if (cluster := current()) is None:
+            display(Table(_NOT_CONNECTED))
+        elif given.all and in_kernel(self._shell):
+            live_room.show(cluster)
+        elif given.all:
+            display(Room(cluster._connection).table())
+        else:
+            display(workers_table(cluster))
+            if live := [run for run in cluster.runs() if not run.state.ended]:
+                display(runs_table(f"{counted(len(live), 'run')} in progress.", live))
+            if others := [run for run in runs_elsewhere(cluster) if not run.state.ended]:
+                display(Table(_OTHERS.format(counted(len(others), "run"))))
 
     def runs(self, given: Namespace) -> None:
-        runs = _connected().runs()
+        cluster = _connected()
+        runs = cluster.runs()
         display(runs_table(f"{counted(len(runs), 'run')}.", runs))
+        if earlier := [run for run in runs_elsewhere(cluster) if run.user == cluster._user]:
+            caption = _EARLIER.format(counted(len(earlier), "run"), cluster._user)
+            if len(earlier) > MOST_EARLIER_RUNS:
+                caption += f" These are the latest {MOST_EARLIER_RUNS}."
+            display(earlier_runs_table(caption, earlier[-MOST_EARLIER_RUNS:]))
 
     def logs(self, given: Namespace) -> None:
         run = _run(given.run)
@@ -132,7 +178,15 @@ class Subcommands:
         print(f"{run.name} will pause at the end of an epoch.")
 
     def stop(self, given: Namespace) -> None:
-        if (run := _run(given.run)).state.ended:
+        cluster, name = _connected(), " ".join(given.run) or None
+        if given.all and name:
+            raise UsageError("Give either a run or --all.")
+        if given.all:
+            stopped = everyone.stop_all(cluster._connection, cluster._user)
+            print(f"Stopping {counted(stopped, 'run')}." if stopped else "No run is in progress.")
+        elif name and not any(run.name == name for run in cluster.runs()):
+            _stop_elsewhere(cluster, name)
+        elif (run := _run(name)).state.ended:
             print(f"{run.name} has already ended.")
         else:
             steer_and_report(run, run.stop)

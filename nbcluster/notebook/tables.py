@@ -11,6 +11,8 @@ from nbcluster.client.cluster import Cluster
 from nbcluster.client.cluster_file import is_served
 from nbcluster.client.connection import Connection
 from nbcluster.client.run import Run
+from nbcluster.notebook.sparklines import Sparkline
+from nbcluster.protocol.summary import RunSummary
 
 
 @dataclass
@@ -20,14 +22,14 @@ class Table:
     rows: Sequence[Sequence[object]] = ()
 
     def __repr__(self) -> str:
-        rows = [list(map(str, row)) for row in (self.header, *self.rows)] if self.rows else []
+        rows = [list(map(_as_text, row)) for row in (self.header, *self.rows)] if self.rows else []
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         return "\n".join([self.caption, *lines])
 
     def _repr_html_(self) -> str:
         def row(cells: Sequence[object], tag: str) -> str:
-            texts = (html.escape(str(cell)) for cell in cells)
+            texts = map(_as_html, cells)
             return (
                 "<tr>"
                 + "".join(f'<{tag} style="text-align:left">{t}</{tag}>' for t in texts)
@@ -37,6 +39,24 @@ class Table:
         body = "".join(row(cells, "td") for cells in self.rows)
         table = f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
         return f"<p>{html.escape(self.caption)}</p>{table if self.rows else ''}"
+
+
+def _as_text(cell: object) -> str:
+    # Other users choose some of it, and a terminal would obey their control characters.
+    return "".join(letter if letter.isprintable() else "?" for letter in str(cell))
+
+
+def _as_html(cell: object) -> str:
+    return cell.__html__() if isinstance(cell, Sparkline) else html.escape(str(cell))
+
+
+def clock(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    minutes, rest = divmod(int(seconds), 60)
+    return (
+        f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    )
 
 
 def counted(count: int, noun: str) -> str:
@@ -61,11 +81,32 @@ def workers_of(connection: Connection) -> Table:
     return Table(caption, ("worker", "host", "cores", "memory", "GPUs", "run"), rows)
 
 
-def runs_table(caption: str, runs: Sequence[Run]) -> Table:
+def _state_of(run: Run) -> str:
+    queued = run._record.queued
+    if queued and run.state == "queued":
+        return f"queued ({queued.place} of {queued.waiting})"
+    return run.state
+
+
+def earlier_runs_table(caption: str, runs: Sequence[RunSummary]) -> Table:
     rows = [
         (
             run.name,
             run.state,
+            run.workers or "",
+            run.progress.completed_epochs,
+            clock(run.seconds_run),
+        )
+        for run in runs
+    ]
+    return Table(caption, ("run", "state", "workers", "epochs", "time"), rows)
+
+
+def runs_table(caption: str, runs: Sequence[Run]) -> Table:
+    rows = [
+        (
+            run.name,
+            _state_of(run),
             run._workers,
             run.epoch,
             format_time((run._ended or time.time()) - run._started),
