@@ -14,7 +14,9 @@ from IPython.core.getipython import get_ipython
 
 from nbcluster.client.connecting import current
 from nbcluster.client.everyone import labels
+from nbcluster.launch.launcher import KINDS
 from nbcluster.notebook.arguments import Parser, cell_parser
+from nbcluster.notebook.launching import kind_parser
 from nbcluster.notebook.subcommands import all_parsers, runs_elsewhere
 from nbcluster.protocol.spec import StrategyName
 
@@ -45,6 +47,10 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
         return list(parsers)
     if not (parser := parsers.get(before[0])):
         return []
+    if before == ["start"]:
+        return list(KINDS)
+    if before[0] == "start" and before[1] in KINDS:
+        parser = kind_parser(before[1])
     if typed.startswith("-") or _awaits_value(parser, before):
         return _flag_choices(parser, before)
     if before[0] == "pull":

@@ -88,6 +88,7 @@ class Subcommands:
         self._namespace: dict[str, Any] = shell.user_ns
 
     def connect(self, given: Namespace) -> None:
+        launching.refuse_to_abandon()
         named = " ".join(given.target)
         target = self._namespace.get(named, named) if given.target else None
         with connecting:
