@@ -35,6 +35,10 @@ def quiet_dask() -> None:
     """Its lines for each connection would bury ours. Its `logging` setting brings them back."""
     if not dask.config.get("logging", None) and not dask.config.get("distributed.logging", None):
         logging.getLogger("distributed").setLevel(logging.WARNING)
+        # A page of traceback for each missed heartbeat. `join` says it in a line.
+        logging.getLogger("distributed.worker").addFilter(
+            lambda record: "Failed to communicate with scheduler" not in str(record.msg)
+        )
 
 
 def told_to_stop() -> "asyncio.Task[Any]":

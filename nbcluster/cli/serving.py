@@ -156,6 +156,8 @@ def _instructions(path: Path, file: ClusterFile, earlier: ClusterFile | None, li
         news = f"Copies of {path} are still valid."
         if earlier.address != file.address:
             news = f"The address in {path} has changed, so hand the file out again."
+    if re.match(r"tls://(127\.|localhost:|\[::1\])", file.address):
+        news += " Other machines cannot reach this address; --host chooses another."
     name = shlex.quote(path.name)
     return (
         f"Serving at {file.address}. Ctrl-C stops it.\n{limits}.\n{news}\n\n"
