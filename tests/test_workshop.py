@@ -173,7 +173,9 @@ def test_after_a_restart_with_limits_all_come_back_and_a_stopped_run_keeps_its_m
     room.scheduler.stop()
     view.status = None
     room.teacher.read(view, lambda reply: "is not answering" in text_of(reply))
-    room.scheduler = room.served.serve("--most-workers=1", "--longest-run=40s", "--longest-pause=1s")
+    room.scheduler = room.served.serve(
+        "--most-workers=1", "--longest-run=40s", "--longest-pause=1s"
+    )
     room.scheduler.says("there are 2")
     for user in ("ana", "bo", "teacher"):
         reply = getattr(room, user).run(f"%cluster connect cluster (1).json --user {user}")

@@ -63,6 +63,8 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
     previous = _current if current() else None
     if previous and (previous.target, previous.user) == (target, user):
         try:
+            # Dask's client finds a restarted scheduler by itself, which does not know us yet.
+            previous.cluster._connection.join()
             present = len(previous.cluster._connection.workers())
         except SchedulerLostError:
             present = None
