@@ -19,6 +19,7 @@ model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
 model.compile(keras.optimizers.SGD(0.3), "mse")
 model.fit(x, 3 * x, epochs=10**6, verbose=0)
 """
+SETTINGS = {"DASK_NBCLUSTER__WIDGETS": "False", "DASK_NBCLUSTER__CONNECT_TIMEOUT": "30s"}
 CONNECTION = "nbcluster.current()._connection"
 LATEST = "nbcluster.current().runs()[-1]"
 
@@ -27,7 +28,7 @@ def enter(stack, served, user):
     folder = served.folder / user
     folder.mkdir(exist_ok=True)
     shutil.copy(served.file, folder / "cluster (1).json")
-    kernel = stack.enter_context(Kernel(folder, DASK_NBCLUSTER__WIDGETS="False"))
+    kernel = stack.enter_context(Kernel(folder, **SETTINGS))
     kernel.run("%load_ext nbcluster\nimport nbcluster")
     kernel.greeting = kernel.run(f"%cluster connect cluster (1).json --user {user}")
     return kernel

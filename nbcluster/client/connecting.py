@@ -101,7 +101,10 @@ def _open(target: object, workers: int | None, user: str, nodes: Nodes | None = 
             client = dial(target)
             started.callback(client.close, timeout=settings.seconds("connect-timeout"))
         release = ExitStack()
-        cluster = Cluster(client, user, release.close, nodes)
+        try:
+            cluster = Cluster(client, user, release.close, nodes)
+        except OSError as error:
+            raise ClusterError(f"The scheduler stopped answering ({error}). Try again.") from None
         started.callback(cluster.close)
         _check_enough(workers, len(cluster._connection.workers()))
         release.push(started.pop_all())

@@ -26,11 +26,14 @@ def dial(target: Any) -> Client:
         security = _configured_security(target)
     timeout = settings.seconds("connect-timeout")
     try:
-        return Client(
+        client = Client(
             address, security=security, timeout=timeout, set_as_default=False, name="nbcluster"
         )
     except (OSError, TimeoutError, ValueError, TypeError) as error:
         raise ClusterError(explain(target, error)) from None
+    # The address is right, so later connections can wait out a busy scheduler or a poor link.
+    client.rpc.timeout = settings.seconds("silence-timeout")
+    return client
 
 
 def wants_tls() -> bool:
