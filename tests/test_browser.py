@@ -218,6 +218,54 @@ def test_compare_overlays_runs_and_is_saved_as_a_picture(notebook):
     assert set(output.data) == {"text/plain", "text/html", "image/png"}
 
 
+def test_a_sweep_is_sorted_and_stopped_from_its_panel(notebook):
+    cell = (
+        "%%cluster --sweep rate=0,0.05,1e-4,2e-4,3e-4 --metric loss\nmodel, _ = train(9999, rate)"
+    )
+    panel = start(notebook, cell, "print('chosen', rate)")
+    rows = panel.locator("[data-trial]")
+    first, second, third, fourth, fifth = (
+        panel.locator(f"[data-trial='{n}']") for n in range(1, 6)
+    )
+    lines = panel.locator("[data-title='epoch_loss (train)'] .nbc-entry")
+    expect(lines).to_have_count(2)
+    click(panel, "Stop trial 3")
+    expect_state(third, "skipped")
+    click(panel, "Stop trial 1")
+    expect_state(first, "stopped")
+    expect_state(fourth, "running")
+    expect(lines).to_have_count(3)
+    first.get_by_role("checkbox").uncheck()
+    expect(lines).to_have_text([re.compile("#2"), re.compile("#4")])
+
+    def expect_order(*numbers):
+        expect(rows).to_have_text([re.compile(f"^#{number}") for number in numbers])
+
+    click(panel, "rate")
+    expect_order(1, 3, 4, 5, 2)
+    click(panel, "rate")
+    expect_order(2, 5, 4, 3, 1)
+    click(panel, "Stop all")
+    expect(notebook.output(1)).to_contain_text("chosen 0.05")
+    expect_state(panel, "stopped")
+    expect_state(fifth, "skipped")
+    expect(second).to_contain_text("best")
+    click(panel, "loss")
+    expect_order(2, 4, 1, 3, 5)
+    [saved] = [output.data for output in notebook.saved_outputs(0) if "data" in output]
+    assert "image/png" in saved
+    assert "skipped" in saved["text/html"]
+
+
+def test_a_queued_run_shows_its_place_and_can_leave_the_line(notebook):
+    first = start(notebook, f"%%cluster --background\n{ENDLESS}", "%%cluster\n1")
+    second = notebook.output(1).locator(".nbc-panel")
+    expect_state(second, "queued", "place 1 of 1 in line")
+    click(second, "Stop")
+    expect_state(second, "stopped")
+    expect_state(first, "running")
+
+
 def test_the_sidebar_steers_a_waiting_cell(notebook):
     panel = start(notebook, f"%%cluster --name side --step\n{ENDLESS}", REPORT)
     sidebar = open_sidebar(notebook)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from nbcluster.notebook import text
-from nbcluster.notebook.panel import Panel, widget
+from nbcluster.notebook.panel import Panel, live, widget
 from nbcluster.notebook.panel import panel as panel_module
 from nbcluster.notebook.panel.terminal import MAX_CHARACTERS, screen_text
 from nbcluster.notebook.steering import Controls
@@ -37,7 +37,8 @@ def run():
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(panel_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (panel_module, live):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -58,7 +59,7 @@ def scalars(values, key="train/batch_loss", start=0):
 
 def final_output(panel, monkeypatch):
     handle = Mock()
-    monkeypatch.setattr(panel_module, "DisplayHandle", lambda: handle)
+    monkeypatch.setattr(live, "DisplayHandle", lambda: handle)
     panel.show()
     panel.update([Ended(State.FINISHED, Outcome())])
     panel.close()
@@ -118,7 +119,7 @@ def test_a_recovery_says_what_happened_and_drops_lost_ranks(panel, run):
 
 
 def test_the_text_line_shows_the_queue_and_a_recovery(monkeypatch):
-    monkeypatch.setattr(text, "_REDRAW_SECONDS", -1)
+    monkeypatch.setattr(text, "REDRAW_SECONDS", -1)
     view = text.TextProgress("digits", output := Mock())
     view.update([Queued(2, 5)])
     view.update([Progress(epoch=1, epochs=3, samples_per_second=9), StateChanged(State.RECOVERING)])

@@ -3,7 +3,8 @@
 import os
 import socket
 import time
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,13 @@ class EventFiles:
                 writer.write(event.SerializeToString())
             writer.flush()
 
+    def write_summary(self, tag: str, **value: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        event = Event(wall_time=time.time())
+        event.summary.value.add(tag=tag, **value)
+        self._writer("").write(event.SerializeToString())
+
     def close(self) -> None:
         self._files.close()
 
@@ -50,3 +58,22 @@ class EventFiles:
             writer.write(header.SerializeToString())
             self._writers[folder] = writer
         return self._writers[folder]
+
+
+def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | str]) -> None:
+    """Make `logdir` a row of the HParams view. TensorBoard's own helper would import TensorFlow."""
+    from tensorboard.plugins.hparams import metadata
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+    data = HParamsPluginData()
+    data.session_start_info.start_time_secs = time.time()
+    for name, value in values.items():
+        field = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
+        setattr(data.session_start_info.hparams[name], field, value)
+    # TensorBoard follows only a folder's last file, so this one's name sorts before the run's own.
+    with closing(EventFiles(logdir, f"-hparams.{run}")) as files:
+        files.write_summary(
+            metadata.SESSION_START_INFO_TAG,
+            metadata=metadata.create_summary_metadata(data),
+            tensor=metadata.NULL_TENSOR,
+        )

@@ -4,22 +4,22 @@ import ast
 import inspect
 import signal
 import threading
-from importlib import import_module
 from importlib.metadata import version
 from typing import Any, Protocol
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connecting import connect, connecting, current
 from nbcluster.client.options import RunOptions, is_sweep, suggestion
-from nbcluster.notebook import arguments
+from nbcluster.notebook import arguments, sweeping
 from nbcluster.notebook.background import BackgroundCell
 from nbcluster.notebook.completion import cluster_matcher
 from nbcluster.notebook.subcommands import Subcommands, all_parsers
+from nbcluster.notebook.sweep_line import take_sweeps
 from nbcluster.notebook.tables import workers_table
 from nbcluster.notebook.text import UploadProgress
 from nbcluster.notebook.waiting import WaitingCell, in_kernel, on_interrupt
@@ -103,6 +103,7 @@ class ClusterMagics(Magics):
         else:
             getattr(Subcommands(self.shell), name)(given)
 
+    @no_var_expand
     @cell_magic("cluster")  # type: ignore[arg-type]
     def cluster_cell(self, line: str, cell: str) -> Any:
         """Run this cell on the workers, as if it ran here.
@@ -123,12 +124,13 @@ class ClusterMagics(Magics):
     async def run_cell(self, line: str, cell: str) -> Any:
         """The same, for a cell that `await_in_kernel` has rewritten."""
         with on_interrupt(signal.default_int_handler):
-            waiter = self._start(self.shell.var_expand(line), cell, awaits=_clicks_arrive())
+            waiter = self._start(line, cell, awaits=_clicks_arrive())
         return await waiter.wait() if waiter else None
 
     def _start(self, line: str, cell: str, *, awaits: bool) -> Waiter | None:
         """Returns what the cell is to wait for, if anything."""
-        words = arguments.split_words(line)
+        rest, sweeps = take_sweeps(line)
+        words = arguments.split_words(self.shell.var_expand(rest))
         if words and words[0] in self._parsers:
             raise UsageError(f"`{words[0]}` is a subcommand: write `%cluster {line}`, with one %.")
         try:
@@ -137,14 +139,13 @@ class ClusterMagics(Magics):
             print(text)
             return None
         background = flags.pop("background")
+        flags["sweep"] = [*sweeps, *(flags["sweep"] or [])] or None
         # The line of the magic, so that line numbers are those in the editor.
         source = f"\n{cell}"
         if is_sweep(flags):
-            sweeping = import_module("nbcluster.notebook.sweeping")
-            waiter: Waiter | None = sweeping.start(
+            return sweeping.start(
                 self.shell, _cluster, source, flags, background=background, awaits=awaits
             )
-            return waiter
         # A wrong flag should not have to wait for workers to start.
         cluster = _cluster(RunOptions.from_flags(flags).most_workers)
         progress = UploadProgress()

@@ -12,7 +12,7 @@ from nbcluster.client.record import RunRecord
 from nbcluster.protocol import events
 from nbcluster.protocol.events import Event, State
 
-_REDRAW_SECONDS = 0.5
+REDRAW_SECONDS = 0.5
 # Jupyter drops output past 1,000 messages a second, and each switch of stream is a message.
 _MESSAGES_A_SECOND = 200
 _BURST_SECONDS = 3
@@ -117,7 +117,7 @@ class TextProgress:
             self._record.apply(event)
             if isinstance(event, events.Refused):
                 self._output.say(event.reason)
-        if time.monotonic() - self._drawn > _REDRAW_SECONDS and not self._record.state.ended:
+        if time.monotonic() - self._drawn > REDRAW_SECONDS and not self._record.state.ended:
             self._drawn = time.monotonic()
             self._output.set_status(self._line())
 
@@ -161,7 +161,7 @@ class UploadProgress:
         self._line = ""
 
     def __call__(self, sent: int, total: int) -> None:
-        if total and time.monotonic() - self._began > _REDRAW_SECONDS:
+        if total and time.monotonic() - self._began > REDRAW_SECONDS:
             bar = ("#" * (self._WIDTH * sent // total)).ljust(self._WIDTH, "-")
             self._line = f"Sending [{bar}] {format_bytes(sent)} of {format_bytes(total)}"
             self._output.set_status(self._line)

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Protocol
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -55,16 +56,20 @@ def panel_for(shell: InteractiveShell, run: Run, *, controls_work: bool) -> "Pan
     return Panel(run.name, run, controls_work=controls_work)
 
 
-class WaitingCell:
-    """The first interrupt stops training and keeps the results. The second kills the run."""
+class View(Protocol):
+    def show(self) -> None: ...
+    def close(self) -> None: ...
 
-    def __init__(self, shell: InteractiveShell, run: Run, *, awaits: bool) -> None:
-        self._shell, self._run = shell, run
-        self._output = CellOutput(run.name)
-        panel = panel_for(shell, run, controls_work=awaits)
-        self._view = panel or TextProgress(run.name, self._output)
-        self._clear_is_due = False
-        self._seen = 0
+
+class Waiting(ABC):
+    """The first interrupt stops training and keeps the results. The second kills the work."""
+
+    _noun = "run"
+    _view: View
+
+    def __init__(self, name: str, stop: Callable[[], None], kill: Callable[[], None]) -> None:
+        self._stop, self._kill = stop, kill
+        self._output = CellOutput(name)
         self._interrupts = self._answered = 0
 
     def block(self) -> object:
@@ -80,9 +85,21 @@ class WaitingCell:
                 try:
                     await asyncio.sleep(POLL_SECONDS)
                 except asyncio.CancelledError:
-                    self._run._kill()
+                    self._kill()
                     raise
         return self._finish()
+
+    @abstractmethod
+    def _follow(self, wait: float) -> bool:
+        """Show what is new, and return whether the work has ended."""
+
+    @abstractmethod
+    def _abandon(self) -> None:
+        """End the work here, whether or not the scheduler answers."""
+
+    @abstractmethod
+    def _deliver(self) -> object:
+        """Put the results in the notebook, and return the cell's value."""
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -101,6 +118,46 @@ class WaitingCell:
         if self._answered < self._interrupts:
             self._answered = self._interrupts
             self._answer_interrupt()
+        return self._follow(wait)
+
+    def _answer_interrupt(self) -> None:
+        # In a thread, so that a scheduler that has hung cannot hold up the next interrupt.
+        if self._interrupts == 1:
+            self._output.say(
+                f"Stopping; the results will come back. Interrupt again to kill the {self._noun}."
+            )
+            threading.Thread(target=_quietly, args=(self._stop,), daemon=True).start()
+        else:
+            killing = threading.Thread(target=_quietly, args=(self._kill,), daemon=True)
+            killing.start()
+            killing.join(1)
+            self._abandon()
+
+    def _finish(self) -> object:
+        if self._interrupts > 1:
+            raise interrupted(
+                f"The {self._noun} was killed. The notebook's variables are as they were."
+            )
+        last = self._deliver()
+        if self._interrupts:
+            raise interrupted("Training was stopped. The cell's results are in the notebook.")
+        return last
+
+
+class WaitingCell(Waiting):
+    """A cell that waits for one run."""
+
+    _view: "Panel | TextProgress"
+
+    def __init__(self, shell: InteractiveShell, run: Run, *, awaits: bool) -> None:
+        super().__init__(run.name, run.stop, run._kill)
+        self._shell, self._run = shell, run
+        panel = panel_for(shell, run, controls_work=awaits)
+        self._view = panel or TextProgress(run.name, self._output)
+        self._clear_is_due = False
+        self._seen = 0
+
+    def _follow(self, wait: float) -> bool:
         events = self._run._events_from(self._seen, wait)
         self._seen += len(events)
         for event in events:
@@ -129,29 +186,20 @@ class WaitingCell:
         self._output.show(ClearOutput(wait=not isinstance(self._view, TextProgress)))
         self._view.show()
 
-    def _answer_interrupt(self) -> None:
-        # In a thread, so that a scheduler that has hung cannot hold up the next interrupt.
-        if self._interrupts == 1:
-            self._output.say(
-                "Stopping; the results will come back. Interrupt again to kill the run."
-            )
-            threading.Thread(target=_quietly, args=(self._run.stop,), daemon=True).start()
-        else:
-            killing = threading.Thread(target=_quietly, args=(self._run._kill,), daemon=True)
-            killing.start()
-            killing.join(1)
-            self._run._abandon("The run was killed.")
+    def _abandon(self) -> None:
+        self._run._abandon("The run was killed.")
 
-    def _finish(self) -> object:
-        if self._interrupts > 1:
-            raise _interrupted("The run was killed. The notebook's variables are as they were.")
-        with on_interrupt(signal.default_int_handler):
-            results = self._run._open()
-        results.merge(self._shell.user_ns)
-        if self._interrupts:
-            raise _interrupted("Training was stopped. The cell's results are in the notebook.")
-        last, results.last_expression = results.last_expression, None
-        return last
+    def _deliver(self) -> object:
+        return merge_results(self._shell, self._run)
+
+
+def merge_results(shell: InteractiveShell, run: Run) -> object:
+    """Returns the cell's last expression."""
+    with on_interrupt(signal.default_int_handler):
+        results = run._open()
+    results.merge(shell.user_ns)
+    last, results.last_expression = results.last_expression, None
+    return last
 
 
 def _quietly(command: Any) -> None:
@@ -160,7 +208,7 @@ def _quietly(command: Any) -> None:
         command()
 
 
-def _interrupted(message: str) -> KeyboardInterrupt:
+def interrupted(message: str) -> KeyboardInterrupt:
     error = KeyboardInterrupt(message)
     # Our own frames would tell the user nothing.
     error._render_traceback_ = lambda: [f"KeyboardInterrupt: {message}"]  # type: ignore[attr-defined]

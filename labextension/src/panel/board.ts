@@ -44,7 +44,11 @@ export class Board {
       entry.lines = lines[position] ?? [];
       return entry.chart.node;
     });
-    if (ordered.some((node) => !node.parentNode)) this.grid.replaceChildren(...ordered);
+    if (
+      ordered.length !== this.grid.children.length ||
+      ordered.some((node, at) => node !== this.grid.children[at])
+    )
+      this.grid.replaceChildren(...ordered);
     this.node.hidden = charts.length === 0;
     this.leftOut.hidden = left_out === 0;
     setText(this.leftOut, `${plural(left_out, "more chart")} in the run's TensorBoard files.`);

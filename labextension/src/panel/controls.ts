@@ -2,7 +2,7 @@ import { button, element, icon } from "../dom";
 import { formatValue } from "../format";
 import type { Action, Control, Standing } from "./protocol";
 
-const ICONS: Record<Action, string> = {
+export const ICONS: Record<Action, string> = {
   pause: "M3.5 2.5h3v11h-3zM9.5 2.5h3v11h-3z",
   resume: "M4 2.5 13 8l-9 5.5z",
   step: "M3 2.5 10.5 8 3 13.5zM11 2.5h2v11h-2z",

@@ -1,8 +1,9 @@
-/** The module that anywidget loads, once for each run or comparison. */
+/** The module that anywidget loads, once for each run, sweep or comparison. */
 import { createComparison } from "./comparison";
 import { Preferences } from "./preferences";
 import type { Model } from "./protocol";
 import { revive } from "./revive";
+import { createSweep } from "./sweep";
 import { createPanel } from "./view";
 
 interface Context {
@@ -12,8 +13,10 @@ interface Context {
 
 export default function widget() {
   const preferences = new Preferences();
-  const create = (model: Model, signal: AbortSignal) =>
-    (model.get("runs") ? createComparison : createPanel)(model, preferences, signal);
+  const create = (model: Model, signal: AbortSignal) => {
+    if (model.get("sweep")) return createSweep(model, preferences, signal);
+    return (model.get("runs") ? createComparison : createPanel)(model, preferences, signal);
+  };
   return {
     initialize({ model, signal }: Context): void {
       revive(model.get("panel_id"), (view) => create(model, view), signal);

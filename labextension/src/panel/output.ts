@@ -3,7 +3,7 @@ import type { Preferences } from "./preferences";
 import type { Send, Status } from "./protocol";
 import { throttle } from "./throttle";
 
-/** One rank's output, fetched only while it is open. */
+/** One rank's or trial's output, fetched only while it is open. */
 export class Output {
   readonly node = element("div", { class: "nbc-output", role: "region", tabindex: "0" });
   private shownRank: number | null = null;
@@ -13,14 +13,19 @@ export class Output {
   constructor(
     private readonly send: Send,
     private readonly preferences: Preferences,
+    private readonly noun: "Rank" | "Trial" = "Rank",
   ) {}
 
-  update({ output_count, controls_work, closed }: Status): void {
+  update({
+    output_count,
+    controls_work,
+    closed,
+  }: Pick<Status, "output_count" | "controls_work" | "closed">): void {
     const rank = this.preferences.outputRank;
     this.node.hidden = rank === null;
     if (rank !== this.shownRank) {
       this.shownRank = rank;
-      this.node.ariaLabel = `Output of rank ${rank ?? ""}`;
+      this.node.ariaLabel = `Output of ${this.noun.toLowerCase()} ${rank ?? ""}`;
       setText(this.node, controls_work || closed ? "Loading…" : "This loads when the cell ends.");
       this.request();
     } else if (output_count !== this.shownCount && controls_work) {
@@ -32,7 +37,7 @@ export class Output {
   receive(rank: number, text: string): void {
     if (rank !== this.shownRank) return;
     const { scrollTop, scrollHeight, clientHeight } = this.node;
-    setText(this.node, text || `Rank ${rank} has printed nothing.`);
+    setText(this.node, text || `${this.noun} ${rank} has printed nothing.`);
     if (scrollHeight - scrollTop - clientHeight < 8) this.node.scrollTop = this.node.scrollHeight;
   }
 

@@ -8,6 +8,8 @@ export class Preferences implements Appearance {
   readonly zooms = new Map<string, Span>();
   /** The runs of a comparison that are switched off. */
   readonly hiddenLines = new Set<string>();
-  /** The rank whose output is open. */
+  /** The column by which a sweep's table is sorted. */
+  order: { column: number; descending: boolean } = { column: 0, descending: false };
+  /** The rank, or in a sweep the trial, whose output is open. */
   outputRank: number | null = null;
 }

@@ -49,6 +49,40 @@ export interface ComparedRun {
   epochs: number;
 }
 
+export interface Trial {
+  number: number;
+  /** A run's, or "waiting", "skipped" or "pruned". */
+  state: string;
+  /** Its place in line, or why it failed. */
+  note: string;
+  /** Each value's text, and the number that it is, if any. */
+  params: [string, number | null][];
+  /** The metric's last value, and where that puts the trial; the best has place 0. */
+  value: string;
+  place: number;
+  epochs: number;
+  /** Null unless its curves are drawn. */
+  color: number | null;
+  can_stop: boolean;
+  events: number;
+}
+
+export interface Sweep {
+  name: string;
+  state: string;
+  tally: string;
+  /** The share of its trials that have ended. */
+  done: number;
+  names: string[];
+  metric: string;
+  maximize: boolean;
+  best: number | null;
+  trials: Trial[];
+  halted: boolean;
+  closed: boolean;
+  controls_work: boolean;
+}
+
 export interface ChartIndex {
   title: string;
   axis: "epoch" | "batch" | "step";
@@ -70,7 +104,12 @@ export type Control =
   | { type: "set"; epochs: string; learning_rate: string };
 
 export type Request =
-  Control | { type: "logs"; rank: number } | { type: "detail"; title: string; window: Span };
+  | Control
+  /** In a sweep, `rank` is a trial's number, here and in the reply. */
+  | { type: "logs"; rank: number }
+  | { type: "detail"; title: string; window: Span }
+  | { type: "stop"; trial: number }
+  | { type: "draw"; trial: number; on: boolean };
 
 export type Reply =
   | { type: "logs"; rank: number; text: string }
@@ -81,7 +120,8 @@ export type Send = (request: Request) => void;
 export type Model = AnyModel<{
   panel_id: string;
   curves: Curves;
-  /** A run's panel has `status`, and a comparison has `runs`. */
+  /** A run's panel has `status`, a comparison has `runs`, and a sweep's has `sweep`. */
+  sweep: Sweep | null;
   status: Status;
   runs: ComparedRun[] | null;
 }>;

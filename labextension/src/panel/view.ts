@@ -9,7 +9,7 @@ import { ProgressBar, TimeSplit, progressText } from "./progress";
 import { type Model, type Reply, type Send, type Status, hasEnded } from "./protocol";
 import { RankTable } from "./ranks";
 
-const CONTROLS_BLOCKED =
+export const CONTROLS_BLOCKED =
   "These controls cannot work here: the kernel takes no clicks while this cell blocks it, as " +
   "under %%time. Use Interrupt to stop training, or run the cell with --background.";
 

@@ -1,7 +1,7 @@
 """Several runs' curves, laid over each other."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbcluster.client.record import RunRecord, Series
@@ -18,18 +18,8 @@ class Comparison:
 
     def __init__(self, records: Sequence[RunRecord]) -> None:
         self._records = dict(zip(_labels(records), records, strict=True))
-        self._series: dict[str, Series] = {}
-        self._charts: list[curves.Chart] = []
         colors = {label: position for position, label in enumerate(self._records)}
-        for scalar in curves.group({key for record in records for key in record.series}):
-            for split, key in scalar.keys.items():
-                title = f"{scalar.title} ({split})" if split else scalar.title
-                chart = curves.Chart(title, scalar.axis, colors=colors)
-                for label, record in self._records.items():
-                    if key in record.series:
-                        chart.keys[label] = f"{label}/{key}"
-                        self._series[chart.keys[label]] = record.series[key]
-                self._charts.append(chart)
+        self._charts, self._series = overlay(self._records, colors)
 
     def text(self) -> str:
         rows = [
@@ -61,6 +51,23 @@ class Comparison:
         match request:
             case {"type": "detail", "title": str(title), "window": [low, high]}:
                 self.widget.send(*curves.detail(self._charts, self._series, title, (low, high)))
+
+
+def overlay(
+    records: Mapping[str, RunRecord], colors: dict[str, int]
+) -> tuple[list[curves.Chart], dict[str, Series]]:
+    """The charts, and their series, which are keyed "<label>/<the run's own key>"."""
+    charts, series = [], {}
+    for scalar in curves.group({key for record in records.values() for key in record.series}):
+        for split, key in scalar.keys.items():
+            title = f"{scalar.title} ({split})" if split else scalar.title
+            chart = curves.Chart(title, scalar.axis, colors=colors)
+            for label, record in records.items():
+                if key in record.series:
+                    chart.keys[label] = f"{label}/{key}"
+                    series[chart.keys[label]] = record.series[key]
+            charts.append(chart)
+    return charts, series
 
 
 def _labels(records: Sequence[RunRecord]) -> list[str]:

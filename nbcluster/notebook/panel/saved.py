@@ -24,6 +24,7 @@ def static_output(
     charts: list[Chart],
     series: Mapping[str, Series],
     marks: Sequence[Steered] = (),
+    table_html: str = "",
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """A MIME bundle that needs no kernel, and its metadata. `summary` begins with a headline.
 
@@ -42,6 +43,7 @@ def static_output(
             f'<img src="data:image/png;base64,{data["image/png"]}" width="{width}" '
             f'alt="{html.escape(summary)}" style="max-width: 100%; height: auto">'
         )
+    content += table_html
     data["text/html"] = f'<nbcluster-panel data-panel="{panel_id}">{content}</nbcluster-panel>'
     return data, metadata
 

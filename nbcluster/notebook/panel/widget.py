@@ -20,7 +20,8 @@ class PanelWidget(AnyWidget):
     _esm = Unicode().tag(sync=True)
     _css = Unicode().tag(sync=True)
     panel_id = Unicode().tag(sync=True)
-    # A run's panel has a status; a comparison has runs.
+    # A run's panel has a status; a comparison has runs; a sweep's has a sweep.
+    sweep = Any().tag(sync=True)
     status = Any().tag(sync=True)
     runs = Any().tag(sync=True)
     curves = Any().tag(sync=True)

@@ -1,0 +1,129 @@
+"""Submitting trials, all from one copy of the notebook's values."""
+
+import ast
+import itertools
+import random
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbcluster import settings
+from nbcluster.client.eventfiles import write_hparams
+from nbcluster.client.options import SEEDS, RunOptions, suggestion
+from nbcluster.client.shipment import LOG_ROOT, Shipment
+from nbcluster.client.sweep.definition import Definition
+from nbcluster.client.sweep.keeping import Keeper, Shelf
+from nbcluster.client.sweep.trial import Trial
+from nbcluster.client.sweep.values import Range
+from nbcluster.cluster.transfer import OnProgress
+from nbcluster.protocol.errors import ClusterError
+
+if TYPE_CHECKING:
+    from nbcluster.client.cluster import Cluster
+
+_RECOUNT_SECONDS = 2
+
+
+class Launcher:
+    def __init__(
+        self, cluster: "Cluster", definition: Definition, namespace: dict[str, Any], in_place: bool
+    ) -> None:
+        self._cluster, self._definition = cluster, definition
+        self._namespace, self._in_place = namespace, in_place
+        options = definition.options
+        self.name = options.name or _unused_name(cluster)
+        # The name must have room for a trial's number.
+        RunOptions(name=f"{self.name}.{definition.total}")
+        self.logdir = _logdir(cluster, self.name, options)
+        self.seed = random.randrange(SEEDS) if options.seed is None else options.seed
+        self._workers = options.workers or (1, 1)
+        self.shipment = self._pack()
+        self._shelf = Shelf()
+        self._slots, self._counted = 1, -float("inf")
+
+    def new_trial(self, number: int, params: dict[str, Any]) -> Trial:
+        name = f"{self.name}.{number}"
+        keeper = Keeper(self._cluster._connection, self._shelf, self.logdir / name)
+        return Trial(number, name, params, keeper)
+
+    def slots(self) -> int:
+        """As many trials as the workers could run. More would only crowd a shared queue."""
+        if time.monotonic() - self._counted > _RECOUNT_SECONDS:
+            self._slots = max(len(self._cluster._connection.workers()) // self._workers[0], 1)
+            self._counted = time.monotonic()
+        return self._slots
+
+    def launch(self, trial: Trial, on_progress: OnProgress = lambda sent, total: None) -> None:
+        own = {"name": trial._record.name, "logdir": trial._keeper.logdir, "seed": self.seed}
+        # The shipment has the inputs, whatever the notebook has by now.
+        own |= {"workers": self._workers, "input": (), "upload": ()}
+        trial._run = self._cluster._submit(
+            self._definition.cell.fill(trial._params),
+            self._namespace,
+            self._definition.run_flags | own,
+            in_place=self._in_place,
+            on_progress=on_progress,
+            shipment=self.shipment,
+            keep=trial._keeper,
+        )
+
+    def write_hparams(self, trial: Trial) -> None:
+        space = self._definition.space
+        hparams = {n: v if _is_plain(space[n]) else repr(v) for n, v in trial._params.items()}
+        write_hparams(trial._keeper.logdir, trial.run._id, hparams)
+
+    def _pack(self) -> Shipment:
+        definition, namespace = self._definition, self._namespace
+        options, space = definition.options, definition.space
+        for name in options.input:
+            if name not in namespace and name not in space:
+                raise ClusterError(f"There is no variable `{name}` to send as an input.")
+        # With all the values at once, so that the files that any of them names are sent.
+        every = {name: values if isinstance(values, list) else 0 for name, values in space.items()}
+        tree = ast.parse(definition.cell.fill(every))
+        tree.body += _strings_of(list(every.values()))
+        limit = settings.size("ship.limit")
+        shipment = Shipment(tree, namespace, options.input, options.upload, limit)
+        definition.cell.check_functions(shipment.sent, namespace)
+        read = shipment.reached | definition.cell.reads
+        for name in space:
+            if name not in read:
+                hint = suggestion(name, read)
+                raise ClusterError(
+                    f"Neither the cell nor its functions read `{name}`, so all its values would "
+                    f"give the same trial. {hint if hint.endswith('?') else 'Use it in the cell.'} "
+                    f"If it is read in a way that cannot be seen, add `-i {name}`."
+                )
+        return shipment
+
+
+def _strings_of(values: object) -> list[ast.stmt]:
+    """A statement for each string, since compiling hides those in nested constants."""
+    nodes = ast.walk(ast.parse(repr(values)))
+    texts = (n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
+    return ast.parse("\n".join(f"_ = {text!r}" for text in texts)).body
+
+
+def _is_plain(values: list[Any] | Range) -> bool:
+    """TensorBoard takes a column of numbers, of text or of booleans."""
+    types = {float} if isinstance(values, Range) else set(map(type, values))
+    return types <= {int, float} or types in ({str}, {bool})
+
+
+def _unused_name(cluster: "Cluster") -> str:
+    taken = {run.name.rpartition(".")[0] for run in cluster.runs()}
+    names = (f"sweep-{number}" for number in itertools.count(1))
+    return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
+
+
+def _logdir(cluster: "Cluster", name: str, options: RunOptions) -> Path:
+    """Never one that holds trials of this name: their values and files would be mixed up."""
+    taken = {run.logdir for run in cluster.runs()}
+    numbered = (f"{name}-{number}" for number in itertools.count(2))
+    if options.logdir is None:
+        root = Path.cwd() / LOG_ROOT
+        folders = (root / folder for folder in itertools.chain([name], numbered))
+        return next(f for f in folders if not f.exists() and f / f"{name}.1" not in taken)
+    root = Path(options.logdir).expanduser().absolute()
+    folders = (root / folder for folder in itertools.chain([""], numbered))
+    return next(f for f in folders if not (f / f"{name}.1").exists())

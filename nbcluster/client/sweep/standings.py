@@ -1,0 +1,172 @@
+"""How a sweep's trials stand, and which is best. No I/O."""
+
+import math
+import threading
+from collections import Counter
+
+from nbcluster.client.options import suggestion
+from nbcluster.client.sweep.definition import Definition
+from nbcluster.client.sweep.metric import Metric, short_name
+from nbcluster.client.sweep.table import TrialTable
+from nbcluster.client.sweep.trial import Trial
+from nbcluster.protocol.errors import ClusterError, RemoteError
+from nbcluster.protocol.events import Notice, State
+
+# With many trials, a fault that they share is told only so often. The table has them all.
+MOST_FAILURES_TOLD = 5
+_TRAINING_LOSS = Metric("loss")
+
+
+class Standings:
+    """The sweep's thread writes under `lock`, and views read under it."""
+
+    def __init__(self, name: str, definition: Definition) -> None:
+        self.name, self.total, self.names = name, definition.total, list(definition.space)
+        self.metric = definition.metric
+        self.trials: list[Trial] = []
+        self.notices = list(definition.notices)
+        self.best: Trial | None = None
+        self.halted = self.has_ended = False
+        self.lock = threading.RLock()
+        self._has_own_metric, self._searches = definition.has_own_metric, definition.searches
+        self._failures = 0
+
+    def begun(self) -> list[Trial]:
+        with self.lock:
+            return [trial for trial in self.trials if trial._run]
+
+    def live(self) -> list[Trial]:
+        with self.lock:
+            return [trial for trial in self.trials if trial._is_live]
+
+    def ranked(self) -> list[Trial]:
+        """Best first. A trial that failed has no results to offer, whatever its curve says."""
+        with self.lock:
+            return sorted(self.trials, key=self._rank)
+
+    def table(self) -> TrialTable:
+        with self.lock:
+            return TrialTable(self.ranked(), self.names, self.metric.name)
+
+    def leader(self) -> Trial | None:
+        """The best of those that have ended."""
+        ended = (trial for trial in self.ranked() if trial._has_results)
+        return next((trial for trial in ended if self._rank(trial) < math.inf), None)
+
+    @property
+    def state(self) -> str:
+        if not self.has_ended:
+            waits = all(trial._state == "queued" for trial in self.live())
+            return "queued" if waits and self.live() else "running"
+        if self.best is None and not self.is_unranked and any(t._failure for t in self.trials):
+            return "failed"
+        return "stopped" if self.halted else "finished"
+
+    @property
+    def is_unranked(self) -> bool:
+        """Whether the cell has no loss and was given no metric, so that no best was to be had."""
+        begun = self.begun()
+        has_no_value = all(trial.value is None for trial in begun)
+        return not self._has_own_metric and has_no_value and any(t._has_results for t in begun)
+
+    def tally(self) -> str:
+        counts = Counter(trial._state for trial in self.ranked())
+        ended = sum(counts[state] for state in ("finished", "stopped", "pruned", "failed"))
+        odd = [f"{counts[s]} {s}" for s in ("pruned", "stopped", "failed") if counts[s]]
+        return ", ".join([f"{ended} of {self.total} trial{'s' * (self.total != 1)} ended", *odd])
+
+    def headline(self) -> str:
+        with self.lock:
+            line = f"{self.name}: {self.state}, {self.tally()}"
+            if best := self.leader():
+                line += f"; best {self.metric.name} {best.value:.4g} with {best._settings}"
+            return line
+
+    def say(self, text: str) -> None:
+        with self.lock:
+            if text not in self.notices:
+                self.notices.append(text)
+
+    def halt(self) -> None:
+        with self.lock:
+            if not self.has_ended:
+                self.halted = True
+                for trial in self.trials:
+                    trial._stop_wanted = True
+
+    def catch_up(self, trial: Trial) -> None:
+        events = trial.run._events_from(trial._seen)
+        trial._seen += len(events)
+        with self.lock:
+            for event in events:
+                trial._record.apply(event)
+                if isinstance(event, Notice):
+                    self.say(event.text)
+            trial._measure(self.metric)
+            if outcome := trial._record.outcome:
+                self._note_end(trial)
+                if outcome.stopped_all:
+                    self.halt()
+
+    def conclude(self) -> None:
+        with self.lock:
+            self._fall_back()
+            self.best = self.leader()
+
+    def why_no_best(self) -> ClusterError:
+        begun, name = self.begun(), self.metric.name
+        sound = [trial for trial in begun if trial._has_results]
+        if not sound and (failures := [t._failure for t in begun if t._failure]):
+            return RemoteError(failures[0])
+        if any(trial.value is not None for trial in sound):
+            why = f"every final {name} is NaN or infinite. Try a lower learning rate."
+        elif any(trial._record.state is State.FINISHED for trial in sound):
+            why = f"none reported {name}. {self._metric_advice()}"
+        else:
+            why = f"they were stopped before any reported {name}."
+        return ClusterError(
+            f"No trial is best, so no names came back: {why} Each trial's own are in "
+            "`sweep.trials[0].run.result()` and so on."
+        )
+
+    def _rank(self, trial: Trial) -> float:
+        return math.inf if trial._failure else self.metric.rank(trial.value)
+
+    def _note_end(self, trial: Trial) -> None:
+        if failure := trial._failure:
+            self._failures += 1
+            if self._failures <= MOST_FAILURES_TOLD:
+                why = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
+                self.say(f"{trial._record.name} ({trial._settings}) failed. {why.strip():.500}")
+        elif trial._record.state is State.FINISHED:
+            self._fall_back()
+            if all(other.value is None for other in self.trials):
+                self._note_missing_metric()
+
+    def _note_missing_metric(self) -> None:
+        """Said at once, as it may be a slip of the pen with hours of trials to come."""
+        missing = f"The trials report no {self.metric.name}"
+        if self._searches:
+            self.say(f"{missing}, so the search has nothing to go by and ends here.")
+            self.halt()
+        elif self._has_own_metric and any(t._state == "waiting" for t in self.trials):
+            self.say(f"{missing}. {self._metric_advice()}")
+
+    def _fall_back(self) -> None:
+        if self._has_own_metric or any(trial.value is not None for trial in self.trials):
+            return
+        if any(trial._curve(_TRAINING_LOSS) for trial in self.trials):
+            self.metric = _TRAINING_LOSS
+            for trial in self.trials:
+                trial._measure(self.metric)
+            self.say(
+                "The trials report no val_loss, so they are ranked by their training loss, which "
+                "rewards overfitting. Give `fit` validation data, or choose with --metric."
+            )
+
+    def _metric_advice(self) -> str:
+        keys = {key for trial in self.trials for key in trial._record.series}
+        if not keys:
+            return "Report one with `tf.summary.scalar(NAME, value, step=0)`, and give --metric."
+        hint = suggestion(self.metric.name, sorted(map(short_name, keys)))
+        return f"--metric chooses another. {hint}"
