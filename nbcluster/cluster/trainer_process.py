@@ -21,6 +21,7 @@ from nbcluster.protocol.orders import FromTrainer, Pulse, RankReport, ToTrainer
 from nbcluster.protocol.spec import Framework
 
 LOG_TAIL_BYTES = 3000
+MEMORY_STATISTICS = Path("/proc/vmstat")
 _NANNY_ONLY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # A cell may print its environment.
 _MAY_HOLD_KEYS = re.compile("DASK_(INTERNAL_INHERIT_CONFIG|DISTRIBUTED__.*TLS__)", re.IGNORECASE)
@@ -29,7 +30,7 @@ _MAY_HOLD_KEYS = re.compile("DASK_(INTERNAL_INHERIT_CONFIG|DISTRIBUTED__.*TLS__)
 def _out_of_memory_kills() -> int | None:
     """Linux counts them for the whole machine, those of a container's or a job's limit too."""
     with contextlib.suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+        if count := re.search(r"^oom_kill (\d+)", MEMORY_STATISTICS.read_text(), re.MULTILINE):
             return int(count[1])
     return None
 

@@ -122,10 +122,11 @@ class SavedLoop:
             entropy.setstate(extras["random"][2])
         return True
 
-    def resume(self) -> None:
+    def resume(self, wound: object = None) -> None:
         """The loop is at its checkpoint. If that was the run's latest, the run is going again."""
         cell = self._cell
-        if names := ", ".join(f"`{name}`" for name in self._survey.iterators):
+        behind = (name for name, value in self._survey.iterators.items() if value is not wound)
+        if names := ", ".join(f"`{name}`" for name in behind):
             cell.reporter.outbox.notice(
                 f"A checkpoint cannot hold an iterator's place, so {names} starts over. If the "
                 "loop draws from it, the result will differ from an undisturbed run's."

@@ -71,7 +71,7 @@ class Survey:
         self._watched: list[Way] = []
         self._unsaveable: set[tuple[Way, str | None]] = set()
         # They cannot be wound forward.
-        self.iterators: list[str | int] = []
+        self.iterators: dict[str, object] = {}
         self._walk(("state",), state)
         self._enter(("globals",), lambda: namespace, namespace.__setitem__)
         for depth, frame in enumerate(frames):
@@ -163,7 +163,7 @@ class Survey:
             self._watched.append(way)
             self._walk_items(way, value)
         if role != "source" and issubclass(type(value), Iterator) and not _is_file(value):
-            self.iterators += [way[-1]] if str(way[-1]).isidentifier() else []
+            self.iterators |= {str(way[-1]): value} if str(way[-1]).isidentifier() else {}
 
     def _walk_items(self, way: Way, value: Any) -> None:
         if not isinstance(value, dict | list | tuple) or len(value) > _MOST_ITEMS:

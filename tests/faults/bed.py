@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -113,19 +114,39 @@ class Bed(contextlib.ExitStack):
         with self.network.on(1):
             return self.enter_context(nbcluster.connect(self.address, user=user))
 
-    def add_worker(self, host=None, *flags):
+    def add_worker(self, host=None, *, nanny=False, disk=None):
+        """`disk` is the size of a private one."""
         host = host or self.network.add_host()
-        flags = flags or ("--no-nanny",)
-        self.workers[host] = self._spawn(host, "worker", self.address, "--no-dashboard", *flags)
+        (folder := self.folder / f"disk-{host}").mkdir(exist_ok=True)
+        flags = [
+            "--no-dashboard",
+            "--local-directory",
+            folder,
+            "--nanny" if nanny else "--no-nanny",
+        ]
+        mount = f'mount -t tmpfs -o size={disk} disk "$0" && exec "$@"'
+        prefix = ["unshare", "--mount", "sh", "-c", mount, folder] if disk else []
+        self.workers[host] = self._spawn(host, "worker", self.address, *flags, prefix=prefix)
         return host
+
+    def keep(self, count):
+        """After a test: just that many workers again."""
+        for host in [host for host, worker in self.workers.items() if worker.poll() is not None]:
+            del self.workers[host]
+        for host in list(self.workers)[count:]:
+            self.kill(host)
+        while len(self.workers) < count:
+            self.add_worker()
+        self.await_workers(count)
 
     def await_workers(self, count):
         wait_until(lambda: len(self.cluster._connection.workers()) == count)
 
-    def hosts_of(self, run):
-        """Of its gang."""
-        busy = (w for w in self.cluster._connection.workers() if w.run == run.name)
-        return [int(worker.address.rpartition(":")[0].rpartition(".")[2]) for worker in busy]
+    def trainer_of(self, run, rank):
+        """Its host and its process. The cell begins by printing the process's id."""
+        pid = int(re.findall(r"^trainer (\d+)", run.logs(rank), re.MULTILINE)[-1])
+        (host,) = (h for h in self.workers if pid in [p.pid for p in self.processes_on(h)])
+        return host, psutil.Process(pid)
 
     def processes_on(self, host):
         worker = psutil.Process(self.workers[host].pid)
@@ -144,8 +165,9 @@ class Bed(contextlib.ExitStack):
         self.workers.pop(host).wait()
         wait_until(lambda: all(map(is_gone, processes)))
 
-    def _spawn(self, host, *arguments):
-        command = [sys.executable, "-m", "dask", *arguments, "--host", self.network.address(host)]
+    def _spawn(self, host, *arguments, prefix=()):
+        dask = [sys.executable, "-m", "dask"]
+        command = [*prefix, *dask, *arguments, "--host", self.network.address(host)]
         with self.network.on(host), (self.folder / f"host-{host}.log").open("a") as log:
             environment = os.environ | self._environment
             process = subprocess.Popen(

@@ -6,7 +6,7 @@ from textwrap import dedent
 import numpy as np
 
 import nbcluster
-from nbcluster.protocol.events import Notice
+from nbcluster.protocol.events import Checkpointed, Formed, Notice
 from tests.support import PATIENCE, events_of
 
 PRELUDE = """
@@ -24,6 +24,7 @@ def gate(name):
     while os.path.exists(os.path.join(faults, name)):
         time.sleep(0.01)
 
+print("trainer", os.getpid())
 x = np.random.default_rng(0).normal(size=(96, 4)).astype("float32")
 y = x @ np.arange(4, dtype="float32")[:, None]
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(1)])
@@ -39,6 +40,7 @@ class Gates(keras.callbacks.Callback):
         self.epoch = epoch
         gate(f"epoch-{{epoch}}")
     def on_train_batch_begin(self, batch, logs):
+        print("step", self.epoch, batch)
         if batch == 1:
             gate(f"step-{{self.epoch}}")
 history = model.fit(x, y, batch_size=16, epochs={epochs}, verbose=0, callbacks=[Gates()]).history
@@ -75,6 +77,16 @@ class Trials:
 def result(run, timeout=PATIENCE):
     with warnings.catch_warnings(action="ignore", category=nbcluster.ClusterWarning):
         return run.result(timeout)
+
+
+def saved_at(run):
+    """Epochs and steps."""
+    positions = [event.position for event in events_of(run, Checkpointed)]
+    return (positions[-1].epochs_done, positions[-1].steps_done) if positions else None
+
+
+def gangs(run):
+    return [event.workers for event in events_of(run, Formed)]
 
 
 def said(run):

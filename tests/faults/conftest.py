@@ -1,7 +1,8 @@
 import dask.config
 import pytest
 
-from tests.faults.cells import Trials
+from tests.faults.bed import Bed
+from tests.faults.cells import Trials, gated
 
 # A checkpoint after every step, so that a test knows where its run resumes.
 EVERY_STEP = {"nbcluster.checkpoint.share": 1, "nbcluster.checkpoint.interval": 0}
@@ -17,6 +18,33 @@ def every_step():
 def every_epoch():
     with dask.config.set({"nbcluster.checkpoint.share": 1}):
         yield
+
+
+@pytest.fixture(scope="package")
+def shared_bed(tmp_path_factory):
+    with Bed(tmp_path_factory.mktemp("bed"), workers=2) as started:
+        yield started
+
+
+@pytest.fixture
+def bed(shared_bed):
+    """Two workers, each on a host of its own."""
+    shared_bed.keep(2)
+    yield shared_bed
+    for run in shared_bed.cluster.runs():
+        run._kill()
+
+
+@pytest.fixture
+def hosts(bed, folder, tmp_path):
+    return Trials(bed.cluster, tmp_path / "faults")
+
+
+@pytest.fixture(scope="package")
+def undisturbed(shared_bed, tmp_path_factory):
+    shared_bed.keep(2)
+    folder = tmp_path_factory.mktemp("undisturbed")
+    return Trials(shared_bed.cluster, folder / "faults").finish(gated(), logdir=folder)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from nbcluster import RemoteError
 from nbcluster.protocol.events import Steered
-from tests.faults.cells import assert_same, gated, result, said
+from tests.faults.cells import assert_same, gated, result, said, saved_at
 from tests.support import events_of, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(900)]
@@ -161,14 +161,14 @@ def test_own_loops_with_their_plain_variables(trials, every_epoch):
 
 def test_controls_and_a_pause_survive(trials):
     def steered(*, is_killed):
-        run = trials.start("print(os.getpid())" + gated(3), step=True, sync_every=4)
+        run = trials.start(gated(3), step=True, sync_every=4)
         wait_until(lambda: run.state == "paused")
         run.set(epochs=4, learning_rate=0.5)
         run.step()
         wait_until(lambda: run.state == "paused" and run.epoch == 2)
         if is_killed:
-            wait_until(lambda: getattr(run._mirror.position, "epochs_done", 0) == 2)
-            psutil.Process(int(run.logs(1))).kill()
+            wait_until(lambda: saved_at(run) == (2, 0))
+            psutil.Process(int(run.logs(1).split()[1])).kill()
             wait_until(lambda: run.state == "recovering")
             wait_until(lambda: run.state == "paused")
             assert run.epoch == 2
@@ -192,7 +192,7 @@ def test_other_data_on_the_second_pass_is_refused_and_the_checkpoint_offered(tri
     with pytest.raises(RemoteError, match=r"(?s)got other data.*attach\('changing'\).checkpoint"):
         result(run)
     model = trials.cluster.attach("changing").checkpoint()
-    assert str(model.get_weights()[-1]) == run.logs().splitlines()[run._mirror.position.epochs_done]
+    assert str(model.get_weights()[-1]) == run.logs().splitlines()[1 + saved_at(run)[0]]
 
 
 def test_reading_the_input_again_has_a_time_limit(trials, every_epoch):
@@ -212,7 +212,7 @@ def test_the_cells_own_exception_is_never_retried(trials):
     run = trials.start(gated(1) + "print('once')\nassert nbcluster.rank() == 0\n" + gated(1))
     with pytest.raises(RemoteError, match="AssertionError"):
         result(run)
-    assert (run.logs(), said(run)) == ("once\n", [])
+    assert (run.logs().count("once"), said(run)) == (1, [])
 
 
 def test_restarts_run_out(trials):
@@ -225,5 +225,5 @@ def test_restarts_run_out(trials):
         RemoteError, match=r"(?s)exited with code 3.*--max-restarts 1.*after epoch 1"
     ):
         result(run)
-    assert run.logs() == "pass\n" * 2
+    assert run.logs().count("pass") == 2
     assert run.checkpoint().optimizer.iterations.numpy() == 6

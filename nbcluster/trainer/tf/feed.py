@@ -50,7 +50,7 @@ class Feed(EpochIterator):
     latest: "Feed | None" = None
 
     def __init__(self, x: Any, distribute_strategy: Any = None, **arguments: Any) -> None:
-        x = undistributed(x)
+        self.source = x = undistributed(x)
         if isinstance(x, tf.data.Dataset):
             # Keras would warn on every rank that it ignores the default.
             arguments["shuffle"] = False
@@ -145,7 +145,7 @@ class Feed(EpochIterator):
         """Go through an epoch, or its first steps, as Keras does. False if time ran out."""
         with self.catch_stop_iteration():
             for begin, end, iterator in self:
-                if reads and begin % _STEPS_PER_VOTE < self.steps_per_execution:
+                if reads and self._sample and begin % _STEPS_PER_VOTE < self.steps_per_execution:
                     reads = self._has_time()
                 if reads:
                     drawn = list(islice(iterator, self.steps_per_execution))

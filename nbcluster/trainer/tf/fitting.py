@@ -170,7 +170,7 @@ class _Fit(keras.callbacks.Callback):
                 yield loop.begun - 1
                 cell.steering.end_epoch(loop)
             else:
-                saved.resume()
+                saved.resume(self._feed.source)
         yield from cell.steering.epochs(loop)
 
     def _describe(self) -> tuple[int, resuming.FitState]:
@@ -204,7 +204,7 @@ class _Fit(keras.callbacks.Callback):
             # Again, since Keras has reset the metrics and the callbacks have begun the epoch anew.
             self._resuming = None
             self._restore(saved)
-            saved.resume()
+            saved.resume(self._feed.source)
             self._cell.steering.exchange()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -1,0 +1,77 @@
+"""A run outlives its kernel, and a new kernel takes it over."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from nbcluster import ClusterError
+from nbcluster.protocol.commands import Resume
+from tests.support import Kernel, wait_until
+
+pytestmark = pytest.mark.faults
+
+BEFORE = """
+import keras, numpy as np
+scale = 2.0
+class Scaled(keras.layers.Layer):
+    def call(self, inputs):
+        return inputs * scale
+x = np.linspace(0, 1, 40, dtype="float32")[:, None]
+model = keras.Sequential([keras.Input((1,)), Scaled(), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+notes = ["before"]
+"""
+CELL = """%%cluster -n 1 --name {name} {flags}
+print("began")
+history = model.fit(x, x, epochs=3, batch_size=10, verbose=0)
+notes.append("after")
+prediction = model.predict(x, verbose=0).tolist()
+open("{name}.txt", "w").write("done")
+"""
+
+
+def connected(folder, cluster):
+    kernel = Kernel(folder)
+    kernel.run("%load_ext nbcluster")
+    kernel.run(f"%cluster connect {cluster.client.scheduler.address} --user ada")
+    return kernel
+
+
+def summary(cluster, name):
+    return next((run for run in cluster._connection.summaries() if run.name == name), None)
+
+
+def test_attaching_to_a_live_run_and_to_one_that_ended_meanwhile(cluster, folder):
+    with connected(folder, cluster) as first:
+        first.run(BEFORE)
+        for name in ("ended", "live"):
+            first.run(CELL.format(name=name, flags="--background --step"))
+            wait_until(lambda name=name: summary(cluster, name).state == "paused")
+        wait_until(lambda: list(folder.glob("logs/nbcluster/live/train/events*")))
+        first.process.kill()
+    cluster._connection.command(summary(cluster, "ended").id, Resume())
+    wait_until(lambda: summary(cluster, "ended").state == "finished")
+
+    with connected(folder, cluster) as second:
+        assert "Did you mean live?" in second.attempt("%cluster attach liv").traceback
+        reply = second.read(second.start("%cluster attach"), lambda reply: "began" in reply.stdout)
+        assert any("jupyter.widget" in str(shown) for shown in reply.displays)
+        cluster._connection.command(summary(cluster, "live").id, Resume())
+        assert second.read(reply).status == "ok", reply.traceback
+        assert second.value("model.predict(x, verbose=0).tolist() == prediction")
+        assert second.value("notes, int(model.optimizer.iterations.numpy())") == (
+            ["before", "after"],
+            12,
+        )
+        (files,) = folder.glob("logs/nbcluster/live*")
+        points = EventAccumulator(str(files / "train")).Reload().Scalars("epoch_loss")
+        assert [point.value for point in points] == pytest.approx(
+            second.value("history.history['loss']")
+        )
+
+        second.run("%reset -f")
+        assert "began" in second.run("%cluster attach ended").stdout
+        assert second.value("model.predict(x, verbose=0).tolist() == prediction")
+        assert (folder / "ended.txt").read_text() == "done"
+
+    with pytest.raises(ClusterError, match="is a run of ada"):
+        cluster.attach("live")
