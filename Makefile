@@ -19,7 +19,7 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 SUITES := browser faults install launchers lessons torch workshop
 SPACE := $() $()
 
-.PHONY: setup demo lab test $(SUITES:%=test-%) lint bench
+.PHONY: setup demo lab test $(SUITES:%=test-%) soak lint bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -31,10 +31,13 @@ lab: setup
 	"$(BIN)/jupyter" lab $(if $(filter 0,$(shell id -u)),--allow-root) demo_notebooks/quickstart.ipynb
 
 test: setup
-	"$(BIN)/pytest" -m "not ($(subst $(SPACE), or ,$(SUITES)))"
+	"$(BIN)/pytest" -m "not (soak or $(subst $(SPACE), or ,$(SUITES)))"
 
 $(SUITES:%=test-%): test-%: setup
 	"$(BIN)/pytest" -m $*
+
+soak: setup
+	"$(BIN)/pytest" -m soak -s
 
 lint: $(PACKAGES) $(NODE_MODULES)
 	"$(BIN)/ruff" check

@@ -18,7 +18,14 @@ from nbcluster import settings
 from nbcluster.client import attaching
 from nbcluster.client.connection import Connection, SchedulerLostError
 from nbcluster.client.frameworks import framework_for
-from nbcluster.client.options import SEEDS, RunOptions, is_sweep, suggestion, whole_number
+from nbcluster.client.options import (
+    ONE_WORKER,
+    SEEDS,
+    RunOptions,
+    is_sweep,
+    suggestion,
+    whole_number,
+)
 from nbcluster.client.run import Keep, Run
 from nbcluster.client.shipment import LOG_ROOT, Shipment
 from nbcluster.cluster.state import too_few_workers
@@ -148,7 +155,7 @@ class Cluster:
         for earlier in self.runs():
             if earlier._results:
                 earlier._results.release_replaced(earlier._namespace)
-        workers = (1, 1) if options.strategy == "mirrored" else options.workers
+        workers = (1, 1) if options.strategy in ONE_WORKER else options.workers
         present = len(self._connection.workers())
         if (fewest := workers[0] if workers else 1) > present:
             raise ClusterError(too_few_workers(fewest, present))
@@ -230,7 +237,7 @@ class Cluster:
             if known:
                 return known[-1]
             raise
-        if ours := [run for run in known if run._id == run_id]:
+        if ours := [run for run in known if run._id == run_id and not run._is_abandoned]:
             return ours[-1]
         spec = attaching.spec_of(self._connection, run_id)
         logdir = attaching.reuse_logdir(spec, [run.logdir for run in self._runs])

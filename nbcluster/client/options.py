@@ -13,6 +13,7 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import StrategyName
 
 SEEDS = 2**31
+ONE_WORKER = ("mirrored", "tpu")
 SWEEP_FLAGS = ("sweep", "trials", "metric")
 _LONGEST_NAME = 100
 
@@ -55,10 +56,10 @@ class RunOptions:
         _check_choice("strategy", self.strategy, get_args(StrategyName))
         if self.compress is not None:
             _check_choice("compress", self.compress, ["fp16"])
-        if self.strategy == "mirrored" and self.most_workers not in (None, 1):
+        if self.strategy in ONE_WORKER and self.most_workers not in (None, 1):
             raise ClusterError(
-                "The strategy 'mirrored' uses the devices of one worker. Leave out the number "
-                "of workers, or use 'multiworker'."
+                f"The strategy {self.strategy!r} uses the devices of one worker. Leave out the "
+                "number of workers, or use 'multiworker'."
             )
         if self.name is not None:
             _check_name(self.name)

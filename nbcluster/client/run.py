@@ -67,6 +67,8 @@ class Run:
         self._opening = threading.Lock()
         self._fetched: Fetched | None = None
         self._results: Results | None = None
+        # This kernel has stopped following it, though it may have gone on.
+        self._is_abandoned = False
         self._started = time.time()
         self._ended: float | None = None
         self._files: EventFiles | None = EventFiles(logdir, spec.id)
@@ -264,6 +266,7 @@ class Run:
         return ended
 
     def _abandon(self, reason: str) -> None:
+        self._is_abandoned = not self.state.ended
         failure = self._with_offer(Failure("", reason))
         self._publish(events.Ended(State.FAILED, Outcome(failure=failure)))
 

@@ -50,8 +50,9 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
         if reasons:
             message = (
                 f"this line needs all ranks, but {reasons[0]}. Every rank must make the same "
-                "calls to fit, evaluate, predict and strategy.run, on the same data: move the "
-                "call out of any condition on the rank, the time or the machine."
+                "calls to fit, evaluate, predict and strategy.run on the same data, or in PyTorch "
+                "the same collectives and backward passes: move the call out of any condition "
+                "on the rank, the time or the machine."
             )
             return Failure("RanksDiverged", message, stuck.traceback, [rank])
     return None

@@ -9,7 +9,7 @@ import ctypes
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, Protocol
@@ -42,6 +42,9 @@ class Keeper(Protocol):
     """A framework's part in checkpoints."""
 
     def role(self, value: object) -> Role | None: ...
+
+    def parts(self, holder: Any) -> Iterable[tuple[str, object]]:
+        """What a holder's state covers, and other values may refer to, such as its parameters."""
 
     def save(self, holders: Mapping[Way, Any]) -> object:
         """Their state, and that of the framework's random generators, as plain data and arrays."""
@@ -155,6 +158,9 @@ class Survey:
         role = self._keeper.role(value) or _role(value)
         if role in ("holder", "source"):
             self._holders[way] = value
+            for key, part in self._keeper.parts(value):
+                self._objects[*way, "part", key] = part
+                self._known.setdefault(id(part), (*way, "part", key))
         if role == "scalars" or (role == "holder" and _is_the_users(type(value))):
             self._enter(way, lambda: _scalars(value), vars(value).__setitem__)
         elif role == "scope":

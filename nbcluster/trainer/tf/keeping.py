@@ -49,6 +49,9 @@ class Keeper:
             return "scalars"
         return "scope" if issubclass(kind, keras.callbacks.Callback) else None
 
+    def parts(self, holder: Any) -> list[tuple[str, object]]:
+        return []
+
     def models_in(self, state: object) -> list[object]:
         if isinstance(state, dict | list | tuple):
             parts = state.values() if isinstance(state, dict) else state
@@ -107,11 +110,11 @@ def _groups(holders: Mapping[Way, Any]) -> dict[Way, tuple[Any, list[Any]]]:
     groups: dict[Way, tuple[Any, list[Any]]] = {}
     for way, holder in holders.items():
         if not isinstance(holder, tf.data.Dataset):
-            groups |= {(*way, *key): (part, _variables(part)) for key, part in _parts(holder)}
+            groups |= {(*way, *key): (part, _variables(part)) for key, part in _owners(holder)}
     return groups
 
 
-def _parts(holder: Any) -> Iterator[tuple[Way, Any]]:
+def _owners(holder: Any) -> Iterator[tuple[Way, Any]]:
     yield (), holder
     if not isinstance(holder, keras.Layer):
         return
