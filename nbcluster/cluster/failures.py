@@ -60,6 +60,5 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
 
 def straggler(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -> int | None:
     """An idle rank that others wait for. It may only be asleep, so it is named and not ended."""
-    furthest = max((report.count for report in waiting.values()), default=0)
-    idle = (rank for rank, report in sorted(waiting.items()) if report.is_idle)
-    return next((rank for rank in idle if finished or waiting[rank].count < furthest), None)
+    idle = {rank: report.count for rank, report in sorted(waiting.items()) if report.is_idle}
+    return next((rank for rank in idle if finished or idle[rank] < max(idle.values())), None)

@@ -138,6 +138,9 @@ class ClusterState:
             case orders.Ready():
                 return attempt.note_ready(rank, report) + run.pending_controls()
             case orders.Emitted():
+                if events.StateChanged(State.RUNNING) in report.events:
+                    # All were idle for as long as the pause lasted.
+                    attempt.waiting = {r: w for r, w in attempt.waiting.items() if not w.is_idle}
                 return [i for event in report.events for i in run.publish(event, now)]
             case orders.Waiting():
                 attempt.waiting[rank] = report

@@ -38,7 +38,8 @@ class StallWatch:
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds = self._idle_rounds + 1 if is_idle else 0
         state = (self._seen, self._idle_rounds * STALL_SECONDS >= self._limit)
-        if self._seen == before and state != self._reported:
+        # One that was idle also says when it has moved on.
+        if (self._seen == before or self._reported[1]) and state != self._reported:
             self._reported = state
             frames = traceback.extract_stack(
                 sys._current_frames()[threading.main_thread().ident or 0]

@@ -97,10 +97,12 @@ class Bed(contextlib.ExitStack):
         self.folder = folder
         self._environment = {"DASK_TEMPORARY_DIRECTORY": str(folder)} | environment
         self.network = self.enter_context(Network())
-        self.address = f"tcp://{self.network.address(1)}:8786"
+        # `connect` knows a cluster by its address, whichever network that is on.
+        port = 8786 + next(_numbers)
+        self.address = f"tcp://{self.network.address(1)}:{port}"
         self.workers = {}
         try:
-            self.scheduler = self._spawn(1, "scheduler", "--no-dashboard")
+            self.scheduler = self._spawn(1, "scheduler", "--no-dashboard", f"--port={port}")
             for _ in range(workers):
                 self.add_worker()
             wait_until(lambda: "Scheduler at" in (folder / "host-1.log").read_text())
