@@ -98,7 +98,7 @@ class Bed(contextlib.ExitStack):
         self._environment = {"DASK_TEMPORARY_DIRECTORY": str(folder)} | environment
         self.network = self.enter_context(Network())
         # `connect` knows a cluster by its address, whichever network that is on.
-        port = 8786 + next(_numbers)
+        port = 9000 + next(_numbers)
         self.address = f"tcp://{self.network.address(1)}:{port}"
         self.workers = {}
         try:
