@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from nbcluster.client.cluster import Cluster
     from nbcluster.client.connecting import connect, current
     from nbcluster.client.run import Run
+    from nbcluster.client.sweep import Sweep, Trial
+    from nbcluster.launch import start
 
 __all__ = [
     "Cluster",
@@ -17,10 +19,13 @@ __all__ = [
     "ClusterWarning",
     "RemoteError",
     "Run",
+    "Sweep",
+    "Trial",
     "connect",
     "current",
     "epochs",
     "rank",
+    "start",
     "world_size",
 ]
 

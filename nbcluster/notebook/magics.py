@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import signal
 import threading
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from IPython.display import display
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connecting import connect, connecting, current
 from nbcluster.client.options import RunOptions, is_sweep, suggestion
+from nbcluster.client.run import Run
 from nbcluster.notebook import arguments, sweeping
 from nbcluster.notebook.background import BackgroundCell
 from nbcluster.notebook.completion import cluster_matcher
@@ -23,10 +25,12 @@ from nbcluster.notebook.sweep_line import take_sweeps
 from nbcluster.notebook.tables import workers_table
 from nbcluster.notebook.text import UploadProgress
 from nbcluster.notebook.waiting import WaitingCell, in_kernel, on_interrupt
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping import writers
 
 _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
-_AWAITED_CALL = "await get_ipython().magics_manager.registry['ClusterMagics'].run_cell("
+_ATTACH_CALL = re.compile(r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"]attach\b.*)\)$")
+_AWAITED = "await get_ipython().magics_manager.registry['ClusterMagics']."
 # Earlier kernels hold back the panel's clicks even while a cell awaits.
 _FIRST_GOOD_IPYKERNEL = (7, 4)
 
@@ -64,15 +68,21 @@ class ClusterMagics(Magics):
 
     # IPython's types for these decorators do not cover giving a name.
     @line_magic("cluster")  # type: ignore[arg-type]
-    def cluster_line(self, line: str) -> None:
+    def cluster_line(self, line: str) -> Any:
         """Connect to workers, and look at or steer runs.
 
         ::
 
           %cluster connect                    start local workers
           %cluster connect tcp://head:8786    join a Dask cluster
+          %cluster connect cluster.json       join a shared cluster
+          %cluster start KIND [--dry-run]     launch workers: ssh, slurm, kubernetes, gke, vertex
+          %cluster scale N                    resize a cluster that this notebook started
+          %cluster doctor [TARGET]            check versions, devices, disks and the network
           %cluster status                     workers and runs in progress; also bare %cluster
-          %cluster runs                       this notebook's runs
+          %cluster status --all               everyone's runs and curves
+          %cluster runs                       your runs
+          %cluster attach [RUN]               rejoin a run that an earlier kernel started
           %cluster logs [RUN] [--rank R]      what a rank printed
           %cluster compare [RUN...]           the runs' curves, laid over each other
           %cluster pull NAME...               fetch values that stayed on the workers
@@ -82,10 +92,21 @@ class ClusterMagics(Magics):
 
         `%cluster connect --help` shows a subcommand's flags, and `%%cluster?` the cell's.
         """
+        if waiter := self._run_subcommand(line, awaits=False):
+            return waiter.block()
+        return None
+
+    async def run_line(self, line: str) -> Any:
+        """The same, for a line that `await_in_kernel` has rewritten."""
+        with on_interrupt(signal.default_int_handler):
+            waiter = self._run_subcommand(self.shell.var_expand(line), awaits=_clicks_arrive())
+        return await waiter.wait() if waiter else None
+
+    def _run_subcommand(self, line: str, *, awaits: bool) -> Waiter | None:
         name, *words = arguments.split_words(line) or ["status"]
         if name in ("-h", "--help", "help"):
             self.shell.run_line_magic("pinfo", "%cluster")
-            return
+            return None
         if name not in self._parsers:
             hint = (
                 "To run a cell, write %%cluster."
@@ -97,11 +118,14 @@ class ClusterMagics(Magics):
             given = self._parsers[name].parse_words(words)
         except arguments.HelpRequestedError as text:
             print(text)
-            return
+            return None
+        if name == "attach":
+            return WaitingCell(self.shell, _attach(given.run, self.shell.user_ns), awaits=awaits)
         if "handler" in given:
             given.handler(self.shell, given)
         else:
             getattr(Subcommands(self.shell), name)(given)
+        return None
 
     @no_var_expand
     @cell_magic("cluster")  # type: ignore[arg-type]
@@ -163,11 +187,11 @@ class ClusterMagics(Magics):
     def await_in_kernel(self, lines: list[str]) -> list[str]:
         """A magic cannot await, so the cell is rewritten to. Not inside `%%time` and the like,
         which run their body without an event loop."""
-        if self.nesting.depth or not self.shell.autoawait or len(lines) != 1:
+        if self.nesting.depth or not self.shell.autoawait:
             return lines
-        if not _is_whole_magic_call(lines[0]):
-            return lines
-        return [_AWAITED_CALL + lines[0].removeprefix(_BLOCKING_CALL)]
+        if len(lines) == 1 and _is_whole_magic_call(lines[0]):
+            return [f"{_AWAITED}run_cell({lines[0].removeprefix(_BLOCKING_CALL)}"]
+        return [_ATTACH_CALL.sub(lambda call: f"{_AWAITED}run_line({call[1]})", s) for s in lines]
 
 
 ClusterMagics.cluster_cell.__doc__ = "\n\n".join(  # type: ignore[assignment]
@@ -185,6 +209,12 @@ def _cluster(workers: int | None) -> Cluster:
             cluster = connect(workers=workers)
             display(workers_table(cluster))
     return cluster
+
+
+def _attach(name: str | None, namespace: dict[str, Any]) -> Run:
+    if (cluster := current()) is None:
+        raise ClusterError("Not connected. First `%cluster connect` to the run's cluster.")
+    return cluster._attach(name, namespace, in_place=True)
 
 
 def _is_whole_magic_call(line: str) -> bool:

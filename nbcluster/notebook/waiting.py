@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import signal
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol
 
+from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster import settings
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from nbcluster.notebook.panel import Panel
 
 POLL_SECONDS = 0.02
+# Jupyter interrupts a kernel just before it asks it to shut down, and that must not stop a run.
+SHUTDOWN_SECONDS = 0.5
 
 
 def in_kernel(shell: InteractiveShell) -> bool:
@@ -71,6 +75,7 @@ class Waiting(ABC):
         self._stop, self._kill = stop, kill
         self._output = CellOutput(name)
         self._interrupts = self._answered = 0
+        self._interrupted = 0.0
 
     def block(self) -> object:
         with self._watching():
@@ -85,7 +90,8 @@ class Waiting(ABC):
                 try:
                     await asyncio.sleep(POLL_SECONDS)
                 except asyncio.CancelledError:
-                    self._kill()
+                    if not _is_shutting_down():
+                        self._kill()
                     raise
         return self._finish()
 
@@ -113,9 +119,11 @@ class Waiting(ABC):
 
     def _count_interrupt(self, *_: object) -> None:
         self._interrupts += 1
+        self._interrupted = time.monotonic()
 
     def _poll(self, wait: float) -> bool:
-        if self._answered < self._interrupts:
+        is_meant = self._interrupts > 1 or time.monotonic() > self._interrupted + SHUTDOWN_SECONDS
+        if self._answered < self._interrupts and is_meant and not _is_shutting_down():
             self._answered = self._interrupts
             self._answer_interrupt()
         return self._follow(wait)
@@ -200,6 +208,10 @@ def merge_results(shell: InteractiveShell, run: Run) -> object:
     results.merge(shell.user_ns)
     last, results.last_expression = results.last_expression, None
     return last
+
+
+def _is_shutting_down() -> bool:
+    return bool(getattr(get_ipython(), "exit_now", False))
 
 
 def _quietly(command: Any) -> None:

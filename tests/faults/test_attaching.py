@@ -43,22 +43,26 @@ def summary(cluster, name):
 def test_attaching_to_a_live_run_and_to_one_that_ended_meanwhile(cluster, folder):
     with connected(folder, cluster) as first:
         first.run(BEFORE)
-        for name in ("ended", "live"):
-            first.run(CELL.format(name=name, flags="--background --step"))
-            wait_until(lambda name=name: summary(cluster, name).state == "paused")
+        first.run(CELL.format(name="ended", flags="--background --step"))
+        first.start(CELL.format(name="live", flags="--step"))
         wait_until(lambda: list(folder.glob("logs/nbcluster/live/train/events*")))
-        first.process.kill()
+        wait_until(
+            lambda: {summary(cluster, name).state for name in ("ended", "live")} == {"paused"}
+        )
+        # As the Restart button does, with an interrupt first.
+        first.manager.restart_kernel()
     cluster._connection.command(summary(cluster, "ended").id, Resume())
     wait_until(lambda: summary(cluster, "ended").state == "finished")
 
     with connected(folder, cluster) as second:
         assert "Did you mean live?" in second.attempt("%cluster attach liv").traceback
         reply = second.read(second.start("%cluster attach"), lambda reply: "began" in reply.stdout)
+        assert summary(cluster, "live").state == "paused"
         assert any("jupyter.widget" in str(shown) for shown in reply.displays)
         cluster._connection.command(summary(cluster, "live").id, Resume())
         assert second.read(reply).status == "ok", reply.traceback
         assert second.value("model.predict(x, verbose=0).tolist() == prediction")
-        assert second.value("notes, int(model.optimizer.iterations.numpy())") == (
+        assert second.value("(notes, int(model.optimizer.iterations.numpy()))") == (
             ["before", "after"],
             12,
         )
