@@ -56,6 +56,13 @@ def test_status_lists_the_workers(running):
     assert f"{running.fields['address']}: 1 worker." in done.stdout
 
 
+def test_the_doctor_examines_the_cluster_of_a_file(running):
+    done = nbcluster_command("doctor", running.file, cwd=running.folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"{running.fields['address']} and 1 worker" in done.stdout
+    assert not running.leaks(done.stdout + done.stderr)
+
+
 def test_without_the_file_nobody_gets_in(running, folder):
     address = running.fields["address"]
     with pytest.raises(ClusterError, match=r"needs credentials.*its cluster file"):

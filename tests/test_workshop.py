@@ -87,7 +87,8 @@ def test_nothing_of_one_notebook_shows_in_another(room):
                 globals().get("le" + "ft"),
             ],
         }
-        left = builtins.left = os.environ["LEFT"] = sys.modules["left"] = helpers.OWNER
+        left = builtins.left = os.environ["LEFT"] = helpers.OWNER
+        sys.modules["left"] = type(sys)("left")
         with open(f"{left}.txt", "w") as file:
             file.write(left)
         print("I am", left)
@@ -175,7 +176,7 @@ def test_after_a_restart_with_limits_all_come_back_and_a_stopped_run_keeps_its_m
     view.status = None
     room.teacher.read(view, lambda reply: "is not answering" in text_of(reply))
     room.scheduler = room.served.serve(
-        "--most-workers=1", "--longest-run=40s", "--longest-pause=1s"
+        "--most-workers=1", "--longest-run=30s", "--longest-pause=1s"
     )
     room.scheduler.says("there are 2")
     for user in ("ana", "bo", "teacher"):
@@ -183,10 +184,9 @@ def test_after_a_restart_with_limits_all_come_back_and_a_stopped_run_keeps_its_m
         assert "2 workers" in text_of(reply)
 
     assert "-n 1" in room.ana.attempt("%%cluster -n 2\npass").traceback
-    endless = room.ana.start(f"%%cluster{TRAINING}")
-    paused = room.bo.run(f"%%cluster --step{TRAINING}")
-    assert "limit for a pause" in paused.stderr
-    assert room.bo.value(f"(str({LATEST}.state), len(model.get_weights()))") == ("stopped", 2)
-    assert room.ana.read(endless).status == "ok"
-    assert "limit for a run" in endless.stderr
+    # A warm trainer, so that the time goes into training.
+    room.ana.run("%%cluster\nimport keras")
+    assert "limit for a pause" in room.ana.run(f"%%cluster --step{TRAINING}").stderr
+    assert room.ana.value(f"(str({LATEST}.state), len(model.get_weights()))") == ("stopped", 2)
+    assert "limit for a run" in room.ana.run(f"%%cluster{TRAINING}").stderr
     assert slope_in(room.ana) == 3

@@ -15,7 +15,7 @@ from nbcluster.client.connection import SchedulerLostError
 from nbcluster.client.options import suggestion
 from nbcluster.client.record import RunRecord
 from nbcluster.client.run import Run
-from nbcluster.notebook import checking, launching, live_room
+from nbcluster.notebook import checking, launching, live_room, sweeping
 from nbcluster.notebook.arguments import Parser, subcommand_parsers
 from nbcluster.notebook.room import Room
 from nbcluster.notebook.steering import steer_and_report
@@ -185,6 +185,8 @@ class Subcommands:
         if given.all:
             stopped = everyone.stop_all(cluster._connection, cluster._user)
             print(f"Stopping {counted(stopped, 'run')}." if stopped else "No run is in progress.")
+        elif sweeping.stop(cluster, name):
+            return
         elif name and not any(run.name == name for run in cluster.runs()):
             _stop_elsewhere(cluster, name)
         elif (run := _run(name)).state.ended:
