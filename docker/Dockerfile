@@ -1,0 +1,31 @@
+# The image of a launch's scheduler and workers. From the root of the checkout that the notebook's
+# nbcluster was installed from:
+#
+#   docker build -f docker/Dockerfile --platform linux/amd64 --build-arg EXTRAS=gpu -t IMAGE .
+
+# The notebook's own minor version.
+ARG PYTHON=3.11
+FROM python:${PYTHON}-slim
+
+# nbcluster's extras, such as gpu or gpu,torch.
+ARG EXTRAS=""
+# What cells import, and pins that match the notebook: "pandas scikit-learn==1.7.2".
+ARG PACKAGES=""
+
+COPY pyproject.toml README.md hatch_build.py /tmp/source/
+COPY nbcluster /tmp/source/nbcluster
+# Workers need no frontend. TensorFlow's CUDA libraries come as wheels; the driver is the host's.
+RUN SKIP_JUPYTER_BUILDER=1 pip install --no-cache-dir "/tmp/source${EXTRAS:+[$EXTRAS]}" $PACKAGES \
+    && rm -r /tmp/source \
+    && useradd --create-home --uid 1000 worker
+
+# Where GKE and Vertex AI mount the driver and nvidia-smi.
+ENV PATH="${PATH}:/usr/local/nvidia/bin" \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    PYTHONUNBUFFERED=1
+
+USER 1000
+WORKDIR /home/worker
+# A launch gives its own command. This one says whether the image works.
+CMD ["nbcluster", "doctor"]
