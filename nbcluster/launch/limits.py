@@ -11,10 +11,15 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from nbcluster.cluster.scheduler import WorkerStatus
+from nbcluster.protocol.events import State
 from nbcluster.protocol.message import decode
+from nbcluster.protocol.summary import RunSummary
 
 WARNING_SECONDS = 600
+# For the notebook to connect, however short the idle limit.
+ARRIVAL_SECONDS = 60
+# With no notebook, a paused run, or one in line behind it, would wait for ever.
+_AT_WORK = (State.STARTING, State.RUNNING, State.RECOVERING)
 _CHECK_MILLISECONDS = 500
 _NOTICE_SECONDS = 0.5
 
@@ -32,7 +37,7 @@ class Limits(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._last_use = time.monotonic()
+        self._last_use = time.monotonic() + max(0, ARRIVAL_SECONDS - self._idle)
         self._deadline: float | None = None
         self._has_warned = self._time <= WARNING_SECONDS
         scheduler.idle_timeout = None
@@ -62,8 +67,9 @@ class Limits(SchedulerPlugin):
         if self._scheduler.clients.keys() - {"fire-and-forget"}:
             return True
         # Until a notebook has connected, there is no such handler.
-        statuses: Any = self._scheduler.handlers.get("nbcluster_workers")
-        return bool(statuses) and any(w.run for w in decode(statuses(), list[WorkerStatus]))
+        summaries: Any = self._scheduler.handlers.get("nbcluster_summaries")
+        runs = decode(summaries(), list[RunSummary]) if summaries else []
+        return any(run.state in _AT_WORK for run in runs)
 
     def _tell(self, text: str) -> None:
         logger.warning(text)

@@ -17,7 +17,7 @@ LEAVE_SECONDS = 15
 _LINES_KEPT = 15
 _LIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED", "REQUEUE_HOLD", "RESIZING"}
 _SHORTER = "Give a shorter --time, or another --partition."
-_SMALLER = "Check --gpus, --cores and --memory against `sinfo -o '%P %G %c %m'`."
+_SMALLER = "Check --time, --gpus, --cores and --memory against `sinfo -o '%P %l %G %c %m'`."
 # Slurm takes such a job, and then keeps it in the queue for ever.
 _HOPELESS = {
     "PartitionTimeLimit": _SHORTER,

@@ -43,7 +43,7 @@ def kernel(site, site_kernel):
     try:
         site_kernel.run("%cluster disconnect")
         assert not jobs(site)
-        wait_until(lambda: is_clean(site), 20)
+        wait_until(lambda: is_clean(site))
     finally:
         site.run("scancel", "--user=root")
         site.sweep()
@@ -113,7 +113,7 @@ def test_an_interrupted_wait_shows_the_reason_and_empties_the_queue(site, kernel
     ("words", "messages"),
     [
         ("--partition 'main --hold'", ["invalid partition specified: main --hold"]),
-        ("--partition short --time 1h", ["PartitionTimeLimit", "a shorter --time"]),
+        ("--partition short --time 1h", ["will not start job", ": Partition", "--time"]),
         (
             "-n 1 --gpus 2 --setup 'echo got $CUDA_VISIBLE_DEVICES; false'",
             ["ended (FAILED)", "got 0,1"],

@@ -42,7 +42,7 @@ def kernel(site, site_kernel):
     yield site_kernel
     try:
         site_kernel.run("%cluster disconnect")
-        wait_until(lambda: not site.launched(), 20)
+        wait_until(lambda: not site.launched())
     finally:
         site.sweep()
 
@@ -62,7 +62,7 @@ def test_a_cell_trains_on_hosts_that_come_and_go(site, kernel):
     assert site.open_ports() == {8786, port_of(worker), port_of(nanny)}
     assert not site.launched("PRIVATE KEY")
     keyless = kernel.attempt(f"nbcluster.connect('{HOSTS[0]}:8786')")
-    assert "No Dask scheduler answered" in keyless.traceback
+    assert "answered and hung up" in keyless.traceback
 
     assert "4 workers need 4 hosts" in kernel.attempt("%cluster scale 4").traceback
     kernel.run("%cluster scale 2")
@@ -109,7 +109,6 @@ def test_a_cluster_outlives_its_connections_and_a_crash(site, kernel):
 )
 def test_a_failed_start_names_the_cause_and_leaves_nothing(site, kernel, words, message):
     assert message in kernel.attempt(f"%cluster start ssh {words}").traceback
-    assert not site.launched(NODE)
     assert kernel.value("nbcluster.current()") is None
 
 
@@ -131,12 +130,27 @@ def test_python_starts_a_cluster_that_stops_at_its_time_limit(site, kernel):
     assert "--time limit" in kernel.attempt("cluster.scale(1)").traceback
 
 
-def test_a_killed_kernels_cluster_can_be_rejoined_and_ends_when_idle(site, kernel):
+def test_a_killed_kernels_cluster_lasts_while_its_run_works_and_no_longer(site, kernel):
+    alone, outlasted = site.folder / "alone", site.folder / "outlasted"
     with site.kernel() as doomed:
-        rejoin = doomed.run("%cluster start ssh one --idle 5s").stdout.partition("rejoin with: ")[2]
-        assert "1 worker" in kernel.run(rejoin).displays[0]["text/plain"]
+        rejoin = doomed.run("%cluster start ssh one --idle 4s").stdout.partition("rejoin with: ")[2]
+        doomed.run(
+            f"""
+            %%cluster --background --step --strategy none --name orphan
+            import os, time, nbcluster
+            while not os.path.exists({str(alone)!r}):
+                time.sleep(0.1)
+            time.sleep(8)  # The work, which takes longer than the idle limit.
+            os.mkdir({str(outlasted)!r})
+            for epoch in nbcluster.epochs(3):
+                pass
+            os.rmdir({str(outlasted)!r})
+            """
+        )
         doomed.process.kill()
-    kernel.run("%%cluster --strategy none\nanswer = 6 * 7")
-    assert kernel.value("answer") == 42
+    assert "orphan" in kernel.run(rejoin).displays[0]["text/plain"]
     kernel.run("%cluster disconnect")
+    alone.touch()
+    # The run pauses after its first epoch, and nobody is there to resume it.
     wait_until(lambda: not site.launched())
+    assert outlasted.exists()

@@ -121,7 +121,7 @@ def test_dry_runs_touch_nothing_and_leave_ctrl_c_alone(tmp_path):
     script = """if True:
         import signal, sys, nbcluster, nbcluster.notebook.launching
         assert not {"asyncssh", "dask_jobqueue"} & sys.modules.keys()
-        import dask.distributed
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         def refuse(event, arguments):
             assert event not in ("socket.connect", "socket.getaddrinfo", "subprocess.Popen"), event
         sys.addaudithook(refuse)

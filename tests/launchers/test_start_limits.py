@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from distributed import Client, Scheduler, Worker
 from distributed.core import Status
 
@@ -21,14 +22,18 @@ async def ended(scheduler):
 
 
 async def outlast_a_limit():
-    """Waits for another scheduler, with a longer limit than those under test, to reach it."""
-    async with scheduler_with(Limits(time=1000, idle=2)) as unused:
-        await ended(unused)
+    """Waits for a scheduler that nobody joins, with a longer limit than those under test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "ARRIVAL_SECONDS", 2)
+        async with scheduler_with(Limits(time=1000, idle=0.1)) as unused:
+            await ended(unused)
 
 
 def test_a_notebook_keeps_a_cluster_that_dask_would_call_idle():
     async def scenario():
         async with scheduler_with(Limits(time=1000, idle=1), idle_timeout=0.5) as scheduler:
+            # It waits for its first notebook for longer than the limit.
+            await outlast_a_limit()
             async with Client(scheduler.address, asynchronous=True, set_as_default=False):
                 await outlast_a_limit()
                 assert scheduler.status == Status.running
