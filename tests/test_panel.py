@@ -113,7 +113,7 @@ def test_a_recovery_says_what_happened_and_drops_lost_ranks(panel, run):
     assert panel.widget.status["recovery"] == "Rank 2 was lost."
     request(panel, type="control", action="stop")
     run.stop.assert_called_once()
-    panel.update([Formed(2), StateChanged(State.RUNNING)])
+    panel.update([Formed(2, 2), StateChanged(State.RUNNING)])
     assert panel.widget.status["recovery"] == ""
     assert [rank["rank"] for rank in panel.widget.status["ranks"]] == [0, 1]
 
