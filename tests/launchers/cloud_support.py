@@ -76,7 +76,7 @@ def outlive_the_kernel(doomed, start, idle=15):
     wait_until(lambda: ticks.stat().st_size > then + 10 * (idle + 2), 60)
     with cloud_kernel(doomed.folder) as second:
         second.run(rejoin)
-        assert second.value("[str(run.state) for run in nbcluster.current().runs()]") == ["running"]
+        assert second.value("nbcluster.current().attach().state.ended") is False
         second.process.kill()
     done.touch()
     wait_until(lambda: is_gone(helper))
