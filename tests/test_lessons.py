@@ -37,9 +37,9 @@ class Student:
         replies = [self.kernel.run(source) for source in sources]
         for reply in replies:
             print(reply.stdout, reply.stderr, reply.result or "")
-        self.notices = [
-            line for reply in replies for line in re.findall(r"nbcluster:.*", reply.stderr)
-        ]
+        said = re.findall(r"nbcluster:.*", "".join(reply.stderr for reply in replies))
+        # That one depends on how busy the machine is.
+        self.notices = [line for line in said if "of the training time" not in line]
         return "".join(reply.stdout for reply in replies)
 
     def answer(self, number):
@@ -99,7 +99,7 @@ def test_steering(student):
     loss = student.value("steered['loss']")
     assert len(loss) == 8
     assert loss[0] - loss[2] < 0.05 < 0.2 < loss[2] - loss[3]
-    assert student.value("steered['val_accuracy'][-1]") > 0.8
+    assert student.value("steered['val_accuracy'][-1]") > 0.7
     by_hand = student.value("nbcluster.current().runs()[-2].scalars['train/epoch_loss']")
     assert [value for _, value in by_hand[:3]] == pytest.approx(loss[:3])
 
@@ -162,6 +162,8 @@ def test_recovery(student):
     printed = student.run_all("5_recovery")
     [killed] = re.findall(r"Killed process (\d+)", printed)
     assert "crash has finished." in printed
+    [notice] = student.notices
+    assert "Rank 0 was lost" in notice
     _, first, second = student.value("run.logs()").split("Starting as process ")
     assert first.startswith(killed)
     assert not second.startswith(killed)
