@@ -29,6 +29,7 @@ def epochs(n: int, state: object = None) -> Iterator[int]:
     """Like `range(n)`, but the run's controls apply between the epochs of your own loop.
 
     `state` holds the models and optimizers that the loop trains, in lists and dicts as you like.
-    A new learning rate goes to the optimizers among them.
+    A new learning rate goes to the optimizers among them. With a `state`, a `for` loop is saved
+    after its epochs, and skips to that point if the run has to recover.
     """
     return membership.epochs(n, state)

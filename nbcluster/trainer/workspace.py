@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 
@@ -125,7 +126,8 @@ class Workspace:
         sys.path[:] = [str(self.folder), *inside, *self._system_path, str(self.folder / OUTSIDE)]
         root = str(self._root)
         for name, module in list(sys.modules.items()):
-            attributes = object.__getattribute__(module, "__dict__") if module else {}
+            is_module = issubclass(type(module), ModuleType)
+            attributes = object.__getattribute__(module, "__dict__") if is_module else {}
             place = attributes.get("__file__") or str(attributes.get("__path__", ""))
             if root in place:
                 del sys.modules[name]

@@ -72,6 +72,16 @@ def test_an_own_loop_with_a_bare_mean_is_corrected(cells):
     assert_parity(cells, own_loop("tf.reduce_mean(each(y, guess))"), notice="averaged, not summed")
 
 
+def test_a_step_that_is_given_another_loss_is_probed_again(cells):
+    body = own_loop("combine(each(y, guess))").replace(
+        "        losses = [float(distributed_step(batch)) for _ in range(2) for batch in data]",
+        """        for combine in (tf.nn.compute_average_loss, tf.reduce_mean):
+            traced = tf.function(distributed_step.python_function)
+            losses = [float(traced(batch)) for batch in data]""",
+    )
+    assert_parity(cells, body.replace(", global_clipnorm=0.3", ""), notice="averaged, not summed")
+
+
 def test_a_gradient_tape_loop_without_strategy_run(cells):
     body = """
         model, optimizer = network(2, None), keras.optimizers.Adam(0.01)

@@ -1,8 +1,10 @@
 """Hand-written loops: `experimental_distribute_dataset` and `strategy.run`."""
 
-import weakref
+import contextlib
+from types import FunctionType
 from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops
 from tensorflow.python.distribute import distribute_utils
@@ -17,7 +19,7 @@ from nbcluster.trainer.tf.passes import own_pass
 from nbcluster.trainer.tf.plan import Plan, Rule, Share, rows_of
 from nbcluster.trainer.tf.step import Observer, Step
 
-_plans: "weakref.WeakKeyDictionary[Any, Plan]" = weakref.WeakKeyDictionary()
+_plans: dict[Any, Plan] = {}
 
 
 class _Latest:
@@ -107,9 +109,21 @@ def _share(step: Step, arguments: Any) -> Share:
     return Share(tf.reduce_sum(counts[:replica]), rows, tf.reduce_sum(counts), 1)
 
 
+def _kind_of_step(function: Any, arguments: Any) -> Any:
+    """A function defined inside the traced one is new in each trace, but its code is not. The same
+    code may be given another loss, so the losses and functions that it can see count too."""
+    if not hasattr(function, "__code__"):
+        return function
+    seen = [*tf.nest.flatten(arguments), *map(function.__globals__.get, function.__code__.co_names)]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            seen.append(cell.cell_contents)
+    losses = [(type(loss), loss.reduction) for loss in seen if isinstance(loss, keras.Loss)]
+    return function.__code__, *losses, *(f.__code__ for f in seen if isinstance(f, FunctionType))
+
+
 def _plan_for(gang: Gang, function: Any, arguments: Any) -> Plan:
-    # A function defined inside the traced one is new in each trace, but its code is not.
-    key = getattr(function, "__code__", function)
+    key = _kind_of_step(function, arguments)
     if key not in _plans and not current.probing:
         with tf.init_scope():
             _plans[key] = _examine(gang, function, arguments)
