@@ -11,7 +11,7 @@ nbcluster:
     replay: 2m            # for reading an input again, up to where the checkpoint left it
   checkpoint:
     interval: 60s         # within an epoch
-    share: 0.02           # of the training time, at most; 1 saves at every chance
+    share: 0.02           # of the training time, at most; 1 saves at every chance, and waits for it
     limit: 8 GB           # beyond it, a cell's earlier loops are trained again on recovery
   widgets: true           # false shows a text progress line in place of the panel
   cpu-devices: 1          # logical devices on a worker with no GPU, to try multi-device code

@@ -38,11 +38,14 @@ class Machine:
         (rank,) = (s.rank for s in self.state.run_on(worker).attempt.seats if s.worker == worker)
         return self.note(self.state.report(worker, orders.FromRank(rank, report)))
 
-    def start(self):
+    def start(self, *, runs=True):
         todo = []
         for run in list(self.state.runs.values()):
             for worker in run.gang if run.attempt and not run.attempt.has_started else []:
                 todo += self.report(worker, orders.Ready(run.id, f"{worker}:1", None))
+            if runs and run.attempt and run.attempt.has_started and run.gang:
+                running = events.StateChanged(events.State.RUNNING)
+                self.report(run.gang[0], orders.Emitted(run.id, [running]))
         return todo
 
     def save(self, workers, epochs, **options):

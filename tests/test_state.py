@@ -105,6 +105,30 @@ def test_growth_and_a_warning_use_no_restart():
     assert sent(machine.finish("b", "aborted", blame="echo"), orders.Prepare) == ["b"]
 
 
+def test_a_cell_that_cannot_resume_with_more_workers_keeps_its_size():
+    machine = Machine("a")
+    machine.submit("r", (1, 2))
+    machine.start()
+    machine.join("b")
+    machine.save("a", epochs=1, is_last=True)
+    machine.finish("a", "aborted", blame="echo")
+    machine.start(runs=False)
+    machine.finish("a", "other batches")
+    assert sent(machine.finish("b", "other batches"), orders.Prepare) == ["a"]
+    assert not sent(machine.start() + machine.wait(1), orders.Regroup)
+    assert ended(machine.finish("a", "the cell's own"))["r"].state == "failed"
+
+
+def test_notice_with_no_chance_to_save_uses_no_restart():
+    machine = Machine("ab")
+    machine.submit("r", (1, 2), max_restarts=0)
+    machine.start()
+    machine.state.report("b", orders.Leaving())
+    assert sent(machine.wait(13), orders.Abort) == ["a", "b"]
+    machine.finish("a", "aborted", blame="echo")
+    assert sent(machine.finish("b", "aborted", blame="echo"), orders.Prepare) == ["a"]
+
+
 def test_a_worker_that_others_cannot_reach_is_left_out():
     machine = Machine("abc")
     machine.submit("r", (1, 3))

@@ -226,7 +226,8 @@ class Run:
                     self._publish(
                         self._collect(event) if isinstance(event, events.Ended) else event
                     )
-            self._connection.claimed(self._id)
+            if not self._is_abandoned:
+                self._connection.claimed(self._id)
         except SchedulerLostError as error:
             self._abandon(f"{error} If the run has gone on, `%cluster attach` then rejoins it.")
         except Exception as error:

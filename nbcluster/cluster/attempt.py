@@ -22,9 +22,10 @@ class Attempt:
     finished: dict[int, orders.Finished] = field(default_factory=dict)
     # By snapshot, then by rank.
     saved: dict[int, dict[int, orders.Saved]] = field(default_factory=dict)
-    # Why it has been asked for a last checkpoint, and whether that has arrived.
+    # Why it has been asked for a last checkpoint.
     regrouping: Literal["growth", "notice"] | None = None
-    has_handed_over: bool = False
+    # Its end uses no restart: it has saved that checkpoint, or a worker has given notice.
+    is_excused: bool = False
     # When to end the ranks that are still going.
     deadline: float | None = None
     is_aborted: bool = False
@@ -64,7 +65,7 @@ class Attempt:
         if len(reports) < len(self.seats):
             return None
         self.saved = {number: r for number, r in self.saved.items() if number > report.number}
-        self.has_handed_over |= report.is_last
+        self.is_excused |= report.is_last
         parts = [reports[rank].part for rank in range(len(self.seats))]
         return Snapshot(report.position, parts), reports[0]
 

@@ -24,6 +24,7 @@ class Depot:
         self._held: dict[str, list[Blob]] = {}
         # Those of each snapshot in the making that some rank has undertaken to send.
         self._undertaken: dict[str, dict[int, set[Blob]]] = {}
+        self._given_up: dict[str, set[int]] = {}
         self._deleting = asyncio.Lock()
 
     def close(self) -> None:
@@ -42,7 +43,13 @@ class Depot:
             del self._held[holder]
             self._blobs.drop_drafts(holder)
 
+    def give_up(self, run: str, number: int) -> set[Blob]:
+        self._given_up.setdefault(run, set()).add(number)
+        return self._undertaken.get(run, {}).pop(number, set())
+
     def forget_drafts(self, run: str, up_to: int | None = None) -> set[Blob]:
+        if up_to is None:
+            self._given_up.pop(run, None)
         drafts = self._undertaken.pop(run, {})
         if later := {n: blobs for n, blobs in drafts.items() if up_to is not None and n > up_to}:
             self._undertaken[run] = later
@@ -57,6 +64,8 @@ class Depot:
     async def undertake(self, run: str, number: int, blobs: bytes) -> bytes:
         """Those of a snapshot's blobs that are missing, and that no other rank is sending."""
         async with self._deleting:
+            if number in self._given_up.get(run, ()):
+                return encode([])
             taken = self._undertaken.setdefault(run, {}).setdefault(number, set())
             new = [blob for blob in decode(blobs, list[Blob]) if blob not in taken]
             taken.update(new)

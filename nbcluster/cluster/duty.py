@@ -46,6 +46,7 @@ class Duty:
     def start(self, peers: list[str]) -> None:
         order, limit = self.order, self.order.spec.limits.stall_seconds
         self.trainer.formed_by = self.trainer.formed_by or self.run
+        self.trainer.note_cell()
         self.trainer.send(orders.Execute(order.spec, order.seat, peers, order.resumption))
         self._watches = [
             self._begin(self._watch_trainer(limit)),
@@ -114,7 +115,8 @@ class Duty:
             try:
                 read = BlobStore(folder).read
                 await transfer.upload_share(self._worker.scheduler, self._sender, saved, read)
-            except OSError as error:
+            except Exception as error:
+                self._report(orders.Unsaved(self.run, saved.number))
                 reason = _reason(error, "the scheduler")
                 text = f"A checkpoint could not be stored. Training goes on without it: {reason}"
                 self._report(orders.Emitted(self.run, [Notice(text)]))

@@ -32,6 +32,8 @@ class LiveRun:
     # Why it has no gang at work, and since when.
     loss: Failure | None = None
     lost_at: float = 0
+    # Its size before growing, until the larger gang has reached the checkpoint.
+    grown_from: int | None = None
     # Workers that others could not reach.
     avoided: set[str] = field(default_factory=set)
     checkpoint: Checkpoint | None = None
@@ -53,6 +55,7 @@ class LiveRun:
         match event:
             case events.StateChanged(state):
                 self.state, self.state_since = state, now
+                self.grown_from = self.grown_from if state is State.RECOVERING else None
             case events.Notice(text):
                 # Each pass through the cell would say it again.
                 return self.say(text)

@@ -18,9 +18,11 @@ NOTICE_SECONDS = 12
 def goes_on(run: LiveRun, attempt: Attempt) -> bool:
     """Whether another gang is to follow this one. The cell's own exception is never retried."""
     cause = blame(attempt.finished)
-    if run.verdict or cause in (None, "cell"):
+    if run.verdict or cause is None:
         return False
-    return attempt.has_handed_over or run.restarts < run.spec.max_restarts
+    if cause == "cell":
+        return run.grown_from is not None
+    return attempt.is_excused or run.restarts < run.spec.max_restarts
 
 
 def after_a_rank(run: LiveRun, attempt: Attempt, now: float, grace: float) -> list[Instruction]:
@@ -53,14 +55,16 @@ def watch_waits(run: LiveRun, attempt: Attempt) -> list[Instruction]:
     )
 
 
-def take_notice(run: LiveRun, attempt: Attempt, who: str, now: float) -> list[Instruction]:
+def take_notice(
+    run: LiveRun, attempt: Attempt, who: str, now: float, *, is_excused: bool
+) -> list[Instruction]:
     """A rank is about to be lost: save first."""
+    attempt.is_excused |= is_excused
     if attempt.regrouping == "notice" or attempt.is_aborted:
         return []
     attempt.regrouping = "notice"
     run.loss = Failure("", f"{who} was told to end.")
     if not attempt.has_started:
-        attempt.has_handed_over = True
         return attempt.abort()
     attempt.end_by(now + NOTICE_SECONDS)
     return attempt.tell_leader(orders.Regroup(run.id, at_once=True))
@@ -74,18 +78,24 @@ def cause_of_loss(run: LiveRun, attempt: Attempt) -> Failure | None:
 
 def begin(run: LiveRun, attempt: Attempt, now: float) -> list[Instruction]:
     """The attempt is over, and another is to follow."""
-    is_growth = attempt.has_handed_over and attempt.regrouping == "growth"
-    run.loss = None if is_growth else cause_of_loss(run, attempt)
     run.attempt, run.lost_at = None, now
-    run.restarts += not attempt.has_handed_over
-    text = "More workers are free."
-    if loss := run.loss:
+    count = ""
+    if blame(attempt.finished) == "cell":
+        assert run.grown_from
+        run.loss, run.most, run.grown_from = None, run.grown_from, None
+        text = f"The cell cannot resume with more workers, so it keeps to {run.most}."
+    elif attempt.is_excused and attempt.regrouping == "growth":
+        run.loss, run.grown_from = None, len(attempt.workers)
+        text = "More workers are free."
+    else:
+        run.loss = loss = cause_of_loss(run, attempt)
+        assert loss
         ranks = f"Rank {', '.join(map(str, loss.ranks))} was lost. " if loss.ranks else ""
         # The last words of a crash come with the error, should it come to that.
         text = f"{ranks}{loss.message.splitlines()[0].removesuffix(' Its last output:')}"
-    count = (
-        "" if attempt.has_handed_over else f" (restart {run.restarts} of {run.spec.max_restarts})"
-    )
+        if not attempt.is_excused:
+            run.restarts += 1
+            count = f" (restart {run.restarts} of {run.spec.max_restarts})"
     text += f" The run goes on {run.where_it_resumes()}{count}."
     return run.publish(events.StateChanged(State.RECOVERING), now) + run.say(text, topic=now)
 

@@ -56,7 +56,7 @@ class RunScheduler(SchedulerPlugin):
         for handler in (
             *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
             *(self.command, self.events, self.curves, self.checkpoint, self.claimed),
-            *(depot.missing, depot.undertake, depot.read, depot.write),
+            *(depot.missing, self.undertake, depot.read, depot.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler
         scheduler.stream_handlers["nbcluster_report"] = self.report
@@ -131,7 +131,16 @@ class RunScheduler(SchedulerPlugin):
         if run and run.checkpoint is not before:
             drafts = self._depot.forget_drafts(run.id, message.report.number)
             self._start(self._depot.discard([*drafts, *(before.blobs if before else [])]))
+        elif run and isinstance(unsaved := getattr(message, "report", None), orders.Unsaved):
+            self._start(self._depot.discard(self._depot.give_up(run.id, unsaved.number)))
         self._do(todo)
+
+    async def undertake(self, sender: str, run: str, number: int, blobs: bytes) -> bytes:
+        """A worker that was given up for lost must not speak for the gang that followed."""
+        live = self._state.run_on(sender.rpartition(" ")[0])
+        if live is None or live.id != run:
+            return encode([])
+        return await self._depot.undertake(run, number, blobs)
 
     async def events(self, run: str, since: int) -> list[bytes] | None:
         """The events from number `since` on. Waits a while for one if there is none yet."""
@@ -160,7 +169,7 @@ class RunScheduler(SchedulerPlugin):
 
     async def claimed(self, run: str) -> None:
         """A kernel has the run's results, so its blobs can go."""
-        if record := self._records.get(run):
+        if (record := self._records.get(run)) and record.end:
             record.is_claimed = True
         await self._depot.trim()
 

@@ -106,7 +106,8 @@ class ClusterState:
         if isinstance(report, orders.Leaving):
             self._leaving |= {worker} & self.workers.keys()
             if run and attempt:
-                return recovery.take_notice(run, attempt, f"The worker {worker}", self._clock())
+                who = f"The worker {worker}"
+                return recovery.take_notice(run, attempt, who, self._clock(), is_excused=True)
             return self._schedule()
         if not run or not attempt or run.id != report.report.run or report.rank in attempt.finished:
             return []
@@ -146,7 +147,10 @@ class ClusterState:
                 attempt.waiting[rank] = report
                 return recovery.watch_waits(run, attempt)
             case orders.Signalled():
-                return recovery.take_notice(run, attempt, f"Rank {rank}", now)
+                return recovery.take_notice(run, attempt, f"Rank {rank}", now, is_excused=False)
+            case orders.Unsaved():
+                attempt.saved.pop(report.number, None)
+                return attempt.tell_leader(orders.Stored(run.id))
             case orders.Saved():
                 if not (whole := attempt.note_saved(rank, report)):
                     return []
@@ -236,7 +240,12 @@ class ClusterState:
         for run in self.runs.values():
             attempt, usable = run.attempt, [w for w in free if w not in run.avoided]
             wanted = usable[: run.most - len(run.gang)]
-            if not wanted or not attempt or not attempt.has_started or attempt.finished:
+            is_training = attempt and run.state in (State.RUNNING, State.PAUSED)
+            if not wanted or not attempt or not is_training or attempt.finished:
+                continue
+            if run.spec.kept:
+                why = "values that earlier cells left on its workers would be lost"
+                todo += run.say(f"More workers are free, but the run does not grow: {why}.")
                 continue
             free = [worker for worker in free if worker not in wanted]
             if attempt.regrouping is None:

@@ -103,6 +103,10 @@ class TrainerProcess:
         self._socket, self.pid = ours, self._process.pid
         self.task = asyncio.create_task(self._serve(on_report, on_exit))
 
+    def note_cell(self) -> None:
+        """Kills for memory that came before this cell say nothing of its death."""
+        self._kills_before = _out_of_memory_kills()
+
     def send(self, message: ToTrainer) -> None:
         self._outbox.put_nowait(frame(message))
 

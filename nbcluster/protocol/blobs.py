@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import xxhash
@@ -94,16 +94,17 @@ class BlobStore:
         return absent
 
     def add(self, data: Bytes) -> Blob:
-        return self._add(blob_of(data), lambda path: path.write_bytes(data))
+        if self.missing([blob := blob_of(data)]):
+            with tempfile.TemporaryDirectory(dir=self._partial) as folder:
+                (draft := Path(folder, "blob")).write_bytes(data)
+                draft.replace(self.path(blob))
+        return blob
 
     def add_file(self, source: Path) -> Blob:
-        return self._add(blob_of_file(source), lambda path: shutil.copyfile(source, path))
-
-    def _add(self, blob: Blob, fill: Callable[[Path], object]) -> Blob:
-        if self.missing([blob]):
-            with tempfile.TemporaryDirectory(dir=self._partial) as folder:
-                fill(draft := Path(folder, "blob"))
-                draft.replace(self.path(blob))
+        """The copy is what is hashed, since something may still be writing to the file."""
+        with tempfile.TemporaryDirectory(dir=self._partial) as folder:
+            shutil.copyfile(source, draft := Path(folder, "blob"))
+            draft.replace(self.path(blob := blob_of_file(draft)))
         return blob
 
     def open(self, blob: Blob) -> memoryview:

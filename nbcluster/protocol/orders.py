@@ -71,7 +71,7 @@ class Regroup(Message, frozen=True):
 
 
 class Stored(Message, frozen=True):
-    """The latest checkpoint has left the workers, so another may be made."""
+    """The latest checkpoint has left the workers or been given up, so another may be made."""
 
     run: str
 
@@ -160,6 +160,13 @@ class Saved(Message, frozen=True):
         return self.part.blobs + (self.model.blobs if self.model else [])
 
 
+class Unsaved(Message, frozen=True):
+    """A rank's part will never come, so the other parts are of no use."""
+
+    run: str
+    number: int
+
+
 class Signalled(Message, frozen=True):
     """A trainer has had SIGTERM."""
 
@@ -177,7 +184,7 @@ class Finished(Message, frozen=True):
     unreachable: list[int] = []
 
 
-RankReport = Ready | Emitted | Waiting | Saved | Signalled | Finished
+RankReport = Ready | Emitted | Waiting | Saved | Unsaved | Signalled | Finished
 
 
 class FromRank(Message, frozen=True):
@@ -210,4 +217,4 @@ class Pulse(Message, frozen=True):
 
 
 ToTrainer = Execute | Steer | Regroup | Stored | Abort
-FromTrainer = Emitted | Waiting | Saved | Signalled | Finished | Pulse
+FromTrainer = Emitted | Waiting | Saved | Unsaved | Signalled | Finished | Pulse

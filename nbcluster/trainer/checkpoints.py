@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
@@ -19,7 +19,7 @@ from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Part, Position, Sna
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Notice, State, StateChanged
 from nbcluster.protocol.frames import checkpoint_folder
-from nbcluster.protocol.orders import Execute, Finished, Saved
+from nbcluster.protocol.orders import Execute, Finished, Saved, Unsaved
 from nbcluster.protocol.spec import Failure, Outcome, Parcel
 from nbcluster.shipping.standalone import pack_alone
 from nbcluster.trainer.channel import Channel
@@ -84,6 +84,7 @@ class SavedLoop:
         self.describe: Callable[[], tuple[int, object]] = lambda: (0, None)
         loop.save = self._save
         self.resumes_at = earlier.position if earlier else None
+        self.earlier_ranks = len(earlier.parts) if earlier else None
         if earlier:
             self._part = earlier.parts[cell.order.rank % len(earlier.parts)]
             self._extras = pickle.loads(cell.blobs.open(self._part.extras))
@@ -122,14 +123,14 @@ class SavedLoop:
             entropy.setstate(extras["random"][2])
         return True
 
-    def resume(self, wound: object = None) -> None:
+    def resume(self, wound: Collection[object] = ()) -> None:
         """The loop is at its checkpoint. If that was the run's latest, the run is going again."""
-        cell = self._cell
-        behind = (name for name, value in self._survey.iterators.items() if value is not wound)
-        if names := ", ".join(f"`{name}`" for name in behind):
+        cell, ids = self._cell, set(map(id, wound))
+        behind = [name for name, value in self._survey.iterators.items() if id(value) not in ids]
+        if names := ", ".join(f"`{name}`" for name in (*behind, *self._extras["unsaved"])):
             cell.reporter.outbox.notice(
-                f"A checkpoint cannot hold an iterator's place, so {names} starts over. If the "
-                "loop draws from it, the result will differ from an undisturbed run's."
+                f"The checkpoint could not hold {names}, which is as it was when the loop began. "
+                "If the loop depends on it, the result will differ from an undisturbed run's."
             )
         if self._number == cell.last_loop:
             cell.reporter.outbox.add(StateChanged(State.RUNNING))
@@ -138,17 +139,19 @@ class SavedLoop:
     def _save(self, is_last: bool) -> None:
         cell, began = self._cell, time.monotonic()
         cell.saves += 1
+        report: Saved | Unsaved
         try:
-            saved = self._write(is_last)
-        except OSError as error:
+            report = self._write(is_last)
+        except Exception as error:
+            report = Unsaved(cell.order.spec.id, cell.saves)
             self._report_failure(error, is_last)
-        else:
-            cell.channel.send(saved)
-        finally:
-            cell.pace.note_saving(began)
+        cell.pace.note_written(began)
+        cell.channel.send(report)
         if is_last:
             # The worker ends this process. Unwinding would run the cell's `finally` blocks.
             threading.Event().wait()
+        if cell.order.rank == 0:
+            cell.pace.keep_up()
 
     def _write(self, is_last: bool) -> Saved:
         cell, loop = self._cell, self._loop
@@ -165,7 +168,8 @@ class SavedLoop:
         }
         store = BlobStore(checkpoint_folder(cell.workspace.scratch, cell.saves))
         state = self._survey.pack(store.add)
-        files = cell.workspace.changes(since=self._files_before, store=store)
+        extras["unsaved"] = self._survey.unsaved
+        files = cell.workspace.save_changes(self._files_before, store)
         return Saved(
             cell.order.spec.id,
             cell.saves,
@@ -185,10 +189,10 @@ class SavedLoop:
             # The run can still recover. Why the model cannot travel is said at the cell's end.
             return None
 
-    def _report_failure(self, error: OSError, is_last: bool) -> None:
-        cell, reason = self._cell, str(error)
+    def _report_failure(self, error: Exception, is_last: bool) -> None:
+        cell, reason = self._cell, repr(error)
         shutil.rmtree(checkpoint_folder(cell.workspace.scratch, cell.saves), ignore_errors=True)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             reason = f"the disk of {socket.gethostname()} is full. {DISK_ADVICE}"
         text = f"A checkpoint could not be written. Training goes on without it: {reason}"
         cell.reporter.outbox.add(Notice(text), from_any_rank=True)

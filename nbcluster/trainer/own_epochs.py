@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -19,33 +20,25 @@ def own_epochs(runtime: Runtime, scene: Scene, count: int, state: Any) -> Iterat
     return _epochs(runtime, scene, count, state, caller, _next_operations(caller))
 
 
-def _next_operations(frame: FrameType) -> list[str]:
-    later = (i for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti)
-    names = (i.opname for i in later if i.opname != "EXTENDED_ARG")
-    # Python 3.11 may be within PRECALL.
-    return [name for name, _ in zip(names, range(3), strict=False) if name != "CALL"][:2]
+def _next_operations(frame: FrameType) -> str:
+    """The calls, stores and loops that follow the call in progress."""
+    names = [i.opname for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti]
+    return " ".join(
+        name for name in names if re.match("CALL|STORE|GET_ITER|FOR_|LOAD_FAST_AND", name)
+    )
 
 
-def _can_skip(consumer: FrameType, caller: FrameType, operations: list[str]) -> bool:
+def _can_skip(consumer: FrameType, caller: FrameType, operations: str) -> bool:
     """Only a `for` statement keeps nothing of its own: a comprehension or `enumerate` would lose
     the epochs that it never saw."""
-    if caller.f_code.co_flags & inspect.CO_GENERATOR:
-        return False
-    if consumer.f_globals.get("__name__", "").startswith("tqdm"):
-        while consumer.f_back and not is_the_users(consumer.f_code.co_filename):
-            consumer = consumer.f_back
-        return consumer is caller and not _is_in_comprehension(caller)
-    return operations == ["GET_ITER", "FOR_ITER"]
-
-
-def _is_in_comprehension(frame: FrameType) -> bool:
-    """From Python 3.12 it has no frame of its own, and is known by saving its variable."""
-    before = [i for i in dis.get_instructions(frame.f_code) if i.offset < frame.f_lasti][-1:]
-    return any(instruction.opname != "GET_ITER" for instruction in before)
+    is_in_tqdm = consumer.f_globals.get("__name__", "").startswith("tqdm")
+    statement = r"CALL\w* GET_ITER FOR_ITER" if is_in_tqdm else "GET_ITER FOR_ITER"
+    is_generator = caller.f_code.co_flags & inspect.CO_GENERATOR
+    return bool(re.match(statement, operations)) and not is_generator
 
 
 def _epochs(
-    runtime: Runtime, scene: Scene, count: int, state: Any, caller: FrameType, operations: list[str]
+    runtime: Runtime, scene: Scene, count: int, state: Any, caller: FrameType, operations: str
 ) -> Iterator[int]:
     loop, reporter = runtime.steerable_loop(count, state), scene.reporter
     saved: SavedLoop | None = None
@@ -60,6 +53,11 @@ def _epochs(
                 yield 0
                 if not saved.restore():
                     raise saved.refusal("its models or optimizers have other variables")
+            if saved.earlier_ranks != (ranks := len(scene.order.peers)):
+                scene.outbox.notice(
+                    f"The loop goes on with {ranks} ranks, not {saved.earlier_ranks}. If its batch "
+                    "size depends on their number, as PyTorch's does, that has changed."
+                )
             saved.resume()
         for epoch in scene.steering.epochs(loop):
             reporter.begin_epoch(epoch, loop.epochs, None, runtime.rate_of(state))

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import io
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -34,8 +35,10 @@ Role = Literal["holder", "source", "scope", "scalars", "inert"]
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 20_000, 1000, 6
 # Larger values are compared by a sample.
-_WHOLE_BUFFER, _WHOLE_STREAM, _SAMPLES = 2**25, 2**22, 2**16
+_WHOLE_BUFFER, _WHOLE_STREAM, _SAMPLES = 2**25, 2**23, 2**16
 _ABSENT = object()
+# Each epoch makes its own.
+_IS_DISPOSABLE = re.compile("Tape|tqdm|_io\\.|Progbar")
 
 
 class Keeper(Protocol):
@@ -69,12 +72,15 @@ class Survey:
         self._keeper, self._namespace = keeper, namespace
         self._objects: dict[Way, Any] = {}
         self._known: dict[int, Any] = {}
+        self._names: dict[int, str] = {}
         self._holders: dict[Way, Any] = {}
         self._scopes: dict[Way, _Scope] = {}
         self._watched: list[Way] = []
         self._unsaveable: set[tuple[Way, str | None]] = set()
         # They cannot be wound forward.
         self.iterators: dict[str, object] = {}
+        # What the loop has changed, and the latest snapshot lacks.
+        self.unsaved: list[str] = []
         self._walk(("state",), state)
         self._enter(("globals",), lambda: namespace, namespace.__setitem__)
         for depth, frame in enumerate(frames):
@@ -94,11 +100,13 @@ class Survey:
         }
         known = {key: way for key, way in self._known.items() if key not in replaced}
         changes = list(self._changes(changed, replaced))
+        self._unsaveable |= {(way, name) for way, name, value in changes if self._is_live(value)}
         while True:
             packer = Packer(self._namespace, known)
             packer.sends_settings = False
             if self._add_all(packer, changes):
                 break
+        self.unsaved = self._labels_of_unsaved(changes)
         packer.add("holders", self._keeper.save(self._holders))
         return packer.seal(store)
 
@@ -125,11 +133,24 @@ class Survey:
             for name, value in list(scope.read().items()):
                 old = scope.before.get(name, _ABSENT)
                 is_same = value is old and id(value) not in replaced
-                if not is_same and not is_machinery(name) and self._is_worth_saving(value):
+                if not is_same and not is_machinery(name):
                     yield way, name, value
 
-    def _is_worth_saving(self, value: object) -> bool:
-        return id(value) in self._known or self._keeper.role(value) not in ("inert", "source")
+    def _is_live(self, value: object) -> bool:
+        return id(value) not in self._known and self._keeper.role(value) in ("inert", "source")
+
+    def _labels_of_unsaved(self, changes: list[tuple[Way, Any, Any]]) -> list[str]:
+        """A name that the loop has made is missing in a later pass, which shows by itself."""
+        labels = []
+        for way, name in {(way, name) for way, name, _ in changes} & self._unsaveable:
+            old = self._objects[way] if name is None else self._scopes[way].before.get(name)
+            if old is not None and not _IS_DISPOSABLE.search(repr(type(old))):
+                labels.append(name or self._names.get(id(old), "state"))
+        for way, holder in self._holders.items():
+            for key, part in self._keeper.parts(holder):
+                if self._objects.get((*way, "part", key), part) is not part:
+                    labels.append(f"{self._names.get(id(holder), 'state')}.{key}")
+        return sorted(labels)
 
     def _add_all(self, packer: Packer, changes: list[tuple[Way, Any, Any]]) -> bool:
         for way, name, value in changes:
@@ -152,10 +173,16 @@ class Survey:
         if issubclass(type(value), _ATOMS) or value is self._namespace:
             return
         self._objects[way] = value
+        role = self._keeper.role(value) or _role(value)
+        if len(way) > 1 and str(way[-1]).isidentifier():
+            self._names.setdefault(id(value), name := str(way[-1]))
+            if role != "source" and issubclass(type(value), Iterator) and not _is_file(value):
+                self.iterators[name] = value
         if id(value) in self._known:
             return
         self._known[id(value)] = way
-        role = self._keeper.role(value) or _role(value)
+        if role == "scope" and (len(way) > _DEEPEST or len(self._objects) > _MOST_OBJECTS):
+            role = None
         if role in ("holder", "source"):
             self._holders[way] = value
             for key, part in self._keeper.parts(value):
@@ -168,8 +195,6 @@ class Survey:
         elif role is None:
             self._watched.append(way)
             self._walk_items(way, value)
-        if role != "source" and issubclass(type(value), Iterator) and not _is_file(value):
-            self.iterators |= {str(way[-1]): value} if str(way[-1]).isidentifier() else {}
 
     def _walk_items(self, way: Way, value: Any) -> None:
         if not isinstance(value, dict | list | tuple) or len(value) > _MOST_ITEMS:
@@ -185,13 +210,31 @@ class Survey:
         # What cannot be pickled, or is long, counts by as much of it as was seen.
         with contextlib.suppress(Exception):
             digest.write(repr(len(value)).encode() if isinstance(value, list | dict | set) else b"")
-            Reducer(digest, self._namespace, self._known, digest.take).dump(_contents(value))
+            if isinstance(value, list) and len(value) > _SAMPLES:
+                value = value[:: len(value) // _SAMPLES]
+            reducer = _Sampler(digest, self._namespace, self._known, digest.take)
+            reducer.dump(_sample(value) if isinstance(value, np.ndarray) else _contents(value))
         return digest.hash.digest()
 
     def _flush_files(self) -> None:
         for value in self._objects.values():
             if _is_file(value) and not value.closed:
                 value.flush()
+
+
+class _Sampler(Reducer):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.nbytes > _WHOLE_BUFFER:
+            return np.asarray, (_sample(value),)
+        return super().reducer_override(value)
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    """Never a copy of a large one, which may be a file or a view that is larger than memory."""
+    if array.nbytes <= _WHOLE_BUFFER:
+        return np.asarray(array).view()
+    is_fixed = isinstance(array, np.memmap) or not array.flags.writeable
+    return np.array(array.shape if is_fixed else array.flat[:: array.size // _SAMPLES | 1])
 
 
 class _Digest:

@@ -5,14 +5,14 @@ import importlib
 import os
 import shutil
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import ModuleType
 
 import psutil
 
 from nbcluster.protocol.blobs import BlobStore
-from nbcluster.protocol.spec import MOST_LEVELS_UP, File, RunSpec
+from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File, RunSpec
 from nbcluster.shipping.modules import OUTSIDE
 
 Stamp = tuple[int, int] | None
@@ -28,12 +28,14 @@ class Workspace:
         self.folder = self._root.joinpath(*["parent"] * (MOST_LEVELS_UP - 1), "notebook")
         self._blobs = blobs
         self._laid: dict[str, tuple[File, Stamp]] = {}
+        self._copied: dict[tuple[Path, Stamp], Blob] = {}
         self._system_path = list(sys.path)
         sys.dont_write_bytecode = True
 
     def enter(self, spec: RunSpec) -> None:
         """Make the folder hold exactly the run's files. Untouched ones are not copied again."""
-        laid, self._laid = self._laid, {}
+        laid, self._laid, self._copied = self._laid, {}, {}
+        shutil.rmtree(self.scratch / "copies", ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         os.chdir(self.folder)
         wanted = {file.path: file for file in spec.files}
@@ -61,7 +63,7 @@ class Workspace:
         *,
         skip: Collection[str] = (),
         since: dict[str, Stamp] | None = None,
-        store: BlobStore | None = None,
+        store: Callable[[Path, Stamp], Blob] | None = None,
     ) -> list[File]:
         """What the cell wrote, then what it deleted, innermost first."""
         files = []
@@ -76,10 +78,26 @@ class Workspace:
             if stamp is None:
                 files.append(File(path, None))
             elif source.is_file():
-                blob = (store or self._blobs).add_file(source)
+                blob = store(source, stamp) if store else self._blobs.add_file(source)
                 files.append(File(path, blob, executable=bool(source.stat().st_mode & 0o100)))
         gone = sorted(before.keys() - entries.keys(), reverse=True)
         return files + [File(path, None, deleted=True) for path in gone]
+
+    def save_changes(self, since: dict[str, Stamp], store: BlobStore) -> list[File]:
+        """For a checkpoint. A file is copied once, however many checkpoints hold it."""
+        copies, known = BlobStore(self.scratch / "copies"), self._copied
+        current: dict[tuple[Path, Stamp], Blob] = {}
+
+        def copy(source: Path, stamp: Stamp) -> Blob:
+            blob = current[source, stamp] = known.get((source, stamp)) or copies.add_file(source)
+            if store.missing([blob]):
+                store.path(blob).hardlink_to(copies.path(blob))
+            return blob
+
+        files = self.changes(since=since, store=copy)
+        self._copied = current
+        copies.trim(0, current.values())
+        return files
 
     def restore(self, files: list[File]) -> None:
         """Make the changes of an earlier pass again. Files that are open for writing stay so."""

@@ -3,8 +3,10 @@
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import nbcluster
 from nbcluster import ClusterError
 from nbcluster.protocol.commands import Resume
+from tests.faults.cells import Trials, gated, result, said, saved_at
 from tests.support import Kernel, wait_until
 
 pytestmark = pytest.mark.faults
@@ -38,6 +40,19 @@ def connected(folder, cluster):
 
 def summary(cluster, name):
     return next((run for run in cluster._connection.summaries() if run.name == name), None)
+
+
+def test_a_run_that_was_disconnected_from_can_still_recover(cluster, folder, tmp_path, every_epoch):
+    with nbcluster.connect(cluster.client, user="grace") as first:
+        trials = Trials(first, tmp_path / "faults")
+        run = trials.start(gated(4) + "fault('end')", "epoch-1", "end", workers=1, name="left")
+        wait_until(lambda: saved_at(run))
+    trials.open("epoch-1")
+    with nbcluster.connect(cluster.client.scheduler.address, user="grace") as second:
+        run = second.attach()
+        assert len(result(run)["history"]["loss"]) == 4
+        assert "from its checkpoint after epoch" in said(run)[0]
+    cluster._connection.join()
 
 
 def test_attaching_to_a_live_run_and_to_one_that_ended_meanwhile(cluster, folder):

@@ -6,7 +6,7 @@ import pytest
 
 from nbcluster import RemoteError
 from nbcluster.protocol.events import Steered
-from tests.faults.cells import assert_same, gated, result, said, saved_at
+from tests.faults.cells import assert_same, gangs, gated, result, said, saved_at
 from tests.support import events_of, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(900)]
@@ -66,11 +66,11 @@ def test_two_fits_with_callbacks_dropout_and_augmentation(trials, every_step):
     run = trials.finish(TWO_FITS, "first 2 3", "second 1 0", "second 3 2")
     assert_same(run, expected, "first", "second", "between", "seen", "saved", "state")
     assert len(result(run)["first"]["loss"]) == 4
-    assert run.logs().count("step first 1 0") == run.logs().count("step second 0 0") == 1
+    assert run.logs().count("step first 2 2") == run.logs().count("step second 0 2") == 1
     told = said(run)
     assert "Rank 0 was lost. Its trainer on" in told[0]
-    assert "of epoch 3 (restart 1 of 3)" in told[0]
-    assert "of training loop 2 (restart 3 of 3)" in told[2]
+    assert "at step 3 of epoch 3 (restart 1 of 3)" in told[0]
+    assert "at step 2 of epoch 4 of training loop 2 (restart 3 of 3)" in told[2]
     assert [mark.label for mark in events_of(run, Steered)] == ["recovered"] * 3
 
 
@@ -81,14 +81,14 @@ class Faults(keras.callbacks.Callback):
         fault(f"step {int(self.model.optimizer.iterations.numpy())}", rank=1)
 
 class Rows(keras.utils.PyDataset):
-    order, rng = np.arange(96), np.random.default_rng(1)
+    order = np.arange(96)
     def __len__(self):
         return 3
     def __getitem__(self, index):
         rows = self.order[32 * index : 32 * index + 32]
         return x[rows], y[rows]
     def on_epoch_end(self):
-        self.order = self.rng.permutation(96)
+        self.order = np.random.permutation(96)
 
 rows = tf.data.Dataset.from_tensor_slices((x, y))
 decoded = rows.map(lambda a, b: (a * 2, b)).shuffle(96).batch(32)
@@ -96,7 +96,7 @@ options = dict(epochs=3, callbacks=[Faults()], verbose=0, shuffle=False)
 histories = [
     model.fit(rows.shuffle(96).repeat().batch(20), steps_per_epoch=3, **options).history,
     model.fit(decoded, validation_data=decoded.take(1), **options).history,
-    model.fit(Rows(), **options).history,
+    model.fit(Rows(), validation_data=Rows(), validation_steps=1, **options).history,
     model.fit(rows.filter(lambda a, b: a[0] < 9).shuffle(96).batch(32), **options).history,
 ]
 del Faults, Rows, options, rows, decoded
@@ -135,9 +135,11 @@ for epoch in nbcluster.epochs(4, state=[model, optimizer]):
     for a, b in data:
         loss = float(step(a, b))
     best = min(best, loss)
+    model.layers[0].patience = epoch
     losses.append((loss, rng.random()))
     tf.summary.scalar("loss", loss, step=epoch)
 
+patience = model.layers[0].patience
 def tune():
     total = 0
     for epoch in nbcluster.epochs(3, state=model):
@@ -155,8 +157,30 @@ del step, data, strategy, tune
 def test_own_loops_with_their_plain_variables(trials, every_epoch):
     expected = trials.finish(OWN_LOOPS)
     run = trials.finish(OWN_LOOPS, "top 3", "inner 2", "listed 2")
-    assert_same(run, expected, "losses", "best", "epoch", "loss", "total", "listed")
+    assert_same(run, expected, "losses", "best", "epoch", "loss", "total", "listed", "patience")
     assert run.logs().count("epoch 0") == 1
+
+
+def test_what_a_checkpoint_cannot_hold_is_named(trials, every_epoch):
+    source = """
+    from tqdm import tqdm
+    data, numbers = tf.data.Dataset.range(3), iter(range(9))
+    noise = tf.function(lambda: tf.random.normal([]))
+    noise()
+    windows = np.lib.stride_tricks.sliding_window_view(np.zeros(2**21), 2**20)
+    for epoch in tqdm(nbcluster.epochs(4, state=model), disable=True):
+        data = data.batch(1)
+        model.compile("sgd", "mae")
+    counted = []
+    for index, epoch in enumerate(tqdm(nbcluster.epochs(3, state=model), disable=True)):
+        fault(f"counted {epoch}")
+        counted.append((index, epoch))
+    del data, numbers, noise, windows
+    """
+    run = trials.finish(source, "counted 2", workers=1)
+    assert result(run)["counted"] == [(0, 0), (1, 1), (2, 2)]
+    assert "`noise` was first called before the loop" in said(run)[1]
+    assert "could not hold `numbers`, `data`, `model.optimizer`" in said(run)[2]
 
 
 def test_controls_and_a_pause_survive(trials):
@@ -184,7 +208,7 @@ def test_other_data_on_the_second_pass_is_refused_and_the_checkpoint_offered(tri
     y = y + (not os.path.exists(os.path.join(faults, "now")))
     def on_epoch_begin(epoch, logs):
         print(model.get_weights()[-1])
-        epoch == 2 and (time.sleep(1), fault("now"))
+        epoch == 2 and fault("now")
     watch = keras.callbacks.LambdaCallback(on_epoch_begin)
     model.fit(x, y, epochs=3, verbose=0, callbacks=[watch])
     """
@@ -215,9 +239,9 @@ def test_the_cells_own_exception_is_never_retried(trials):
     assert (run.logs().count("once"), said(run)) == (1, [])
 
 
-def test_restarts_run_out(trials):
+def test_restarts_run_out(trials, every_epoch):
     run = trials.start(
-        gated(1) + "print('pass', flush=True); time.sleep(1); os._exit(3)",
+        gated(1) + "os._exit(3)",
         workers=1,
         max_restarts=1,
     )
@@ -225,5 +249,5 @@ def test_restarts_run_out(trials):
         RemoteError, match=r"(?s)exited with code 3.*--max-restarts 1.*after epoch 1"
     ):
         result(run)
-    assert run.logs().count("pass") == 2
+    assert gangs(run) == [1, 1]
     assert run.checkpoint().optimizer.iterations.numpy() == 6

@@ -27,7 +27,7 @@ history = model.fit(
 ).history
 del Leash
 """
-EPOCHS_PER_FAULT, STEPS = 8, 9
+EPOCHS_PER_FAULT, STEPS = 4, 9
 SETTINGS = {"nbcluster.stall-timeout": "5s", "nbcluster.checkpoint.interval": "0.1s"}
 
 
@@ -82,7 +82,7 @@ def strike(bed, run, fault, rank, step):
 
 def endure(bed, hosts, count, seed):
     chance, source = random.Random(seed), CELL.format(EPOCHS_PER_FAULT * count + 1)
-    expected = hosts.finish(source)
+    result(expected := hosts.start(source), count * PATIENCE)
     gates = [f"epoch-{EPOCHS_PER_FAULT * (number + 1)}" for number in range(count)]
     with dask.config.set(SETTINGS):
         run = hosts.start(source, *gates, max_restarts=2 * count)

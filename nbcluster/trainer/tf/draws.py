@@ -23,7 +23,19 @@ class _Counts:
     pending: dict[_Key, int]
 
 
+# The outermost functions whose draws were traced as TensorFlow's own.
+uncounted: set[str] = set()
+
+
+def note_uncounted() -> None:
+    graph = tf.compat.v1.get_default_graph()
+    while graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    uncounted.add(graph.name)
+
+
 def reset(seed: int) -> None:
+    uncounted.clear()
     _Counts.seed, _Counts.variables, _Counts.pending = seed, {}, {}
 
 

@@ -4,13 +4,15 @@ TensorFlow shards by file or by batch, which loses or repeats samples when ranks
 differently, and it votes in every step on whether the data has ended.
 """
 
+import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.tensorflow import trainer
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
@@ -37,6 +39,8 @@ class Place:
     batches: int | None
     sizes: tuple[int | None, int]
     checksums: list[float]
+    # Python's and NumPy's generators, as that epoch began.
+    chance: int
 
 
 class Feed(EpochIterator):
@@ -59,6 +63,7 @@ class Feed(EpochIterator):
         Feed.latest = self
         self._epochs_begun = 0
         self._is_wound = False
+        self.deadline = 0.0
         self._first: tuple[int, list[float]] | None = None
         self._sample: Batch | None = None
         self._dataset: Any = None
@@ -85,7 +90,7 @@ class Feed(EpochIterator):
             self._is_wound = False
             return self
         self._epochs_begun += 1
-        self._at_epoch_start = self._pipeline()
+        self._at_epoch_start = self._pipeline(), _chance()
         super().__iter__()
         return self
 
@@ -97,36 +102,51 @@ class Feed(EpochIterator):
 
     def place(self, steps: int) -> Place:
         rows, sums = self._first or (0, [])
+        pipeline, chance = self._at_epoch_start if steps else (self._pipeline(), _chance())
         return Place(
             self._epochs_begun - bool(steps),
             steps,
-            self._at_epoch_start if steps else self._pipeline(),
+            pipeline,
             self._num_batches,
             (self.data_adapter.num_batches, rows),
             sums,
+            chance,
         )
 
-    def wind_to(self, place: Place, seconds: float) -> Batch:
-        """Go on as if read that far, and return the very first batch."""
-        self._deadline = time.monotonic() + seconds
-        can_jump = self._dataset is not None and pipelines.can_jump(self._dataset)
-        if can_jump and not self.steps_per_epoch and place.epochs:
+    def wind_to(self, place: Place, deadline: float, validate: Callable[[int], bool]) -> Batch:
+        """Go on as if read that far, and return the very first batch.
+
+        `validate` reads what `fit` would after an epoch, and says whether there was time to.
+        """
+        self.deadline, chance = deadline, _chance()
+        if self.can_jump and not self.steps_per_epoch and place.epochs:
             self._sample = next(self._get_iterator())
             pipelines.load(self._dataset, place.pipeline)
-            is_exact = True
+            had_time = all(map(validate, range(place.epochs)))
         else:
-            is_exact = all(self._read(None) for _ in range(place.epochs))
-        self._epochs_begun, self._num_batches = place.epochs, place.batches
+            had_time = all(self.read(None) and validate(epoch) for epoch in range(place.epochs))
+        is_in_step = _chance() in (chance, place.chance)
+        self._epochs_begun, self._num_batches, chance = place.epochs, place.batches, _chance()
         if place.steps:
-            is_exact = self._read(place.steps, reads=is_exact) and is_exact
+            had_time = self.read(place.steps, reads=had_time) and had_time
             self._is_wound = True
-        if not is_exact:
+        if not had_time:
             running_cell().outbox.notice(
-                f"Reading the input again up to the checkpoint took over {seconds:g} s (the "
-                "setting nbcluster.recovery.replay) and was cut short. Training goes on from the "
+                "Reading the input again up to the checkpoint took longer than the setting "
+                "nbcluster.recovery.replay, and was cut short. Training goes on from the "
                 "checkpoint, but with the data in another order than in an undisturbed run."
             )
+        elif not is_in_step or _chance() != chance:
+            running_cell().outbox.notice(
+                "The input draws from Python's or NumPy's global generator, so its order or "
+                "augmentation from here on may differ from an undisturbed run's. A generator of "
+                "its own, such as np.random.default_rng(), is exact."
+            )
         return self._sample or next(self._get_iterator())
+
+    @property
+    def can_jump(self) -> bool:
+        return self._dataset is not None and pipelines.can_jump(self._dataset)
 
     def difference_from(self, place: Place, first: Batch) -> str | None:
         now = (self.data_adapter.num_batches, first.total)
@@ -141,7 +161,7 @@ class Feed(EpochIterator):
     def _pipeline(self) -> Any:
         return None if self._dataset is None else pipelines.save(self._dataset)
 
-    def _read(self, steps: int | None, *, reads: bool = True) -> bool:
+    def read(self, steps: int | None, *, reads: bool = True) -> bool:
         """Go through an epoch, or its first steps, as Keras does. False if time ran out."""
         with self.catch_stop_iteration():
             for begin, end, iterator in self:
@@ -161,10 +181,15 @@ class Feed(EpochIterator):
     def _has_time(self) -> bool:
         if self._dataset is None:
             return True
-        return not running_cell().gang.any(time.monotonic() > self._deadline, "replay")
+        return not running_cell().gang.any(time.monotonic() > self.deadline, "replay")
 
 
 trainer.TFEpochIterator = Feed
+
+
+def _chance() -> int:
+    _, key, position, *_ = np.random.get_state()
+    return hash((random.getstate()[1], key[0], position))
 
 
 def _dataset_batches(dataset: Any) -> Iterator[Batch]:

@@ -62,7 +62,7 @@ def _fit(original: Any, *args: Any, **kwargs: Any) -> Any:
     model._assert_compile_called("fit")
     cell = running_cell()
     meet(cell, model, "fit")
-    fit = _Fit(cell, model, call.arguments["epochs"], call.arguments["validation_data"])
+    fit = _Fit(cell, model, dict(call.arguments))
     call.arguments["epochs"] = epochs = _OpenEnded(call.arguments["epochs"])
     epochs.fit = fit
     Feed.shuffle_seed = shuffle_seed(int(np.asarray(getattr(model.optimizer, "iterations", 0))))
@@ -96,17 +96,18 @@ def _end_training(original: Any, callbacks: Any, logs: Any = None) -> None:
 
 
 class _Fit(keras.callbacks.Callback):
-    def __init__(self, cell: Cell, model: Any, epochs: int, validation: Any) -> None:
+    def __init__(self, cell: Cell, model: Any, arguments: dict[str, Any]) -> None:
         super().__init__()
         self.set_model(model)
         self._cell = cell
-        self._total = epochs
+        self._total = arguments["epochs"]
         self._list: Any = None
         self._stepper: Any = None
         self._has_news = False
         self._steps_done = 0
         self._last_average: np.ndarray | None = None
-        self._validation = validation
+        self._arguments = arguments
+        self._wound: list[Feed] = []
         self._exits = contextlib.ExitStack()
         self._step = 0
         self.step_logs: Any = None
@@ -156,32 +157,35 @@ class _Fit(keras.callbacks.Callback):
         loop.begun = first
         cell.reporter.begin_loop()
         variables.make_equal(cell.gang, self.model.variables)
-        state = [self.model, self._others, self._validation]
+        state = [self.model, self._others, self._arguments["validation_data"]]
         saved = cell.checkpoints.begin(loop, state, self.model)
         self._exits.enter_context(cell.steering.within(loop))
         if saved:
             saved.describe = self._describe
             self._stepper.wants_to_save = lambda: cell.steering.wants_to_save(loop)
         if saved and saved.resumes_at:
-            resuming.wind_forward(cell, saved, self.model, self._feed, self._validation)
+            self._wound = resuming.wind_forward(cell, saved, self._feed, self._arguments)
             self._restore(saved)
             if saved.resumes_at.steps_done:
                 self._resuming = saved
                 yield loop.begun - 1
                 cell.steering.end_epoch(loop)
             else:
-                saved.resume(self._feed.source)
+                saved.resume([feed.source for feed in self._wound])
+            if saved.own_state.is_over:
+                return
         yield from cell.steering.epochs(loop)
 
     def _describe(self) -> tuple[int, resuming.FitState]:
         return self._step, resuming.FitState(
             self._feed.place(self._step),
             *(self.step_logs, self.epoch_logs, self._steps_done, self._last_average),
+            bool(self.model.stop_training),
             resuming.read_tables(self._others),
         )
 
     def _restore(self, saved: SavedLoop) -> None:
-        current.spared = self._feed.own_objects()
+        current.spared = set().union(*(feed.own_objects() for feed in self._wound))
         try:
             if not saved.restore():
                 raise saved.refusal("its models or optimizers have other variables")
@@ -204,7 +208,7 @@ class _Fit(keras.callbacks.Callback):
             # Again, since Keras has reset the metrics and the callbacks have begun the epoch anew.
             self._resuming = None
             self._restore(saved)
-            saved.resume(self._feed.source)
+            saved.resume([feed.source for feed in self._wound])
             self._cell.steering.exchange()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -226,6 +230,9 @@ class _Fit(keras.callbacks.Callback):
             logs.pop("learning_rate", None)
         self._cell.reporter.end_epoch(logs)
         self._agree_on_stopping()
+        if self.model.stop_training:
+            # Keras will not ask for another epoch, which is when the others are saved.
+            self._cell.steering.exchange(self._loop, at_epoch_end=True)
 
     def _note_news(self) -> None:
         self._has_news = True

@@ -9,11 +9,12 @@ import tensorflow as tf
 from tensorflow.python.ops import summary_ops_v2
 
 from nbcluster.trainer.survey import Role, Way
-from nbcluster.trainer.tf import pipelines, randomness
+from nbcluster.trainer.tf import draws, pipelines, randomness
 from nbcluster.trainer.tf.context import current, running_cell
 from nbcluster.trainer.tf.variables import copies
 
 _VARIABLES = (keras.Variable, tf.Variable)
+_FUNCTION = tf.__internal__.function.Function
 _HOLDERS = (
     *_VARIABLES,
     keras.Layer,
@@ -26,7 +27,7 @@ _HOLDERS = (
 _INERT = (
     keras.callbacks.ProgbarLogger,
     tf.distribute.Strategy,
-    tf.__internal__.function.Function,
+    _FUNCTION,
     tf.data.Iterator,
     tf.GradientTape,
     tf.train.CheckpointManager,
@@ -50,7 +51,8 @@ class Keeper:
         return "scope" if issubclass(kind, keras.callbacks.Callback) else None
 
     def parts(self, holder: Any) -> list[tuple[str, object]]:
-        return []
+        """A `compile` inside the loop makes a new optimizer, and may bring a new loss."""
+        return [("optimizer", holder.optimizer)] if getattr(holder, "compiled", False) else []
 
     def models_in(self, state: object) -> list[object]:
         if isinstance(state, dict | list | tuple):
@@ -72,7 +74,14 @@ class Keeper:
                 places.setdefault(id(variable), (way, index))
         builds = {way: _how_built(owner, places) for way, (owner, _) in groups.items()}
         sources = {way: pipelines.save(data) for way, data in _datasets(holders)}
-        return {"values": values, "builds": builds, "sources": sources, "random": randomness.save()}
+        switches = {way: list(map(_switches, layers)) for way, layers in _layers(holders)}
+        return {
+            "values": values,
+            "builds": builds,
+            "sources": sources,
+            "switches": switches,
+            "random": randomness.save(),
+        }
 
     def load(self, holders: Mapping[Way, Any], saved: Any) -> bool:
         # Layers first, since an optimizer is built for their variables.
@@ -92,17 +101,40 @@ class Keeper:
             if not any(id(copy) in current.spared for copy in copies(variable)):
                 for index, copy in enumerate(copies(variable)):
                     copy.assign(value[index % len(value)])
+        for way, layers in _layers(holders):
+            # Outermost first, since `trainable` spreads inwards.
+            for layer, switches in zip(layers, saved["switches"].get(way, []), strict=False):
+                for name, value in switches.items():
+                    if getattr(layer, name, None) != value:
+                        setattr(layer, name, value)
         for way, data in _datasets(holders):
             if way in saved["sources"]:
                 pipelines.load(
                     data, saved["sources"][way], current.spared, running_cell().outbox.notice
                 )
         randomness.load(saved["random"])
+        for name, value in running_cell().checkpoints.namespace.items():
+            if issubclass(type(value), _FUNCTION) and value._name in draws.uncounted:
+                running_cell().outbox.notice(
+                    f"`{name}` was first called before the loop, so its `tf.random` numbers "
+                    "start over, and differ from an undisturbed run's."
+                )
         return True
 
 
 def _datasets(holders: Mapping[Way, Any]) -> Iterator[tuple[Way, Any]]:
     return ((way, value) for way, value in holders.items() if isinstance(value, tf.data.Dataset))
+
+
+def _layers(holders: Mapping[Way, Any]) -> Iterator[tuple[Way, list[Any]]]:
+    return ((w, h._flatten_layers()) for w, h in holders.items() if isinstance(h, keras.Layer))
+
+
+def _switches(layer: Any) -> dict[str, Any]:
+    """Such as a dropout rate that a schedule changes."""
+    public = {name: value for name, value in vars(layer).items() if name[0] != "_"}
+    numbers = {name: value for name, value in public.items() if type(value) in (int, float)}
+    return numbers | {"trainable": layer.trainable}
 
 
 def _groups(holders: Mapping[Way, Any]) -> dict[Way, tuple[Any, list[Any]]]:

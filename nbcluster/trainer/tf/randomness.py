@@ -173,6 +173,8 @@ def _stateful(stateless: Any, philox: str, still: float) -> Any:
             key, counter = draws.reserve(seeds, _replica(), shape)
             ends = dict(zip(("minval", "maxval"), bounds, strict=False)) or {"dtype": dtype}
             return getattr(gen_stateless_random_ops_v2, philox)(shape, key, counter, 1, **ends)
+        if _tracing.counters is None and tf.inside_function():
+            draws.note_uncounted()
         if _tracing.counters is None or not _tracing.seed_was_ours:
             return original(shape, *args, seed=seed, seed2=seed2, **kwargs)
         # A seeded op would start over with each new iterator. A variable goes on counting.

@@ -1,14 +1,15 @@
 """What a checkpoint holds of a `fit` in progress, and bringing a new `fit` to that point."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from nbcluster.trainer.checkpoints import SavedLoop
-from nbcluster.trainer.tf import pushdown
 from nbcluster.trainer.tf.context import Cell
 from nbcluster.trainer.tf.feed import Feed, Place
 
@@ -22,6 +23,8 @@ class FitState:
     # For --sync-every.
     local_steps: int = 0
     last_average: Any = None
+    # A callback has ended the training.
+    is_over: bool = False
     # The text of each CSVLogger's file, which the next pass will have emptied.
     tables: list[str | None] = field(default_factory=list)
 
@@ -47,15 +50,47 @@ def _loggers(callbacks: list[Any]) -> list[Any]:
     return [logger for logger in loggers if hasattr(logger.csv_file, "truncate")]
 
 
-def wind_forward(cell: Cell, saved: SavedLoop, model: Any, feed: Feed, validation: Any) -> None:
-    """Bring the input to the checkpoint's place, and give the model all of its variables."""
-    place: Place = saved.own_state.place
-    first = feed.wind_to(place, cell.spec.limits.replay_seconds)
+def wind_forward(
+    cell: Cell, saved: SavedLoop, feed: Feed, arguments: Mapping[str, Any]
+) -> list[Feed]:
+    """Bring the inputs of this `fit` to the checkpoint's place, and give the model all of its
+    variables. Returns the feeds that the checkpoint itself must now leave alone."""
+    model, place = arguments["self"], saved.own_state.place
+    deadline, wound = time.monotonic() + cell.spec.limits.replay_seconds, [feed]
+
+    def validate(epoch: int) -> bool:
+        data = arguments["validation_data"]
+        is_due = model._should_eval(
+            arguments["initial_epoch"] + epoch, arguments["validation_freq"]
+        )
+        if data is None or not is_due:
+            return True
+        if model._eval_epoch_iterator is None:
+            # As Keras makes it, and it then uses this one.
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+            model._eval_epoch_iterator = validation = Feed(
+                x,
+                y=y,
+                sample_weight=sample_weight,
+                batch_size=arguments["validation_batch_size"] or arguments["batch_size"],
+                steps_per_execution=model.steps_per_execution,
+                steps_per_epoch=arguments["validation_steps"],
+                shuffle=False,
+            )
+            validation.deadline = deadline
+            if (
+                not isinstance(validation.data_adapter, ArrayDataAdapter)
+                and not validation.can_jump
+            ):
+                wound.append(validation)
+        for validation in wound[1:]:
+            validation.reset()
+            return validation.read(None)
+        return True
+
+    first = feed.wind_to(place, deadline, validate)
     if difference := feed.difference_from(place, first):
         raise saved.refusal(difference)
-    for data in tf.nest.flatten(validation):
-        if isinstance(data, tf.data.Dataset):
-            # So that the shuffle which is brought forward is the one that will be read.
-            pushdown.decode_own_rows(data, cell.gang)
     # Optimizers and metrics are built by the first step. All that it changes is then overwritten.
     model.train_function(iter([first]))
+    return wound
