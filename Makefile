@@ -36,6 +36,8 @@ test: setup
 $(SUITES:%=test-%): test-%: setup
 	"$(BIN)/pytest" -m $*
 
+test-torch: .venv/.torch
+
 soak: setup
 	"$(BIN)/pytest" -m soak -s
 
@@ -57,6 +59,12 @@ bench: setup
 
 $(PACKAGES): pyproject.toml | .venv/bin/uv
 	$(INSTALL_PROJECT) ".[demo,dev,ssh,slurm,kubernetes,vertex,optuna]"
+	touch $@
+
+# With pip, which follows its own settings for where to find a CPU build.
+.venv/.torch: | $(PACKAGES)
+	"$(BIN)/python" -m pip install --quiet torch==2.13.0
+	$(INSTALL) accelerate transformers
 	touch $@
 
 $(NODE_MODULES): labextension/package.json labextension/package-lock.json | $(PACKAGES)
