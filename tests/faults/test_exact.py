@@ -206,17 +206,16 @@ def test_controls_and_a_pause_survive(trials):
 def test_other_data_on_the_second_pass_is_refused_and_the_checkpoint_offered(trials, every_epoch):
     source = """
     y = y + (not os.path.exists(os.path.join(faults, "now")))
-    def on_epoch_begin(epoch, logs):
+    def on_epoch_end(epoch, logs):
         print(model.get_weights()[-1])
-        epoch == 2 and fault("now")
-    watch = keras.callbacks.LambdaCallback(on_epoch_begin)
+    watch = keras.callbacks.LambdaCallback(lambda e, _: e == 2 and fault("now"), on_epoch_end)
     model.fit(x, y, epochs=3, verbose=0, callbacks=[watch])
     """
     run = trials.start(source, "now", name="changing")
     with pytest.raises(RemoteError, match=r"(?s)got other data.*attach\('changing'\).checkpoint"):
         result(run)
     model = trials.cluster.attach("changing").checkpoint()
-    assert str(model.get_weights()[-1]) == run.logs().splitlines()[1 + saved_at(run)[0]]
+    assert str(model.get_weights()[-1]) == run.logs().splitlines()[2]
 
 
 def test_reading_the_input_again_has_a_time_limit(trials, every_epoch):
