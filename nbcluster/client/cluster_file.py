@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from distributed import Client, Security
+from distributed import Security
 
 from nbcluster.client.options import suggestion
 from nbcluster.protocol.errors import ClusterError
@@ -37,11 +37,6 @@ class _FileSecurity(Security):
     def __reduce__(self) -> NoReturn:
         # A cell that names it would put the key into the workers' caches.
         raise TypeError("a cluster file's key stays in the notebook")
-
-
-def is_served(client: Client) -> bool:
-    """Whether it came in with a cluster file."""
-    return isinstance(client.security, _FileSecurity)
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,23 @@ _CREDENTIALS = ("ca-file", "client.cert", "client.key")
 _USE_THE_FILE = "If `nbcluster serve` started it, connect with its cluster file instead."
 
 
+class ServedClient(Client):
+    @property
+    def dashboard_link(self) -> str:
+        # `nbcluster serve` has none, and Dask's own would then break the client's display.
+        return ""
+
+
 def dial(target: Any) -> Client:
     """`target` is an address, a cluster file or a Dask cluster."""
-    address, security = target, None
+    kind, address, security = Client, target, None
     if isinstance(target, ClusterFile):
-        address, security = target.address, target.security()
+        kind, address, security = ServedClient, target.address, target.security()
     elif isinstance(target, str):
         security = _configured_security(target)
     timeout = settings.seconds("connect-timeout")
     try:
-        client = Client(
+        client = kind(
             address, security=security, timeout=timeout, set_as_default=False, name="nbcluster"
         )
     except (OSError, TimeoutError, ValueError, TypeError) as error:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from dask.utils import format_bytes, format_time
 
 from nbcluster.client.cluster import Cluster
-from nbcluster.client.cluster_file import is_served
 from nbcluster.client.connection import Connection
+from nbcluster.client.dialing import ServedClient
 from nbcluster.client.run import Run
 from nbcluster.notebook.sparklines import Sparkline
 from nbcluster.protocol.summary import RunSummary
@@ -71,7 +71,7 @@ def workers_of(connection: Connection) -> Table:
     workers = connection.workers()
     caption = f"Connected to {connection.address}: {counted(len(workers), 'worker')}."
     if not workers:
-        served = is_served(connection.client)
+        served = isinstance(connection.client, ServedClient)
         command = "nbcluster join FILE" if served else f"dask worker {connection.address}"
         caption += f" Start some with `{command}`."
     rows = [
