@@ -3,9 +3,10 @@
 import ast
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nbcluster.protocol.blobs import Bytes, Span, blob_of, blob_of_file, read_span
@@ -35,6 +36,11 @@ class Shipment:
 
         modules = packer.own_modules
         self.import_paths = modules.import_paths
+        # These tell which framework the cell is written for.
+        self.packages = _packages(packer.modules | modules.imports)
+        self.code_names = packer.code_names | modules.code_names
+        imported = (value for value in list(namespace.values()) if type(value) is ModuleType)
+        self.notebook_packages = _packages(module.__name__ for module in imported)
         named, parents = paths.named_paths(packer.strings | modules.strings, self.folder)
         self._places = {parent: self.folder / parent for parent in parents} | modules.files
         for root in sorted(named | {self._upload_path(upload) for upload in uploads}):
@@ -95,6 +101,10 @@ class Shipment:
             raise ClusterError(f"The cell names {place!r}, which cannot be read: {error}") from None
         self._sources[blob] = source
         return File(place, blob, executable=bool(status.st_mode & stat.S_IXUSR))
+
+
+def _packages(modules: Iterable[str]) -> set[str]:
+    return {module.partition(".")[0] for module in modules}
 
 
 @lru_cache(maxsize=500_000)

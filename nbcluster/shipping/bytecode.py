@@ -34,6 +34,11 @@ def global_paths(code: CodeType) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(map(tuple, paths)))
 
 
+def names(code: CodeType) -> set[str]:
+    """Every global and attribute that the code names."""
+    return {name for part in _with_nested(code) for name in part.co_names}
+
+
 def imported_modules(code: CodeType) -> set[str]:
     """The top-level packages that the code imports by absolute name."""
     found = set()

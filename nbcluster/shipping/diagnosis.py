@@ -30,7 +30,7 @@ def culprit(name: str, value: object, namespace: Mapping[str, Any]) -> tuple[str
 
 def models_inside(value: object, namespace: Mapping[str, Any]) -> tuple[str, ...]:
     """The names of the models, layers and optimizers that the value refers to, nearest first."""
-    names = {id(v): name for name, v in namespace.items() if kinds.kind_of(v).deferred}
+    names = {id(v): name for name, v in namespace.items() if _is_model(v)}
     seen, level, found = {id(namespace), id(value)}, [value], []
     while names and level and len(seen) < _MOST_OBJECTS:
         inner = {id(part): part for part in gc.get_referents(*level) if id(part) not in seen}
@@ -40,6 +40,11 @@ def models_inside(value: object, namespace: Mapping[str, Any]) -> tuple[str, ...
             part for key, part in inner.items() if key not in names and not _leads_everywhere(part)
         ]
     return tuple(found)
+
+
+def _is_model(value: object) -> bool:
+    kind = kinds.kind_of(value)
+    return kind.deferred or kind.is_model
 
 
 def _leads_everywhere(part: object) -> bool:

@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Blob, Parcel
-from nbcluster.shipping import modules, paths, registry
+from nbcluster.shipping import kinds, modules, paths, registry
 from nbcluster.shipping.diagnosis import culprit
 from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.packing import Packer
@@ -149,9 +149,14 @@ def open_inputs(
     `namespace` becomes the globals of their functions.
     """
     unpacker = Unpacker(parcel, open_blob, namespace)
-    apply_settings(unpacker.settings)
+    # A framework that the notebook has loaded, and the cell does not use, stays out of here.
+    early = _of_loaded_frameworks(unpacker.settings)
+    apply_settings(early)
+    records = unpacker.records()
+    late = _of_loaded_frameworks(unpacker.settings)
+    apply_settings({name: late[name] for name in late if name not in early})
     anchors: list[object] = []
-    for record in unpacker.records():
+    for record in records:
         match record:
             case ("name", name, value):
                 values[name] = value
@@ -165,3 +170,8 @@ def open_inputs(
                 registry.register(name, value)
     settle(unpacker.filled)
     return anchors
+
+
+def _of_loaded_frameworks(settings: dict[str, Any]) -> dict[str, Any]:
+    loaded = {framework.__name__ for framework in kinds.frameworks()}
+    return {name: values for name, values in settings.items() if name in loaded}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.spec import StrategyName
+from nbcluster.protocol.spec import Framework, StrategyName
 
 # A trainer's own values by (run, name). None in the notebook.
 store: dict[tuple[str, str], object] | None = None
@@ -18,6 +18,7 @@ class Origin:
     cell: str
     workers: int
     strategy: StrategyName
+    framework: Framework = "tensorflow"
 
 
 class _NotHereError(ClusterError, AttributeError):

@@ -6,7 +6,7 @@ separate copy of a layer that two models share. Here its objects travel attribut
 
 import gc
 from collections import OrderedDict, defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -83,9 +83,27 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes
 
 
+@dataclass
+class _Options:
+    """Unpickles as what Keras would pick for a variable there: a trainer's picks differently."""
+
+    aggregation: str
+    synchronization: str
+
+    def __reduce__(self) -> Reduction:
+        return _options, (self.aggregation, self.synchronization)
+
+
+def _options(aggregation: str, synchronization: str) -> dict[str, Any]:
+    return {
+        "aggregation": keras.Variable._map_aggregation(None, aggregation),
+        "synchronization": keras.Variable._map_synchronization(None, synchronization),
+    }
+
+
 def _variable_attributes(variable: Any) -> dict[str, Any]:
     if variable._value is not None:
-        variable._value.owned_by_keras = True
+        variable._value.keras_options = _Options(variable.aggregation, variable.synchronization)
     return dict(vars(variable))
 
 

@@ -36,6 +36,8 @@ class Kind:
     strings: Callable[[Any], list[str]] | None = None
     # The size of a model's weights, which come back however large they are.
     weight_bytes: Callable[[Any], int] | None = None
+    # A model or optimizer, though not a deferred one.
+    is_model: bool = False
 
 
 def constant(reduce: Callable[[Any], Reduction] | None = None, **more: Any) -> Kind:
@@ -115,7 +117,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, 
 
 def frameworks() -> list[Any]:
     """Our modules for the frameworks that this process has loaded."""
-    loaded = [name for name in ("tensorflow", "keras") if name in sys.modules]
+    loaded = [name for name in ("torch", "tensorflow", "keras") if name in sys.modules]
     return [import_module(f"nbcluster.shipping.{name}_kinds") for name in loaded]
 
 
@@ -127,7 +129,8 @@ def settings() -> dict[str, Any]:
 def kind_of(value: object) -> Kind:
     """The kind of an object wherever it is met."""
     cls: Any = type(value)
-    return _kind_of_type(cls, "tensorflow" in sys.modules, "keras" in sys.modules)
+    loaded = sys.modules
+    return _kind_of_type(cls, "tensorflow" in loaded, "keras" in loaded, "torch" in loaded)
 
 
 def kind_of_anchor(value: Any) -> Kind:
@@ -160,12 +163,22 @@ def _kind_of_type(cls: type, *loaded: bool) -> Kind:
         return _NUMPY_GENERATOR
     if issubclass(cls, random.Random | np.random.RandomState | np.random.BitGenerator):
         return INSTANCE
+    return kind_by_pickling(cls)
+
+
+def pickles_by_state(cls: type) -> bool:
+    methods = ("__reduce__", "__reduce_ex__")
+    return all(getattr(cls, method) is getattr(object, method) for method in methods)
+
+
+def kind_by_pickling(cls: type) -> Kind:
     is_python_class = cls.__dictoffset__ != 0 or hasattr(cls, "__slots__")
     has_items = issubclass(cls, (*_ATOMS, *_CONTAINERS, tuple, frozenset, type, FunctionType))
-    pickles_by_state = all(
-        getattr(cls, method) is getattr(object, method)
-        for method in ("__reduce__", "__reduce_ex__")
-    )
-    if not is_python_class or not pickles_by_state or has_items or cls.__module__ == "builtins":
+    if (
+        not is_python_class
+        or not pickles_by_state(cls)
+        or has_items
+        or cls.__module__ == "builtins"
+    ):
         return PLAIN
     return _DELEGATING if hasattr(cls, "__getattr__") else INSTANCE

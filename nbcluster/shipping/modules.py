@@ -27,6 +27,9 @@ class OwnModules:
     import_paths: list[str] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
+    # What they import, and the globals and attributes that they name.
+    imports: set[str] = field(default_factory=set)
+    code_names: set[str] = field(default_factory=set)
 
 
 def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
@@ -51,7 +54,9 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
                     code = compile(source.read_bytes(), source, "exec", dont_inherit=True)
                 except (SyntaxError, ValueError):
                     continue  # Importing it will say so, if the cell ever does.
-                todo += bytecode.imported_modules(code)
+                todo += (imports := bytecode.imported_modules(code))
+                found.imports |= imports
+                found.code_names |= bytecode.names(code)
                 found.strings |= bytecode.strings(code)
     return found
 

@@ -81,6 +81,7 @@ class Packer(Reducer):
         # Globals read by the functions met, each with the function that reads it.
         self.globals_read: dict[str, str] = {}
         self.attributes_read: set[str] = set()
+        self.code_names: set[str] = set()
         self.modules: set[str] = set()
         self.strings: set[str] = set()
         self.weight_bytes = 0
@@ -106,6 +107,7 @@ class Packer(Reducer):
         """Note what code that runs in the namespace refers to."""
         self.strings |= bytecode.strings(code)
         self.modules |= bytecode.imported_modules(code)
+        self.code_names |= bytecode.names(code)
         for name, *attributes in bytecode.global_paths(code):
             self.globals_read.setdefault(name, reader)
             self.attributes_read.update([name, *attributes])

@@ -167,7 +167,8 @@ def _in_this_folder(path: str) -> Path:
 
 def _origin(spec: RunSpec, workers: int) -> Origin:
     first_line = spec.source.strip().partition("\n")[0]
-    return Origin(spec.id, f"run {spec.name}, which begins `{first_line}`", workers, spec.strategy)
+    cell = f"run {spec.name}, which begins `{first_line}`"
+    return Origin(spec.id, cell, workers, spec.strategy, spec.framework)
 
 
 @dataclass

@@ -32,17 +32,12 @@ def _reduce_variable(variable: Any) -> Reduction:
         "trainable": variable.trainable,
         "constraint": variable.constraint,
     }
-    # Keras picks these for its own variables, and picks differently in a trainer.
-    if not getattr(variable, "owned_by_keras", False):
-        options |= {
-            "aggregation": variable.aggregation,
-            "synchronization": variable.synchronization,
-        }
-    return _variable, (variable.numpy(), options)
+    own = {"aggregation": variable.aggregation, "synchronization": variable.synchronization}
+    return _variable, (variable.numpy(), options, getattr(variable, "keras_options", own))
 
 
-def _variable(value: Any, options: dict[str, Any]) -> Any:
-    return tf.Variable(value, **options)
+def _variable(value: Any, options: dict[str, Any], distribution: dict[str, Any]) -> Any:
+    return tf.Variable(value, **options, **distribution)
 
 
 def _reduce_function(function: Any) -> Reduction:

@@ -1,7 +1,8 @@
-"""Keeping strangers off TensorFlow's collective port.
+"""Keeping strangers off the ports that collectives use.
 
-Its server listens on every interface, whatever address it is given, and runs any graph that it
-is sent. A socket filter on the listening socket drops all packets but those of the gang's hosts.
+TensorFlow's server listens on every interface, and runs any graph that it is sent. PyTorch's store
+and Gloo carry pickles. None asks who is calling, so a socket filter on the listening socket drops
+all packets but those of the gang's hosts.
 """
 
 import ctypes
@@ -23,17 +24,29 @@ _SOURCE_OFFSET = {4: 12, 6: 8}
 
 
 def admit_only(port: int, hosts: Iterable[str]) -> None:
+    """For a socket that a library has opened in this process."""
+    for descriptor, bound in listeners().items():
+        if bound == port:
+            with socket.socket(fileno=os.dup(descriptor)) as listener:
+                guard(listener, hosts)
+
+
+def listeners() -> dict[int, int]:
+    """This process's listening ports, by file descriptor."""
+    connections = psutil.Process().net_connections("tcp")
+    return {c.fd: c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN}
+
+
+def guard(listener: socket.socket, hosts: Iterable[str]) -> None:
     """Only Linux has socket filters; elsewhere the port stays open."""
     if sys.platform != "linux":
         return
     instructions = _program({"127.0.0.1", "::1", *hosts})
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *i) for i in instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
-    for connection in psutil.Process().net_connections("tcp"):
-        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
-            # Where a sandbox refuses filters, the user has been told so at connect.
-            with socket.socket(fileno=os.dup(connection.fd)) as listener, suppress(OSError):
-                listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    # Where a sandbox refuses filters, the user has been told so at connect.
+    with suppress(OSError):
+        listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
 
 def _program(hosts: set[str]) -> list[tuple[int, int, int, int]]:

@@ -8,7 +8,6 @@ import random
 import threading
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import (
@@ -24,6 +23,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model import save_context
 
+from nbcluster.trainer.seeds import seed_python
 from nbcluster.trainer.tf import draws
 from nbcluster.trainer.tf.context import current
 from nbcluster.trainer.tf.gang import Tensor
@@ -50,14 +50,11 @@ _tracing = _Tracing()
 
 
 def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
+    seed_python(seed)
     tf.random.set_seed(None)
     _stream.seed(f"tensorflow {seed}")
     _graph_stream.seed(f"graphs {seed}")
     draws.reset(seed)
-    # What `np.random.default_rng()` takes its entropy from.
-    np.random.bit_generator.randbits = random.Random(f"numpy {seed}").getrandbits  # type: ignore[attr-defined]
 
 
 def save() -> Any:

@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ import tensorflow as tf
 from tensorflow.python.lib.io import tf_record
 
 from nbcluster.trainer.outbox import Outbox
+from nbcluster.trainer.series import FolderNames
 from nbcluster.trainer.tf.patching import overrides, overrides_everywhere
 
 _create_file_writer = tf.summary.create_file_writer
@@ -54,7 +55,7 @@ class _Tail:
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
         self._files: list[_EventFile] = []
-        self._folders: dict[str, str] = {}
+        self._folders = FolderNames()
 
     def writer(
         self, logdir: str, folder: str | None = None, *, from_callback: bool = False, **options: Any
@@ -66,19 +67,9 @@ class _Tail:
         )
         (name,) = (name for name in tf.io.gfile.listdir(logdir) if name.endswith(suffix))
         path = os.path.join(logdir if "://" in logdir else os.path.abspath(logdir), name)
-        folder = self._folder(logdir) if folder is None else folder
+        folder = self._folders.of(logdir) if folder is None else folder
         self._files.append(_EventFile(path, folder, from_callback))
         return writer
-
-    def _folder(self, logdir: str) -> str:
-        """The folder's own name, with as much of its path as tells it from the others."""
-        path = os.path.normpath(logdir)
-        if path not in self._folders:
-            parts = [part for part in PurePosixPath(path).parts if part not in ("/", os.pardir)]
-            names = ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
-            free = (name for name in names if name not in self._folders.values())
-            self._folders[path] = next(free, "/".join(parts))
-        return self._folders[path]
 
     def poll(self) -> None:
         for file in list(self._files):

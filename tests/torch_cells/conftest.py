@@ -1,0 +1,30 @@
+import dask.config
+import pytest
+
+from tests.support import Cells
+
+IMPORTS = """
+import os, nbcluster, numpy as np, torch, torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+def gathered(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+"""
+
+
+@pytest.fixture
+def cells(cluster, folder):
+    """A notebook that has imported PyTorch."""
+    notebook = Cells(cluster)
+    notebook.local(IMPORTS)
+    return notebook
+
+
+@pytest.fixture
+def every_epoch():
+    with dask.config.set({"nbcluster.checkpoint.share": 1}):
+        yield

@@ -1,0 +1,49 @@
+"""Which framework a cell gets."""
+
+import ast
+
+import pytest
+
+from nbcluster.client.frameworks import framework_for
+from nbcluster.client.options import RunOptions
+from nbcluster.client.shipment import Shipment
+from tests.support import Cells
+
+pytestmark = pytest.mark.torch
+
+BOTH = "import keras, torch"
+CASES = [
+    ("", "import torch", "torch"),
+    ("", "from transformers import Trainer", "torch"),
+    ("", "import accelerate", "torch"),
+    ("", "import helpers", "torch"),
+    ("import keras; from torch import nn", "nn.Linear(1, 1)", "torch"),
+    (f"{BOTH}; x = [torch.ones(1)]", "print(x)", "torch"),
+    (f"{BOTH}\nclass Net(torch.nn.Module): pass", "Net()", "torch"),
+    (f"{BOTH}\ndef f(): return torch.ones(1)", "f()", "torch"),
+    (f"{BOTH}\ndef f(loss): loss.backward()", "keras.datasets; f(torch.ones(1))", "torch"),
+    (f"{BOTH}; rows = torch.utils.data.DataLoader([1])", "keras.Model().fit(rows)", "tensorflow"),
+    (BOTH, "from transformers import AutoTokenizer; keras.Model().fit()", "tensorflow"),
+    (BOTH, "keras.Model()", "tensorflow"),
+    (BOTH, "import numpy", "tensorflow"),
+    ("import torch", "import numpy", "torch"),
+    ("", "torch_like = 1", "tensorflow"),
+]
+
+
+def chosen(earlier, cell, **flags):
+    notebook = Cells(None)
+    notebook.local(earlier)
+    return framework_for(Shipment(ast.parse(cell), notebook, [], [], 2**30), RunOptions(**flags))
+
+
+@pytest.mark.parametrize(("earlier", "cell", "framework"), CASES)
+def test_it_follows_what_the_cell_reaches(folder, earlier, cell, framework):
+    (folder / "helpers.py").write_text("def net():\n    import torch.nn\n")
+    assert chosen(earlier, cell) == framework
+
+
+def test_a_tensorflow_strategy_decides_and_none_does_not(folder):
+    assert chosen("", "import torch", strategy="multiworker") == "tensorflow"
+    assert chosen("", "import torch", strategy="none") == "torch"
+    assert chosen("", "import keras", strategy="none") == "tensorflow"
