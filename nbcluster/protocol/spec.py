@@ -5,7 +5,8 @@ from typing import Literal
 from nbcluster.protocol.message import Message
 
 StrategyName = Literal["auto", "multiworker", "mirrored", "tpu", "none"]
-Framework = Literal["tensorflow", "torch"]
+# "tpu" is TensorFlow with none of our overrides.
+Framework = Literal["tensorflow", "torch", "tpu"]
 
 # How far above the notebook's folder a relative path may reach.
 MOST_LEVELS_UP = 4

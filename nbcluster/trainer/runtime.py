@@ -14,7 +14,7 @@ from nbcluster.trainer.reporting import Reporter
 from nbcluster.trainer.steering import Loop, Steering
 from nbcluster.trainer.survey import Keeper
 
-_PACKAGES: Mapping[Framework, str] = {"tensorflow": "tf", "torch": "torch"}
+_PACKAGES: Mapping[Framework, str] = {"tensorflow": "tf", "torch": "torch", "tpu": "tpu"}
 
 
 @dataclass

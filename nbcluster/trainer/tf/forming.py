@@ -5,14 +5,14 @@ import socket
 import time
 from typing import Any
 
-import psutil
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context as eager
 
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Execute
-from nbcluster.trainer import fence
+from nbcluster.trainer import fence, peers
+from nbcluster.trainer.strategies import Choice, choose
 from nbcluster.trainer.tf.gang import Gang
 from nbcluster.trainer.tf.strategy import adopt
 
@@ -20,23 +20,24 @@ from nbcluster.trainer.tf.strategy import adopt
 def form_gang(order: Execute) -> Gang:
     """Once in a process's life: TensorFlow cannot change its peers or devices."""
     spec = order.spec
-    addresses = [_host_and_port(peer) for peer in order.peers]
-    host, port = addresses[order.rank]
-    _configure_devices(spec.cpu_devices, neighbours=[h for h, _ in addresses].count(host))
-    kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
-    if spec.strategy == "none":
+    addresses = peers.addresses(order)
+    _configure_devices(spec.cpu_devices, peers.own_cores(order))
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    choice = choose(spec.strategy, len(addresses), gpus, spec.cpu_devices)
+    kind = choice.device
+    if choice.strategy == "none":
         return Gang(0, 1, [tf.config.list_logical_devices(kind)[0].name])
 
-    if len(addresses) == 1 and spec.strategy != "multiworker":
+    if choice.strategy == "mirrored":
+        # It takes NCCL for GPUs by itself.
         devices = [device.name for device in tf.config.list_logical_devices(kind)]
         strategy = tf.distribute.MirroredStrategy(devices)
     else:
         # gRPC would send even loopback traffic to a configured proxy, and hang.
         os.environ["no_grpc_proxy"] = ",".join(h for h, _ in addresses)  # noqa: SIM112
-        count = len(tf.config.get_visible_devices("GPU")) or spec.cpu_devices
-        strategy = _multi_worker_strategy(order, kind, count)
-        fence.admit_only(port, [h for h, _ in addresses])
-        _await_peers(addresses, spec.limits.start_seconds)
+        strategy = _multi_worker_strategy(order, choice)
+        fence.admit_only(addresses[order.rank][1], [h for h, _ in addresses])
+        _await_peers(order)
     gang = Gang(order.rank, len(addresses), strategy.extended.worker_devices)
     adopt(strategy, gang)
     counts = gang.table([len(gang.devices), kind == "GPU"], "devices")
@@ -49,25 +50,18 @@ def form_gang(order: Execute) -> Gang:
     return gang
 
 
-def _host_and_port(peer: str) -> tuple[str, int]:
-    host, _, port = peer.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
-def _configure_devices(cpu_devices: int, neighbours: int) -> None:
+def _configure_devices(cpu_devices: int, cores: int) -> None:
     if cpu_devices > 1:
         cpu = tf.config.list_physical_devices("CPU")[0]
         layout = [tf.config.LogicalDeviceConfiguration()] * cpu_devices
         tf.config.set_logical_device_configuration(cpu, layout)
-    # Ranks on one machine share its cores, unless each is pinned to its own.
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    share = max(1, (psutil.cpu_count() or 1) // neighbours)
-    cores = min(allowed or share, share)
     if "TF_NUM_INTRAOP_THREADS" not in os.environ:
         tf.config.threading.set_intra_op_parallelism_threads(cores)
 
 
-def _multi_worker_strategy(order: Execute, kind: str, count: int) -> Any:
+def _multi_worker_strategy(order: Execute, choice: Choice) -> Any:
+    kind, count = choice.device, choice.replicas
+
     class Extended(collective_all_reduce_strategy.CollectiveAllReduceExtended):
         _enable_check_health = False
 
@@ -83,24 +77,24 @@ def _multi_worker_strategy(order: Execute, kind: str, count: int) -> Any:
     # The scheduler watches the ranks. This service would kill a warm trainer whose peer left.
     eager.context().configure_coordination_service = lambda **options: None
     collective_all_reduce_strategy.CollectiveAllReduceExtended = Extended
+    # Left to itself, it would sum on GPUs through the hosts' memory.
+    implementation = tf.distribute.experimental.CommunicationImplementation[choice.collectives]
+    options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     try:
-        return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     finally:
         collective_all_reduce_strategy.CollectiveAllReduceExtended = Extended.__base__
 
 
-def _await_peers(addresses: list[tuple[str, int]], seconds: float) -> None:
+def _await_peers(order: Execute) -> None:
     """TensorFlow would wait for an unreachable peer for ever, and in silence."""
-    deadline = time.monotonic() + seconds
-    for rank, address in enumerate(addresses):
+    deadline = time.monotonic() + order.spec.limits.start_seconds
+    for rank, address in enumerate(peers.addresses(order)):
         while True:
             try:
                 socket.create_connection(address, timeout=2).close()
                 break
             except OSError as error:
                 if time.monotonic() > deadline:
-                    raise ClusterError(
-                        f"Rank {rank} at {address[0]}:{address[1]} could not be reached in "
-                        f"{seconds:g} s ({error}). Workers must reach one another on any TCP port."
-                    ) from None
+                    raise peers.unreachable(order, rank, error) from None
                 time.sleep(0.05)
