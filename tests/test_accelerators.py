@@ -93,6 +93,7 @@ def test_a_tpu_trainer_runs_stock_keras_with_reports_and_controls(folder, tmp_pa
         ours = "\nimport sys; overridden = 'nbcluster.trainer.tf' in sys.modules"
         run = cells.start(FIT.format(5) + ours, strategy="tpu", workers=1, step=True)
         wait_until(lambda: run.state.ended or (run.state, run.epoch) == ("paused", 1))
+        assert not run.state.ended, run.result()
         run.set(learning_rate=0.01)
         run.set(epochs=9)
         run.step()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -24,6 +24,8 @@ class Cell:
     has_stepped: bool = False
     # DistributedDataParallel modules made so far.
     wrappers: int = 0
+    # The modules in the latest loop's state.
+    looped: list[Any] = field(default_factory=list)
 
     @property
     def is_later_pass(self) -> bool:

@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nbcluster.trainer.torch.context import Current, overrides
 
 _placed: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_orders: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
 
 
 @overrides(DistributedDataParallel, "__init__")
@@ -46,9 +47,23 @@ def describe(wrapper: Any) -> tuple[bool, list[int] | None]:
     With three ranks or more, a gradient's place decides the order of its sum, and so its bits."""
     order = None
     if wrapper._has_rebuilt_buckets and wrapper.process_group.size() > 2:
-        listed = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
-        order = [int(index) for index in listed.replace(",", " ").split()]
+        if wrapper not in _orders:
+            weights, sparse = wrapper._build_params_for_reducer()
+            places = {id(weight): index for index, weight in enumerate(weights)}
+            buckets = [] if any(sparse) else wrapper.reducer._get_zeros_like_grad_buckets()
+            found = (id(weight) for bucket in buckets for weight in bucket.parameters())
+            _orders[wrapper] = [places[key] for key in found if key in places]
+        order = _orders[wrapper]
     return wrapper.require_forward_param_sync, order
+
+
+def sort_buckets(modules: list[Any]) -> None:
+    """What the second step would do, so that a checkpoint after the first has the order too.
+    It is a collective."""
+    for wrapper in (part for module in modules for part in module.modules()):
+        is_waiting = isinstance(wrapper, DistributedDataParallel) and not wrapper.static_graph
+        if is_waiting and not wrapper._has_rebuilt_buckets and wrapper.process_group.size() > 2:
+            wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
 
 
 def restore(wrapper: Any, described: tuple[bool, list[int] | None]) -> None:

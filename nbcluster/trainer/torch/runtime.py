@@ -12,8 +12,8 @@ from nbcluster.protocol.orders import Execute
 from nbcluster.shipping import torch_kinds
 from nbcluster.trainer.runtime import Scene
 from nbcluster.trainer.steering import Loop
-from nbcluster.trainer.torch import collectives, forming, randomness, rates, summaries
-from nbcluster.trainer.torch.context import Cell, Current
+from nbcluster.trainer.torch import collectives, forming, parallel, randomness, rates, summaries
+from nbcluster.trainer.torch.context import Cell, Current, running_cell
 from nbcluster.trainer.torch.files import FileSharing
 from nbcluster.trainer.torch.gang import EPOCH_END, Gang, RanksDiverged
 from nbcluster.trainer.torch.keeping import Keeper
@@ -39,9 +39,12 @@ class Runtime:
 
     def broadcast(self, values: list[float]) -> list[float]:
         assert self._gang is not None
-        return self._gang.meet(EPOCH_END, values)
+        values = self._gang.meet(EPOCH_END, values)
+        parallel.sort_buckets(running_cell().looped)
+        return values
 
     def steerable_loop(self, epochs: int, state: Any) -> Loop:
+        running_cell().looped = rates.found_in(state, torch.nn.Module)
         return rates.steerable_loop(epochs, state)
 
     def rate_of(self, state: Any) -> float | None:

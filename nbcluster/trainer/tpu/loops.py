@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from nbcluster import incell
 from nbcluster.protocol.events import Refused
@@ -34,6 +35,8 @@ def reporting(scene: Scene) -> Iterator[None]:
         call = inspect.signature(_STOCK_FIT).bind(*args, **kwargs)
         call.apply_defaults()
         given = call.arguments
+        # As if it had been compiled here. Keras then builds its optimizer outside the step.
+        given["self"]._distribute_strategy = tf.distribute.get_strategy()
         others = keras.tree.flatten(given["callbacks"] or [])
         loop = steerable_loop(given["epochs"], getattr(given["self"], "optimizer", None), others)
         loop.begun = given["initial_epoch"]
