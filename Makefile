@@ -33,13 +33,14 @@ lab: setup
 test: setup
 	"$(BIN)/pytest" -m "not (soak or $(subst $(SPACE), or ,$(SUITES)))"
 
+# Only its own files, since some of the others are slow to import.
 $(SUITES:%=test-%): test-%: setup
-	"$(BIN)/pytest" -m $*
+	"$(BIN)/pytest" -m $* $$(grep -rl --include='test_*.py' 'mark\.$*' tests | sort)
 
 test-torch: .venv/.torch
 
 soak: setup
-	"$(BIN)/pytest" -m soak -s
+	"$(BIN)/pytest" -m soak -s tests/faults/test_random.py
 
 lint: $(PACKAGES) $(NODE_MODULES)
 	"$(BIN)/ruff" check

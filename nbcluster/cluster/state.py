@@ -283,7 +283,10 @@ def _failed(message: str) -> Outcome:
 
 
 def too_few_workers(wanted: int, present: int) -> str:
-    start = "Start more with `dask worker SCHEDULER_ADDRESS` on machines that have nbcluster"
+    start = (
+        "Start more with `dask worker SCHEDULER_ADDRESS`, or for a cluster file with "
+        "`nbcluster join FILE`, on machines that have nbcluster"
+    )
     if present == 0:
         return f"The cluster has no workers. {start.replace('more', 'some')}."
     return (

@@ -32,7 +32,7 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
     findings = [(node, basics.unanswered(answer)) for node, answer in found.silent.items()]
     findings += [*basics.quick_findings(found), *basics.further_findings(found)]
     if others and not found.workers:
-        fix = f"Start some with `dask worker {scheduler.address}`."
+        fix = f"Start some with `dask worker {scheduler.address}`, or `nbcluster join FILE`."
         findings.append((scheduler, Fault(False, "It has no workers.", fix)))
     # One after the other: loading TensorFlow takes the cores that a fast link needs.
     link_findings, links = network.examine(asker, found, patience)
