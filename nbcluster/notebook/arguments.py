@@ -70,7 +70,9 @@ def _number(text: str) -> int:
 def cell_parser() -> Parser:
     parser = Parser("%%cluster")
     add = parser.add_argument
-    add("-n", "--workers", metavar="N|MIN:MAX", help="how many workers; default: all")
+    add(
+        "-n", "--workers", metavar="N|MIN:MAX", help="how many workers; default: all, or your share"
+    )
     add("--name", help="the run's name")
     add("--logdir", help="where its event files go; default: logs/nbcluster/NAME")
     add("--seed", type=_number, help="default: drawn from the notebook's random state")

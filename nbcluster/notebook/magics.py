@@ -75,7 +75,7 @@ class ClusterMagics(Magics):
 
           %cluster connect                    start local workers
           %cluster connect tcp://head:8786    join a Dask cluster
-          %cluster connect cluster.json       join a shared cluster
+          %cluster connect FILE --user NAME   join a shared cluster
           %cluster start KIND [--dry-run]     launch workers: ssh, slurm, kubernetes, gke, vertex
           %cluster scale N                    resize a cluster that this notebook started
           %cluster doctor [TARGET]            check versions, devices, disks and the network
@@ -87,6 +87,7 @@ class ClusterMagics(Magics):
           %cluster compare [RUN...]           the runs' curves, laid over each other
           %cluster pull NAME...               fetch values that stayed on the workers
           %cluster pause|resume|step|stop [RUN]
+          %cluster stop --all                 stop everyone's runs
           %cluster set [RUN] epochs=20 learning_rate=1e-3
           %cluster disconnect
 
