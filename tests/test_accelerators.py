@@ -2,6 +2,7 @@
 
 import os
 
+import distributed  # noqa: F401 (a worker has its settings loaded)
 import numpy as np
 import pytest
 
