@@ -26,7 +26,8 @@ class ServedClient(Client):
 
 def dial(target: Any) -> Client:
     """`target` is an address, a cluster file or a Dask cluster."""
-    kind, address, security = Client, target, None
+    kind: Any = Client
+    address, security = target, None
     if isinstance(target, ClusterFile):
         kind, address, security = ServedClient, target.address, target.security()
     elif isinstance(target, str):

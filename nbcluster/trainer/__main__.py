@@ -1,5 +1,6 @@
 """`python -m nbcluster.trainer SOCKET_FD BLOB_FOLDER FRAMEWORK`, started by a worker."""
 
+import resource
 import socket
 import sys
 from pathlib import Path
@@ -9,8 +10,14 @@ from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.spec import Framework
 from nbcluster.trainer.channel import Channel
 
+# The most that macOS allows.
+_DESCRIPTORS = 10240
+
 
 def main() -> None:
+    # Each mapped blob holds a descriptor, and a large model has over a thousand.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     # The slow imports come after the channel is watched, so that a lost worker still ends us.
     from nbcluster.trainer.execution import Executor
