@@ -40,7 +40,7 @@ class Duty:
         self._watches: list[asyncio.Task[None]] = []
         # Checkpoints and results leave in the order in which they were made.
         self._uploading = asyncio.Lock()
-        self._has_answered = self._is_over = False
+        self.has_spoken = self._has_answered = self._is_over = False
         self._begin(self._fetch())
 
     def start(self, peers: list[str]) -> None:

@@ -84,7 +84,6 @@ class TrainerSupervisor(WorkerPlugin):
             case orders.Prepare():
                 self._prepare(message)
             case orders.Start():
-                self._pool.keep_a_spare_in(SPARE_DELAY_SECONDS)
                 for duty in duties:
                     duty.start(message.peers)
             case orders.Steer() | orders.Regroup() | orders.Stored() if (
@@ -116,6 +115,10 @@ class TrainerSupervisor(WorkerPlugin):
 
     def _report_for(self, duty: Duty, report: orders.RankReport) -> None:
         self._report(orders.FromRank(duty.order.seat.rank, report))
+        if isinstance(report, orders.Emitted) and not duty.has_spoken:
+            # Only now has its own import ended. A recovery will then not have to wait for one.
+            duty.has_spoken = True
+            self._pool.keep_a_spare_in(SPARE_DELAY_SECONDS)
         if isinstance(report, orders.Finished):
             del self._duties[duty.order.seat.rank]
             if report.tally is None:
