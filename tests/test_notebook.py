@@ -113,7 +113,7 @@ def test_a_second_interrupt_kills_the_run(kernel, wrapper):
     ("source", "advice"),
     [
         ("%%cluster --wrokers 2\n1", "Did you mean --workers?\nusage: %%cluster ["),
-        ("%%cluster -n two\n1", "'two' is not a whole number"),
+        ("%%cluster -n two\n1", "such as 2:4, not 'two'"),
         ("%%cluster -n 0\n1", "from 1 to"),
         ("%%cluster -n 9\n1", "Use `-n 3`"),
         ("%%cluster --strategy mirored\n1", "Did you mean mirrored?"),

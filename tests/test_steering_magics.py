@@ -117,7 +117,7 @@ def test_compare_and_completion_know_the_runs(kernel):
 @pytest.mark.parametrize(
     ("typed", "endings"),
     [
-        ("%cluster st", ["atus", "ep", "op"]),
+        ("%cluster st", ["art", "atus", "ep", "op"]),
         ("a = 1\n%cluster connect --u", ["ser"]),
         ("%cluster set epochs=3 l", ["earning_rate="]),
         ("%%cluster -n 2 --sy", ["nc-every"]),
