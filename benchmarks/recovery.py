@@ -5,7 +5,6 @@ to its being noticed, and to the first new training step.
 """
 
 import signal
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +17,6 @@ from nbcluster.protocol.events import Checkpointed
 from tests.faults.bed import Bed
 from tests.support import events_of, wait_until
 
-ROUNDS = 3
 OVERHEAD = """
 import keras, time
 from nbcluster.trainer.checkpoints import SavedLoop
@@ -53,9 +51,10 @@ def processor_seconds(bed):
 
 def overhead(bed, names):
     # Short epochs are the worst case, since each offers a checkpoint.
-    for kind, rows, epochs in (("dense", 2560, 120), ("conv", 2560, 20)):
+    for kind, rows, epochs in (("dense", 2560, 40), ("conv", 2560, 6)):
         given = names | {"kind": kind, "rows": rows, "epochs": epochs}
         busy = {}
+        bed.cluster.submit("").result()
         for share in (0, dask.config.get("nbcluster.checkpoint.share")):
             with dask.config.set({"nbcluster.checkpoint.share": share}):
                 before = processor_seconds(bed)
@@ -73,7 +72,7 @@ def overhead(bed, names):
 
 def spares_are_ready(bed):
     trainers = [child for host in bed.workers for child in bed.processes_on(host)[1:]]
-    idle = [child for child in trainers if child.cpu_percent(0.2) < 5]
+    idle = [child for child in trainers if child.cpu_percent(0.3) < 5]
     return len(idle) >= len(bed.workers)
 
 
@@ -105,19 +104,16 @@ def replace_after(bed):
 
 def recovery(bed, names):
     run = bed.cluster.submit(ENDLESS, names, workers=2, max_restarts=99, logdir=bed.folder / "logs")
-    for name, (strike, mend) in faults(bed).items():
-        noticed, resumed = [], []
-        for number in range(ROUNDS if "killed" in name else 1):
-            wait_until(lambda: run.epoch and spares_are_ready(bed))
-            host, trainer = bed.trainer_of(run, number % 2)
-            began = time.monotonic()
-            strike(host, trainer)
-            wait_until(lambda: run.state == "recovering")
-            noticed.append(time.monotonic() - began)
-            mend(host)
-            wait_until(lambda: run.state == "running")
-            resumed.append(time.monotonic() - began)
-        noticed, resumed = statistics.median(noticed), statistics.median(resumed)
+    for number, (name, (strike, mend)) in enumerate(faults(bed).items()):
+        wait_until(lambda: run.scalars and spares_are_ready(bed))
+        host, trainer = bed.trainer_of(run, number % 2)
+        began = time.monotonic()
+        strike(host, trainer)
+        wait_until(lambda: run.state == "recovering")
+        noticed = time.monotonic() - began
+        mend(host)
+        wait_until(lambda: run.state == "running")
+        resumed = time.monotonic() - began
         print(f"{name:18} noticed after {noticed:4.1f} s, training again after {resumed:4.1f} s")
 
 
@@ -126,8 +122,6 @@ def main():
     names = {"workload": workload, "x": x, "y": y}
     with tempfile.TemporaryDirectory() as folder, Bed(Path(folder), workers=2) as bed:
         overhead(bed, names)
-        bed.keep(0)
-        bed.keep(2)
         recovery(bed, names)
 
 
