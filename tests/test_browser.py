@@ -219,37 +219,39 @@ def test_compare_overlays_runs_and_is_saved_as_a_picture(notebook):
 
 
 def test_a_sweep_is_sorted_and_stopped_from_its_panel(notebook):
-    rates = "0,0.05,1e-7,2e-4,3e-4,4e-4"
-    cell = f"%%cluster --sweep rate={rates} --metric loss\nmodel, _ = train(9999, rate)"
+    cell = (
+        "%%cluster --sweep rate=0.,0.05,1e-4,2e-4,3e-4 --metric loss\nmodel, _ = train(9999, rate)"
+    )
     panel = start(notebook, cell, "print('chosen', rate)")
     rows = panel.locator("[data-trial]")
-    trial = {number: panel.locator(f"[data-trial='{number}']") for number in range(1, 7)}
+    first, second, third, fourth, fifth = (
+        panel.locator(f"[data-trial='{n}']") for n in range(1, 6)
+    )
     lines = panel.locator("[data-title='epoch_loss (train)'] .nbc-entry")
-    expect(lines).to_have_count(3)
-    click(panel, "Stop trial 4")
-    expect_state(trial[4], "skipped")
+    expect(lines).to_have_count(2)
+    click(panel, "Stop trial 3")
+    expect_state(third, "skipped")
     click(panel, "Stop trial 1")
-    expect_state(trial[1], "stopped")
-    expect_state(trial[5], "running")
-    expect(lines).to_have_count(4)
-    trial[1].get_by_role("checkbox").uncheck()
-    expect(lines).to_have_text([re.compile("#2"), re.compile("#3"), re.compile("#5")])
+    expect_state(first, "stopped")
+    expect_state(fourth, "running")
+    expect(lines).to_have_count(3)
+    first.get_by_role("checkbox").uncheck()
+    expect(lines).to_have_text([re.compile("#2"), re.compile("#4")])
 
     def expect_order(*numbers):
         expect(rows).to_have_text([re.compile(f"^#{number}") for number in numbers])
 
     click(panel, "rate")
-    expect_order(1, 3, 4, 5, 6, 2)
+    expect_order(1, 3, 4, 5, 2)
     click(panel, "rate")
-    expect_order(2, 6, 5, 4, 3, 1)
+    expect_order(2, 5, 4, 3, 1)
     click(panel, "Stop all")
     expect(notebook.output(1)).to_contain_text("chosen 0.05")
     expect_state(panel, "stopped")
-    expect_state(trial[6], "skipped")
-    expect(trial[2]).to_contain_text("best")
+    expect_state(fifth, "skipped")
+    expect(second).to_contain_text("best")
     click(panel, "loss")
-    expect(rows.first).to_contain_text("#2")
-    expect(rows.last).to_contain_text("#6")
+    expect_order(2, 4, 1, 3, 5)
     [saved] = [output.data for output in notebook.saved_outputs(0) if "data" in output]
     assert "image/png" in saved
     assert "skipped" in saved["text/html"]
