@@ -1,7 +1,7 @@
 """What recovery costs. `python -m benchmarks.recovery`, as root.
 
 First the share of training time that checkpoints take, then the seconds from each kind of fault
-to its being noticed, and to the first new training step.
+to its being noticed, and to the run being back at its checkpoint with its step traced.
 """
 
 import signal
@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 
 import dask.config
-import psutil
 
 from benchmarks import workload
 from nbcluster.protocol.events import Checkpointed
@@ -43,31 +42,14 @@ model.fit(x, y, batch_size=workload.BATCH, epochs=10**6, verbose=0)
 """
 
 
-def processor_seconds(bed):
-    """Of everything but the trainers: sending and storing checkpoints is part of this."""
-    nodes = (psutil.Process(p.pid) for p in (bed.scheduler, *bed.workers.values()))
-    return sum(sum(node.cpu_times()[:2]) for node in nodes) + time.process_time()
-
-
 def overhead(bed, names):
     # Short epochs are the worst case, since each offers a checkpoint.
     for kind, rows, epochs in (("dense", 2560, 40), ("conv", 2560, 6)):
         given = names | {"kind": kind, "rows": rows, "epochs": epochs}
-        busy = {}
-        bed.cluster.submit("").result()
-        for share in (0, dask.config.get("nbcluster.checkpoint.share")):
-            with dask.config.set({"nbcluster.checkpoint.share": share}):
-                before = processor_seconds(bed)
-                run = bed.cluster.submit(OVERHEAD, given, logdir=bed.folder / "logs")
-                result = run.result()
-                busy[share] = (processor_seconds(bed) - before) / result["seconds"]
-        held = sum(result["spent"]) / result["seconds"]
-        elsewhere = (busy[share] - busy[0]) / psutil.cpu_count()
-        count = len(events_of(run, Checkpointed))
-        print(
-            f"{kind:6} {count} checkpoints in {result['seconds']:.0f} s: training held for "
-            f"{held:.1%}, and {elsewhere:.1%} more of the cores used elsewhere"
-        )
+        run = bed.cluster.submit(OVERHEAD, given, logdir=bed.folder / "logs")
+        result = run.result()
+        held, count = sum(result["spent"]) / result["seconds"], len(events_of(run, Checkpointed))
+        print(f"{kind:6} {count} checkpoints in {result['seconds']:.0f} s took {held:.1%}")
 
 
 def spares_are_ready(bed):
@@ -122,7 +104,8 @@ def main():
     names = {"workload": workload, "x": x, "y": y}
     with tempfile.TemporaryDirectory() as folder, Bed(Path(folder), workers=2) as bed:
         overhead(bed, names)
-        recovery(bed, names)
+        with dask.config.set({"nbcluster.stall-timeout": "5s"}):
+            recovery(bed, names)
 
 
 if __name__ == "__main__":
