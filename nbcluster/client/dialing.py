@@ -34,7 +34,7 @@ def dial(target: Any) -> Client:
         security = _configured_security(target)
     timeout = settings.seconds("connect-timeout")
     try:
-        client = kind(
+        client: Client = kind(
             address, security=security, timeout=timeout, set_as_default=False, name="nbcluster"
         )
     except (OSError, TimeoutError, ValueError, TypeError) as error:
