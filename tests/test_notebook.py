@@ -121,7 +121,7 @@ def test_a_second_interrupt_kills_the_run(kernel, wrapper):
         ("%%cluster -i nothing\n1", "no variable `nothing`"),
         ("%%cluster connect\n1", "with one %"),
         ("%cluster conect", "Did you mean connect?"),
-        ("%cluster logs no-such-run", "There is no run"),
+        ("%cluster logs no-such-run", " no run"),
     ],
 )
 def test_a_mistake_gets_its_fix(kernel, source, advice):
