@@ -1,3 +1,4 @@
+import dask.config
 import keras
 import pytest
 
@@ -107,12 +108,14 @@ def test_a_step_takes_one_collective(cells):
     body = """
         gang = tf.distribute.get_strategy().extended.gang
         model, out = classifier(), []
-        for rows in (40, 100):
+        for rows in (40, 40, 100):
             before = gang.last_collective()[0]
             fit(model, x[:rows], y[:rows], epochs=1)
             out.append(gang.last_collective()[0] - before)
     """
-    two_steps, five_steps = on_cluster(cells, body).result()["out"]
+    # Calling for a checkpoint takes one more. With no share, only the first fit saves.
+    with dask.config.set({"nbcluster.checkpoint.share": 0}):
+        _, two_steps, five_steps = on_cluster(cells, body).result()["out"]
     assert five_steps - two_steps == 3
 
 
