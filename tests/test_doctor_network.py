@@ -25,9 +25,7 @@ A, B, C = (f"worker tcp://{host}:9000" for host in HOSTS)
 EXAMINE = f"""
 import os, sys
 from distributed import Client
-from nbcluster.client.doctor import link_probes, network
-from nbcluster.client.doctor.asking import Node
-from nbcluster.client.doctor.basics import Survey
+from nbcluster.client.doctor import examine
 os.environ["PYTHONPATH"] = sys.argv[1]
 with Client("{SCHEDULER}", timeout=100) as client:
     client.wait_for_workers(3, timeout=100)
