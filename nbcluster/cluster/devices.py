@@ -131,9 +131,13 @@ def _is_mig(gpu: str) -> bool:
     return gpu.startswith("MIG-")
 
 
-# An index means something only on its host. A UUID is one card under any host name, as when two
-# containers share a machine, so its host is left empty.
 _Gpu = tuple[str, str]
+
+
+def identity(host: str, gpu: str) -> _Gpu:
+    """An index means something only on its host. A UUID is one card under any host name, as when
+    two containers share a machine."""
+    return host if gpu.isdigit() else "", gpu
 
 
 def share_out(workers: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, list[str]]:
@@ -181,7 +185,7 @@ def _comparable(workers: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, l
     by_uuid = {host for host, gpus in workers.values() if not all(map(str.isdigit, gpus))}
     return {
         worker: [
-            (host if gpu.isdigit() else "", gpu)
+            identity(host, gpu)
             for gpu in dict.fromkeys(gpus)
             if not (gpu.isdigit() and host in by_uuid)
         ]

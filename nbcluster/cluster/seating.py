@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from nbcluster.cluster.devices import share_out
+from nbcluster.cluster.devices import identity, share_out
 from nbcluster.protocol.orders import Joined, Seat
 from nbcluster.protocol.spec import Framework
 
@@ -13,20 +13,17 @@ def seat(
     """Shares change as workers come and go, so GPUs that other runs have `taken` are left out."""
     shares = share_out({address: (w.host, w.gpus) for address, w in workers.items()})
     busy = {
-        _identity(workers[other.worker], gpu)
+        identity(workers[other.worker].host, gpu)
         for other in taken
         if other.worker in workers
         for gpu in other.gpus or ()
     }
     seats: list[Seat] = []
     for worker in gang:
-        gpus = tuple(gpu for gpu in shares[worker] if _identity(workers[worker], gpu) not in busy)
+        host = workers[worker].host
+        gpus = tuple(gpu for gpu in shares[worker] if identity(host, gpu) not in busy)
         count = max(1, len(gpus)) if framework == "torch" else 1
         first = len(seats)
         own = gpus if workers[worker].gpus else None
         seats += [Seat(worker, first + local, local, count, own) for local in range(count)]
     return seats
-
-
-def _identity(worker: Joined, gpu: str) -> tuple[str, str]:
-    return worker.host if gpu.isdigit() else "", gpu

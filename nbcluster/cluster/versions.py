@@ -8,9 +8,8 @@ from distributed import Scheduler
 from distributed.versions import get_versions
 
 from nbcluster import settings
+from nbcluster.protocol.tested import TESTED
 
-# The series that a trainer agrees to run.
-TESTED = {"tensorflow": "2.22", "keras": "3.16"}
 TITLES = {
     "python": "Python",
     "nbcluster": "nbcluster",

@@ -30,11 +30,19 @@ def private_folder(name: str) -> Path:
 
 
 class Beside:
-    def __init__(self, role: str, module: str, orders: str, folder: Path) -> None:
+    def __init__(
+        self,
+        role: str,
+        module: str,
+        orders: str,
+        folder: Path,
+        environment: dict[str, str] | None = None,
+    ) -> None:
         # In a session of its own, since the kernel's interrupts go to its whole process group.
         with (folder / f"{role}.log").open("a+", errors="replace") as log:
             self._process = process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
+                env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

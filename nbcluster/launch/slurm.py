@@ -4,14 +4,12 @@ dask-jobqueue writes the job script, so a site's `jobqueue.yaml` applies. Its SL
 used: it keeps the scheduler inside the kernel, and only logs what sbatch refuses.
 """
 
-import contextlib
 import functools
 import os
 import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import uuid
@@ -25,13 +23,13 @@ import dask.config
 from dask.utils import parse_bytes
 
 from nbcluster.launch import node
+from nbcluster.launch.beside import CLUSTER_FILE, Beside
 from nbcluster.launch.flags import HOUR, count, duration, flag, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
-from nbcluster.launch.slurm_jobs import Jobs, environment, tail
+from nbcluster.launch.slurm_jobs import Jobs, environment
 from nbcluster.protocol.errors import ClusterError
 
 DEFAULT_CORES, DEFAULT_MEMORY = 2, "8GiB"
-EXIT_SECONDS = 30
 _LEAST_MEMORY = 2**28
 # We find our jobs by name, read their logs, and count on one worker for each.
 _OURS = ("job-name", "output", "error", "array", "wrap", "wait", "test-only", "clusters", "time")
@@ -96,7 +94,7 @@ class Slurm(Launcher):
 
     def __post_init__(self) -> None:
         self._jobs = Jobs(f"nbcluster-{uuid.uuid4().hex[:8]}")
-        self._process: subprocess.Popen[str] | None = None
+        self._scheduler: Beside | None = None
 
     def dry_run(self) -> str:
         times = "once" if self.workers == 1 else f"{self.workers} times"
@@ -130,7 +128,7 @@ class Slurm(Launcher):
         return self._address, self._keys.security()
 
     def rejoin_file(self) -> Path:
-        return self._folder / "cluster.json"
+        return self._folder / CLUSTER_FILE
 
     def scale(self, workers: int) -> None:
         self._jobs.scale(workers, self._sbatch_command(), self._script(self._address))
@@ -141,12 +139,8 @@ class Slurm(Launcher):
     def close(self) -> None:
         try:
             # The scheduler first, so that workers end in good order and delete their files.
-            if process := self._process:
-                try:
-                    process.communicate("\n", EXIT_SECONDS)
-                except subprocess.TimeoutExpired:
-                    process.kill()
-                    process.wait()
+            if self._scheduler:
+                self._scheduler.close()
             self._jobs.close()
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -168,26 +162,10 @@ class Slurm(Launcher):
             last_command=self._jobs.cancel_command,
             folder=str(self._folder),
         )
-        # In a session of its own, since the kernel's interrupts go to its whole process group.
-        with (self._folder / "scheduler.log").open("a+", errors="replace") as log:
-            self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", node.MODULE],
-                env=environment(),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                start_new_session=True,
-            )
-            assert process.stdin
-            assert process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                print(node.line_of(orders), end="", file=process.stdin, flush=True)
-            for line in process.stdout:
-                if line.startswith(node.UP):
-                    return str(line.removeprefix(node.UP).strip())
-            log.seek(0)
-            raise ClusterError(f"The scheduler did not start. Its log ends:\n{tail(log.read())}")
+        self._scheduler = Beside(
+            "scheduler", node.MODULE, node.line_of(orders), self._folder, environment()
+        )
+        return self._scheduler.address
 
     def _sbatch_command(self) -> list[str]:
         """Here, unlike in the script, names need no quoting and overrule SBATCH_* variables."""

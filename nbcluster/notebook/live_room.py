@@ -8,8 +8,8 @@ from dataclasses import replace
 from IPython.display import DisplayHandle
 
 from nbcluster.client.cluster import Cluster
+from nbcluster.client.tables import Table
 from nbcluster.notebook.room import Room
-from nbcluster.notebook.tables import Table
 from nbcluster.protocol.errors import ClusterError
 
 REFRESH_SECONDS = 2.0

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from nbcluster.client.connection import Connection
 from nbcluster.client.everyone import labels
+from nbcluster.client.tables import Table, counted
 from nbcluster.notebook.sparklines import Sparkline
-from nbcluster.notebook.tables import Table, clock, counted
+from nbcluster.notebook.tables import clock
 from nbcluster.protocol.summary import RunSummary
 
 # A sweep alone can put hundreds in line. Every run that holds workers is always shown.

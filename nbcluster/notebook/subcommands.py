@@ -15,11 +15,12 @@ from nbcluster.client.connection import SchedulerLostError
 from nbcluster.client.options import suggestion
 from nbcluster.client.record import RunRecord
 from nbcluster.client.run import Run
+from nbcluster.client.tables import Table, counted
 from nbcluster.notebook import checking, launching, live_room, sweeping
 from nbcluster.notebook.arguments import Parser, subcommand_parsers
 from nbcluster.notebook.room import Room
 from nbcluster.notebook.steering import steer_and_report
-from nbcluster.notebook.tables import Table, counted, earlier_runs_table, runs_table, workers_table
+from nbcluster.notebook.tables import earlier_runs_table, runs_table, workers_table
 from nbcluster.notebook.waiting import in_kernel, shows_widgets
 from nbcluster.protocol.commands import Stop
 from nbcluster.protocol.errors import ClusterError

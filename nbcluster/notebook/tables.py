@@ -1,9 +1,7 @@
-"""The status and run tables, as HTML and as plain text."""
+"""The status and run tables."""
 
-import html
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from dask.utils import format_bytes, format_time
 
@@ -11,43 +9,8 @@ from nbcluster.client.cluster import Cluster
 from nbcluster.client.connection import Connection
 from nbcluster.client.dialing import ServedClient
 from nbcluster.client.run import Run
-from nbcluster.notebook.sparklines import Sparkline
+from nbcluster.client.tables import Table, counted
 from nbcluster.protocol.summary import RunSummary
-
-
-@dataclass
-class Table:
-    caption: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[object]] = ()
-
-    def __repr__(self) -> str:
-        rows = [list(map(_as_text, row)) for row in (self.header, *self.rows)] if self.rows else []
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([self.caption, *lines])
-
-    def _repr_html_(self) -> str:
-        def row(cells: Sequence[object], tag: str) -> str:
-            texts = map(_as_html, cells)
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{t}</{tag}>' for t in texts)
-                + "</tr>"
-            )
-
-        body = "".join(row(cells, "td") for cells in self.rows)
-        table = f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
-        return f"<p>{html.escape(self.caption)}</p>{table if self.rows else ''}"
-
-
-def _as_text(cell: object) -> str:
-    # Other users choose some of it, and a terminal would obey their control characters.
-    return "".join(letter if letter.isprintable() else "?" for letter in str(cell))
-
-
-def _as_html(cell: object) -> str:
-    return cell.__html__() if isinstance(cell, Sparkline) else html.escape(str(cell))
 
 
 def clock(seconds: float | None) -> str:
@@ -57,10 +20,6 @@ def clock(seconds: float | None) -> str:
     return (
         f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def workers_table(cluster: Cluster) -> Table:

@@ -157,10 +157,11 @@ class UploadProgress:
 
     def __init__(self) -> None:
         self._output = CellOutput("")
-        self._began = time.monotonic()
+        self._began: float | None = None
         self._line = ""
 
     def __call__(self, sent: int, total: int) -> None:
+        self._began = self._began or time.monotonic()
         if total and time.monotonic() - self._began > REDRAW_SECONDS:
             bar = ("#" * (self._WIDTH * sent // total)).ljust(self._WIDTH, "-")
             self._line = f"Sending [{bar}] {format_bytes(sent)} of {format_bytes(total)}"

@@ -2,9 +2,10 @@ import { appearanceSettings } from "../chart/settings";
 import { button, element, icon, setText } from "../dom";
 import { Board } from "./board";
 import { ICONS } from "./controls";
+import { follow } from "./following";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
-import { type Model, type Reply, type Send, hasEnded } from "./protocol";
+import { type Model, type Send, hasEnded } from "./protocol";
 import { TrialTable } from "./trials";
 import { CONTROLS_BLOCKED } from "./view";
 
@@ -62,20 +63,8 @@ export function createSweep(model: Model, preferences: Preferences, signal: Abor
     settings.hidden = board.node.hidden;
   }
 
-  function receive(reply: Reply, [points]: DataView[]): void {
-    if (reply.type === "logs") output.receive(reply.rank, reply.text);
-    else if (points) board.setDetail(reply.window, reply.charts, points);
-  }
-
-  const handlers = {
-    "change:sweep": showSweep,
-    "change:curves": showCurves,
-    "msg:custom": receive,
-  };
-  for (const [event, handler] of Object.entries(handlers)) {
-    model.on(event, handler);
-    signal.addEventListener("abort", () => model.off(event, handler));
-  }
+  const changes = { "change:sweep": showSweep, "change:curves": showCurves };
+  follow(model, signal, { board, output }, changes);
   showCurves();
   showSweep();
   return root;

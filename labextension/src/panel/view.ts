@@ -3,10 +3,11 @@ import { button, element, setText } from "../dom";
 import { plural } from "../format";
 import { Board } from "./board";
 import { Controls } from "./controls";
+import { follow } from "./following";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
 import { ProgressBar, TimeSplit, progressText } from "./progress";
-import { type Model, type Reply, type Send, type Status, hasEnded } from "./protocol";
+import { type Model, type Send, type Status, hasEnded } from "./protocol";
 import { RankTable } from "./ranks";
 
 export const CONTROLS_BLOCKED =
@@ -97,20 +98,8 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
     showStatus();
   }
 
-  function receive(reply: Reply, [points]: DataView[]): void {
-    if (reply.type === "logs") output.receive(reply.rank, reply.text);
-    else if (points) board.setDetail(reply.window, reply.charts, points);
-  }
-
-  const handlers = {
-    "change:status": showStatus,
-    "change:curves": showCurves,
-    "msg:custom": receive,
-  };
-  for (const [event, handler] of Object.entries(handlers)) {
-    model.on(event, handler);
-    signal.addEventListener("abort", () => model.off(event, handler));
-  }
+  const changes = { "change:status": showStatus, "change:curves": showCurves };
+  follow(model, signal, { board, output }, changes);
   showCurves();
   return root;
 }

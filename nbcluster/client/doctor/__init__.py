@@ -10,7 +10,8 @@ from nbcluster import settings
 from nbcluster.client.doctor import accelerators, basics, network
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.basics import Survey
-from nbcluster.client.doctor.report import Report, Section, counted, listed
+from nbcluster.client.doctor.report import Report, listed
+from nbcluster.client.tables import Table, counted
 from nbcluster.cluster.versions import TITLES, Fault
 
 __all__ = ["Report", "examine"]
@@ -37,8 +38,8 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
     # One after the other: loading TensorFlow takes the cores that a fast link needs.
     link_findings, links = network.examine(asker, found, patience)
     device_findings, devices = accelerators.examine(asker, found, patience)
-    sections = [_nodes_section(found, devices), links, _proxies_section(found)]
-    return Report(subject, [*findings, *device_findings, *link_findings], sections)
+    tables = [_nodes_table(found, devices), links, _proxies_table(found)]
+    return Report(subject, [*findings, *device_findings, *link_findings], tables)
 
 
 def _scheduler_address(client: Any) -> str:
@@ -46,7 +47,7 @@ def _scheduler_address(client: Any) -> str:
     return str(client.scheduler.address if client.scheduler else "(disconnected)")
 
 
-def _nodes_section(found: Survey, devices: dict[Node, str]) -> Section:
+def _nodes_table(found: Survey, devices: dict[Node, str]) -> Table:
     has_torch = any("torch" in versions for versions in found.versions.values())
     packages = [name for name in TITLES if name != "torch" or has_torch]
     rows = []
@@ -62,10 +63,10 @@ def _nodes_section(found: Survey, devices: dict[Node, str]) -> Section:
             ]
         )
     titles = [TITLES[name] for name in packages]
-    return Section(["node", "host", *titles, "devices", "free disk"], rows)
+    return Table("", ["node", "host", *titles, "devices", "free disk"], rows)
 
 
-def _proxies_section(found: Survey) -> Section:
+def _proxies_table(found: Survey) -> Table:
     nodes = defaultdict(list)
     for node, facts in found.facts.items():
         for variable in facts["proxies"].items():
@@ -74,4 +75,4 @@ def _proxies_section(found: Survey) -> Section:
         (name, value, "every node" if where == found.nodes else listed(where, most=4))
         for (name, value), where in nodes.items()
     ]
-    return Section(("proxy variable", "value", "set on"), rows)
+    return Table("", ("proxy variable", "value", "set on"), rows)

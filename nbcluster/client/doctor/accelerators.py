@@ -7,9 +7,11 @@ from typing import Any
 from nbcluster.client.doctor import probes
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.basics import Survey, unanswered
-from nbcluster.client.doctor.report import Finding, counted
+from nbcluster.client.doctor.report import Finding
+from nbcluster.client.tables import counted
 from nbcluster.cluster import devices
-from nbcluster.cluster.versions import TESTED, TITLES, Fault
+from nbcluster.cluster.versions import TITLES, Fault
+from nbcluster.protocol.tested import TESTED
 
 LOAD_SECONDS = 120.0
 _GPU_FIXES = {

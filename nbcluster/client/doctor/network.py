@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from nbcluster.client.doctor import link_probes
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.basics import Survey, unanswered
-from nbcluster.client.doctor.report import Finding, Section, listed
+from nbcluster.client.doctor.report import Finding, listed
+from nbcluster.client.tables import Table
 from nbcluster.cluster.versions import Fault
 
 MEASURE_SECONDS = 1.0
@@ -18,7 +19,7 @@ SLOW_BITS = 500e6
 _Link = tuple[Node, Node]
 
 
-def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding], Section]:
+def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding], Table]:
     workers = [node for node in found.workers if node not in found.silent]
     trial = _Trial(asker, {node: found.facts[node]["ip"] for node in workers}, patience)
     rates = {}
@@ -30,7 +31,7 @@ def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding]
         finally:
             trial.close()
     rows = [(str(sender), str(taker), _speed(rate)) for (taker, sender), rate in rates.items()]
-    return trial.findings, Section(("from", "to", "bandwidth"), rows)
+    return trial.findings, Table("", ("from", "to", "bandwidth"), rows)
 
 
 class _Trial:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nbcluster.client.doctor.asking import Node
+from nbcluster.client.tables import Table, counted
 from nbcluster.cluster.versions import Fault
 
 Finding = tuple[Node, Fault]
@@ -25,34 +26,11 @@ def listed(nodes: Sequence[Node], most: int | None = None) -> str:
     return f"{named} and {len(nodes) - most} more" if most and len(nodes) > most else named
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-@dataclass
-class Section:
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-    def text(self) -> str:
-        rows = [self.header, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-    def html(self) -> str:
-        def row(texts: Sequence[str], tag: str) -> str:
-            cells = (f'<{tag} style="text-align:left">{html.escape(t)}</{tag}>' for t in texts)
-            return f"<tr>{''.join(cells)}</tr>"
-
-        body = "".join(row(texts, "td") for texts in self.rows)
-        return f"<table><thead>{row(self.header, 'th')}</thead><tbody>{body}</tbody></table>"
-
-
 @dataclass(repr=False)
 class Report:
     subject: str
     findings: list[Finding]
-    sections: list[Section] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -69,7 +47,7 @@ class Report:
             f"{_kind(fault)} on {listed(nodes)}\n  {fault.problem}\n  Fix: {fault.fix}"
             for fault, nodes in merge(self.findings).items()
         ]
-        tables = [section.text() for section in self.sections if section.rows]
+        tables = [repr(table) for table in self.tables if table.rows]
         return "\n\n".join([self._verdict(), *entries, *tables])
 
     def _repr_html_(self) -> str:
@@ -79,7 +57,7 @@ class Report:
             f"{_prose(fault.problem)}<br><b>Fix:</b> {_prose(fault.fix)}</p>"
             for fault, nodes in merge(self.findings).items()
         ]
-        tables = [section.html() for section in self.sections if section.rows]
+        tables = [table._repr_html_() for table in self.tables]
         body = "".join([f"<p>{html.escape(self._verdict())}</p>", *entries, *tables])
         # The classes keep MathJax from reading a path or a variable as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

@@ -1,10 +1,10 @@
 """A sweep's trials as rows."""
 
-import html
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from nbcluster.client.sweep.trial import Trial, shown
+from nbcluster.client.tables import Table
 
 
 class TrialTable(list[dict[str, Any]]):
@@ -27,22 +27,14 @@ class TrialTable(list[dict[str, Any]]):
         )
 
     def __repr__(self) -> str:
-        rows = self._texts()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return repr(self._drawn())
 
     def _repr_html_(self) -> str:
-        def row(texts: list[str], tag: str) -> str:
-            cells = (f'<{tag} style="text-align:left">{html.escape(t)}</{tag}>' for t in texts)
-            return f"<tr>{''.join(cells)}</tr>"
+        return self._drawn()._repr_html_()
 
-        head, *body = self._texts()
-        rows = "".join(row(texts, "td") for texts in body)
-        return f"<table><thead>{row(head, 'th')}</thead><tbody>{rows}</tbody></table>"
-
-    def _texts(self) -> list[list[str]]:
+    def _drawn(self) -> Table:
         rows = [[self._text(column, value) for column, value in row.items()] for row in self]
-        return [list(self[0]) if self else [], *rows]
+        return Table("", list(self[0]) if self else [], rows)
 
     def _text(self, column: str, value: object) -> str:
         if column in self._names or isinstance(value, float):

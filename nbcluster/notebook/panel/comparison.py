@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbcluster.client.record import RunRecord, Series
+from nbcluster.client.tables import Table
 from nbcluster.notebook.panel import curves, saved
 from nbcluster.notebook.panel.widget import PanelWidget
-from nbcluster.notebook.tables import Table
 
 # As many as the palette tells apart.
 MOST_RUNS = 8

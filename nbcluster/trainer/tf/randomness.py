@@ -4,8 +4,10 @@ Setting TensorFlow's global seed would change the numbers of ops that have a see
 and repeat a dataset's random augmentation every epoch. So only unseeded ops are given seeds.
 """
 
+import contextlib
 import random
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -44,6 +46,15 @@ class _Tracing(threading.local):
     vectorizing = False
     initial_value = False
     seed_was_ours = False
+
+    @contextlib.contextmanager
+    def having(self, name: str, value: object) -> Iterator[None]:
+        outer = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, outer)
 
 
 _tracing = _Tracing()
@@ -114,33 +125,24 @@ def _next_seed(original: Any, self: Any, ordered: bool = True) -> Tensor:
 @overrides(type(tf.Variable), "__call__")
 def _create_variable(original: Any, *args: Any, **kwargs: Any) -> Any:
     """A layer that is built inside a step must still get the same weights on every rank."""
-    outer, _tracing.initial_value = _tracing.initial_value, True
-    try:
+    with _tracing.having("initial_value", True):
         return original(*args, **kwargs)
-    finally:
-        _tracing.initial_value = outer
 
 
 @overrides(structured_function.StructuredFunctionWrapper, "__init__")
 def _trace_dataset_function(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    outer, _tracing.counters = _tracing.counters, []
-    wrapper.counters = _tracing.counters
-    try:
+    wrapper.counters = []
+    with _tracing.having("counters", wrapper.counters):
         original(wrapper, *args, **kwargs)
-    finally:
-        _tracing.counters = outer
-    if outer is not None:
-        outer += wrapper.counters
+    if _tracing.counters is not None:
+        _tracing.counters += wrapper.counters
 
 
 @overrides(parallel_for, "_pfor_impl")
 def _vectorize(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Only a stateful op gives each row of `tf.vectorized_map` numbers of its own."""
-    outer, _tracing.vectorizing = _tracing.vectorizing, True
-    try:
+    with _tracing.having("vectorizing", True):
         return original(*args, **kwargs)
-    finally:
-        _tracing.vectorizing = outer
 
 
 @overrides(eager, "set_global_seed")

@@ -1,11 +1,11 @@
-"""The overrides reach into Keras and TensorFlow, so only tested versions may run them."""
+"""Refusing to load the overrides into versions that they were not tested with."""
 
 import sys
 
 import keras
 import tensorflow as tf
 
-TESTED = {"tensorflow": "2.22", "keras": "3.16"}
+from nbcluster.protocol.tested import TESTED
 
 
 def require_tested_versions() -> None:
