@@ -186,7 +186,15 @@ def test_from_no_workers_to_a_frozen_worker_and_a_frozen_scheduler(tmp_path, che
     with ExitStack() as stack:
         clinic = Clinic(tmp_path, stack)
         assert "Warning: It has no workers" in said_of(check(clinic.client), clinic.address)
+        clinic.add("old", FIT | {"keras": "3.1.0"})
+        old = clinic["old"]
+        with pytest.raises(ClusterError, match=f"{old}: It has Keras 3.1.0"):
+            preflight.check(clinic.client)
         clinic.add("well", FIT)
+        clinic["well"]
+        with pytest.warns(ClusterWarning, match=f"{old}: It has Keras 3.1.0.*It gets no runs"):
+            preflight.check(clinic.client)
+        clinic.client.retire_workers([old])
         clinic.add("torch", {"nbcluster": OURS["nbcluster"], "torch": OURS.get("torch", "2.9.0")})
         well, torch = clinic["well"], clinic["torch"]
         with pytest.warns(ClusterWarning, match=f"{torch}: It has no TensorFlow, so only PyTorch"):

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import tracemalloc
 from textwrap import dedent
 
@@ -143,6 +144,13 @@ def test_failed_and_diverged_trials_are_never_best(start):
         sweep.trials[0].run.result()
 
 
+def test_a_failed_trial_with_an_int_among_floats_gets_the_fix(start):
+    sweep = start("report(len(x.hex()))", "x=1,0.5", metric="max:error")
+    with pytest.warns(ClusterWarning) as told:
+        assert sweep.best.params == {"x": 0.5}
+    assert re.search(r"`x=1` is an int among floats.*write 1\.0", str(told[-1].message))
+
+
 @pytest.mark.parametrize(
     ("cell", "flags", "message"),
     [
@@ -254,6 +262,7 @@ def test_a_name_used_again_gets_fresh_folders(start):
 def test_a_search_prunes_hopeless_trials(start):
     cell = """
         import math
+import re
         for epoch in nbcluster.epochs(12):
             report(abs(math.log10(lr) + 2) + 1 / (epoch + 1), epoch)
             time.sleep(0.08)

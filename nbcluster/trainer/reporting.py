@@ -105,10 +105,13 @@ class Reporter:
     def advise(self, ranks: int, sync_every: int) -> None:
         total = self._compute + self._input + self._network
         if ranks > 1 and total > _ADVICE_SECONDS and self._network > total / 2:
-            remedy = f"`--sync-every {8 * sync_every}` or `--compress fp16`"
+            # Weights are averaged at each epoch's end anyway.
+            longer = min(8 * sync_every, self._progress.steps or 8 * sync_every)
+            rarer = f"`--sync-every {longer}`, " if longer > sync_every else ""
             self.outbox.notice(
                 f"{self._network / total:.0%} of the training time went on the network, or on "
-                f"waiting for a slower rank. Try a larger batch, fewer workers, {remedy}."
+                f"waiting for a slower rank. Try a larger batch, {rarer}`--compress fp16` or "
+                "fewer workers."
             )
 
     def publish(self) -> None:

@@ -138,10 +138,21 @@ class Standings:
             if self._failures <= MOST_FAILURES_TOLD:
                 why = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
                 self.say(f"{trial._record.name} ({trial._settings}) failed. {why.strip():.500}")
+                self._note_whole_numbers(trial)
         elif trial._record.state is State.FINISHED:
             self._fall_back()
             if all(other.value is None for other in self.trials):
                 self._note_missing_metric()
+
+    def _note_whole_numbers(self, trial: Trial) -> None:
+        """They are not made floats unasked: to some libraries 1 is a count and 1.0 a share."""
+        for name, value in trial._params.items():
+            others = (other._params[name] for other in self.trials)
+            if type(value) is int and any(type(other) is float for other in others):
+                self.say(
+                    f"`{name}={value}` is an int among floats. If it must be a float, as Keras's "
+                    f"learning rate must, write {value}.0."
+                )
 
     def _note_missing_metric(self) -> None:
         """Said at once, as it may be a slip of the pen with hours of trials to come."""
