@@ -104,7 +104,8 @@ class WaitingSweep(Waiting):
             self._said += 1
             self._output.say(text)
         self._view.update()
-        return ended or self._interrupts > 1
+        # Not by the count of interrupts: one may have come since, and its kill be unsent.
+        return ended or self._answered > 1
 
     def _abandon(self) -> None:
         for trial in self._sweep.trials:

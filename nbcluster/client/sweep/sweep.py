@@ -106,10 +106,10 @@ class Sweep:
         """End the trainers at once. Nothing comes to the notebook."""
         self._killed = True
         self._standings.halt()
-        for trial in self.trials:
-            if not trial.run.state.ended:
-                with contextlib.suppress(ClusterError):
-                    trial.run._kill()
+        # Chosen first, since the cell abandons them if the scheduler is slow to answer.
+        for run in [trial.run for trial in self.trials if not trial.run.state.ended]:
+            with contextlib.suppress(ClusterError):
+                run._kill()
 
     def _drive(self, driver: "_Driver") -> None:
         try:
