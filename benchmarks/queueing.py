@@ -29,14 +29,11 @@ class FirstCome(FairQueue):
         return iter(self._waiting.values())
 
 
-def requests_of(user, kind, workers, numbers):
-    def request(fewest, most, takes_share=False):
-        return Request(str(next(numbers)), user, user, fewest, most, takes_share)
-
-    if kind == "sweep":
-        return [request(1, 1) for _ in range(TRIALS)]
-    wide = max(1, int(workers * WIDE_SHARE))
-    return [request(wide, wide) if kind == "wide" else request(1, workers, takes_share=True)]
+def request_of(user, kind, workers, run):
+    if kind == "cell":
+        return Request(run, user, user, 1, workers, takes_share=True)
+    size = max(1, int(workers * WIDE_SHARE)) if kind == "wide" else 1
+    return Request(run, user, user, size, size, is_trial=kind == "sweep")
 
 
 def play(queue, users, workers, seed):
@@ -56,18 +53,24 @@ def play(queue, users, workers, seed):
         costs[name].append(time.process_time() - started)
         return answer
 
+    def submit(user, now):
+        queue.add(request_of(user, kind_of[user], workers, run := str(next(numbers))), now)
+        asked[run] = user, now
+
     while agenda and agenda[0][0] < HOURS * 3600:
         now, _, user, run, size = heapq.heappop(agenda)
         busy, before = busy + (workers - free) * (now - before), now
         if run is None:
-            for request in requests_of(user, kind_of[user], workers, numbers):
-                queue.add(request, now)
-                asked[request.run] = user, now
-                unfinished[user] += 1
+            unfinished[user] = TRIALS if kind_of[user] == "sweep" else 1
+            # A sweep keeps as many trials going or in line as there are workers.
+            for _ in range(min(unfinished[user], workers)):
+                submit(user, now)
         else:
             queue.remove(run, now)
             free += size
             unfinished[user] -= 1
+            if unfinished[user] >= workers:
+                submit(user, now)
             if not unfinished[user]:
                 reading = chance.expovariate(1 / KINDS[kind_of[user]][2])
                 heapq.heappush(agenda, (now + reading, next(numbers), user, None, 0))

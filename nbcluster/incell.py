@@ -16,12 +16,12 @@ membership = Membership()
 
 
 def rank() -> int:
-    """This worker's number in the run, from 0."""
+    """This process's number in the run, from 0."""
     return membership.rank
 
 
 def world_size() -> int:
-    """The number of workers in the run."""
+    """The number of ranks: one for each worker, or under PyTorch for each GPU."""
     return membership.world_size
 
 

@@ -25,12 +25,13 @@ nbcluster:
   # Read on the scheduler and on each worker.
   cache: 16 GB            # of inputs and results on disk, beyond what live runs need
   runs-kept: 200          # ended runs whose events the scheduler holds
+  runs-kept-size: 512 MB  # of those events together, in memory
   runs-kept-for: 7 days   # after its end, a run and its results are dropped
   failure-grace: 2s       # for other ranks to end by themselves after one fails
   idle-trainers: 3        # warm trainers on a worker; always 1 on a worker with GPUs
 
-  # Read on the scheduler: a teacher's limits for each run. null is no limit.
-  share:
+  # Read on the scheduler: a teacher's limits for each run. null is no limit; a time is as 10m.
+  limits:
     most-workers: null
     longest-run: null
     longest-pause: null

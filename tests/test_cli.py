@@ -10,7 +10,7 @@ from distributed import Client, Security, WorkerPlugin
 
 import nbcluster
 from nbcluster import ClusterError
-from nbcluster.cli import _duration, joining, main, serving
+from nbcluster.cli import joining, main, serving
 from nbcluster.client.cluster_file import ClusterFile, read_cluster_file
 from tests.served import ON_LOOPBACK, Served, nbcluster_command
 from tests.support import wait_until
@@ -217,15 +217,17 @@ def test_a_machine_with_other_versions_does_not_join():
 
 
 def test_durations_as_people_write_them():
-    written = ["90s", "1.5m", " 1.5 Min", "90 seconds", "0.025h"]
-    assert {dask.utils.parse_timedelta(_duration(text)) for text in written} == {90}
+    written = ["90s", "1.5m", " 1.5 Min", "90 seconds", "0.025h", "1m30s", "00:01:30"]
+    for text in written:
+        given = main.commands["serve"].make_context("serve", ["--longest-run", text]).params
+        assert given["longest_run"] == 90
 
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["serve", *ON_LOOPBACK, "--longest-run", "10"], "Write one as 90s, 10m"),
-        (["serve", *ON_LOOPBACK, "--longest-pause", "0s"], "is not a duration"),
+        (["serve", *ON_LOOPBACK, "--longest-run", "10"], "does not say its unit"),
+        (["serve", *ON_LOOPBACK, "--longest-pause", "0s"], "must be from 1s"),
         (["serve", *ON_LOOPBACK, "--most-workers", "0"], "not in the range"),
         (["serve", *ON_LOOPBACK, "--advertise", "a b"], "--advertise takes a host name"),
         (["serve", *ON_LOOPBACK, "notes.json"], "It was left as it is"),

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import nbcluster
 from nbcluster import ClusterError
 from nbcluster.client.cluster_file import ClusterFile, read_cluster_file
-from nbcluster.client.connecting import _resolve, _user_name
+from nbcluster.client.connecting import _user_name, resolve
 
 ADDRESS = "tls://127.0.0.1:9"
 # As the first release wrote it. Its key is the number 1, which is nobody's secret.
@@ -81,7 +81,7 @@ def wrapped(text):
 def test_a_copy_works_however_it_was_saved(written, folder, name, save):
     file, text = written
     (folder / name).write_bytes(save(text))
-    assert _resolve(f" {name} ") == _resolve(folder / name) == file
+    assert resolve(f" {name} ") == resolve(folder / name) == file
 
 
 def with_another_key(text):

@@ -116,6 +116,8 @@ def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
     (scratch / "the user's own").touch()
     with Kernel(folder, DASK_TEMPORARY_DIRECTORY=str(scratch)) as kernel:
         kernel.run("%load_ext nbcluster")
+        # One cluster, resized.
+        kernel.run("%cluster connect -n 1\n%cluster connect -n 2\n%cluster connect")
         source = "%%cluster\nimport subprocess\nprint('started')\nsubprocess.run(['sleep', '1000'])"
         kernel.read(kernel.start(source), lambda reply: "started" in reply.stdout)
         wait_until(lambda: [p.name() for p in kernel.process.children(True)].count("sleep") == 2)

@@ -5,11 +5,14 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from unittest.mock import Mock
 
+import dask.config
 import pytest
 
 from nbcluster import ClusterError
+from nbcluster.cluster.records import Record, expired
 from nbcluster.protocol import blobs
 from nbcluster.protocol.blobs import BlobStore, batches, blob_of
 from nbcluster.protocol.terminal import drop_overwritten
@@ -117,3 +120,24 @@ def test_an_untested_keras_version_is_refused():
     )
     assert ended.returncode == 1
     assert "pip install 'keras==3.16.*'" in ended.stderr
+
+
+def test_ended_runs_expire_by_number_size_and_age():
+    def record(size, age=0, is_claimed=True):
+        return Record(Mock(), size=size, ended_at=time.monotonic() - age, is_claimed=is_claimed)
+
+    records = {
+        "unclaimed": record(400, age=50, is_claimed=False),
+        "old": record(400, age=40),
+        "new": record(400),
+        "live": Record(Mock(), size=10**9),
+    }
+    assert expired(records) == []
+    for setting, value, dropped in [
+        ("runs-kept", 2, ["old"]),
+        ("runs-kept-size", "1 kB", ["old"]),
+        ("runs-kept-size", "1 B", ["old", "new"]),
+        ("runs-kept-for", "45s", ["unclaimed"]),
+    ]:
+        with dask.config.set({f"nbcluster.{setting}": value}):
+            assert expired(records) == dropped

@@ -25,10 +25,10 @@ class Room:
         self.queue, self.total, self.now = FairQueue(), total, 0
         self.running = {}
 
-    def add(self, run, fewest=1, most=None, kernel="", share=False):
+    def add(self, run, fewest=1, most=None, kernel="", share=False, trial=False):
         user = run.rstrip("0123456789")
         most = most or (1000 if share else fewest)
-        self.queue.add(Request(run, user, user + kernel, fewest, most, share), self.now)
+        self.queue.add(Request(run, user, user + kernel, fewest, most, share, trial), self.now)
 
     def admit(self):
         free = self.total - sum(self.running.values())
@@ -152,10 +152,12 @@ def test_a_share_is_at_least_one_worker_and_at_most_the_limit():
 
 def test_a_share_is_gathered_from_a_sweep_but_not_awaited_from_a_long_run():
     room = Room(4)
-    for number in range(10):
-        room.submit(f"ana{number}")
+    # A sweep submits its next trial only when one has ended.
+    for number in range(4):
+        room.submit(f"ana{number}", trial=True)
     room.submit("bo1", share=True)
-    assert (room.end("ana0"), room.end("ana1")) == ({}, {"bo1": 2})
+    assert room.end("ana0") == room.submit("ana4", trial=True) == {}
+    assert room.end("ana1") == {"bo1": 2}
 
     room = Room(4)
     room.submit("ana1", 3)

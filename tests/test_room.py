@@ -6,7 +6,7 @@ import re
 import pytest
 
 from nbcluster import ClusterError
-from nbcluster.client.everyone import find_live, labels, stop_all
+from nbcluster.client.everyone import find_live, labels, stop_with_sweeps, trials_of
 from nbcluster.notebook.room import MOST_ENDED, MOST_WAITING, Room
 from nbcluster.notebook.sparklines import MOST_POINTS, Sparkline
 from nbcluster.protocol.commands import Stop
@@ -14,10 +14,10 @@ from nbcluster.protocol.events import Progress, Scalars, State
 from nbcluster.protocol.summary import RunSummary
 
 
-def summary(key, user, name="run-1", state="running", place=None):
+def summary(key, user, name="run-1", state="running", place=None, **more):
     ran = None if place else 75
     progress = Progress() if place else Progress(epoch=2, epochs=5)
-    return RunSummary(key, name, user, user, State(state), 1, place, progress, 3.9, ran)
+    return RunSummary(key, name, user, user, State(state), 1, place, progress, 3.9, ran, **more)
 
 
 def scalars(key, values, start=0):
@@ -119,7 +119,7 @@ RUNS = [
         ("bo/run-1", "teacher", "0002"),
         ("lab/run-1@0004", "teacher", "0004"),
         ("Zoe\u0308 K/big net", "teacher", "0005"),
-        ("gan", "teacher", "0007"),
+        ("gan", "bo", "0007"),
         ("run-1", "bo", "0002"),
         # Her own has ended, which is no reason to stop a neighbour's.
         ("run-1", "ana", "0001"),
@@ -133,7 +133,8 @@ def test_a_run_is_found_by_any_name_that_tells_it_apart(wanted, user, found):
 @pytest.mark.parametrize(
     ("wanted", "advice"),
     [
-        ("run-1", "Say which: bo/run-1, lab/run-1@0003, lab/run-1@0004."),
+        ("run-1", "Others have: bo/run-1, lab/run-1@0003, lab/run-1@0004."),
+        ("gan", "You have no run gan. Others have: bo/gan."),
         ("lab/run-1", "2 runs are named"),
         ("bo/run1", "Did you mean bo/run-1"),
     ],
@@ -150,5 +151,23 @@ def test_stopping_all_empties_the_line_before_it_frees_a_worker():
         summary("c", "cy", state="queued", place=1),
         summary("d", "dan", state="queued", place=2),
     )
-    assert stop_all(scheduler, "ms k") == 3
-    assert scheduler.commands == [(run, Stop(everything=True, by="ms k")) for run in "dcb"]
+    assert stop_with_sweeps(scheduler, scheduler.runs, "ms k") == 3
+    assert scheduler.commands == [(run, Stop(with_sweep=True, by="ms k")) for run in "dcb"]
+
+
+def test_a_sweep_is_found_by_its_name_and_stopped_even_between_trials():
+    scheduler = Scheduler(
+        summary("a", "ana", "sweep-1.1", "finished", sweep="earlier"),
+        summary("b", "ana", "sweep-1.1", "finished", sweep="anas"),
+        summary("c", "bo", "sweep-1.1", sweep="bos"),
+    )
+    assert trials_of(scheduler.runs, "sweep-1", "teacher") == []
+    trials = trials_of(scheduler.runs, "ana/sweep-1", "teacher")
+    assert stop_with_sweeps(scheduler, trials, "ms k") == 0
+    assert scheduler.commands == [("b", Stop(with_sweep=True, by="ms k"))]
+
+
+def test_a_long_run_is_still_shown_when_it_has_just_ended():
+    ages = [0, *range(1000, 1000 - MOST_ENDED, -1)]
+    runs = [summary(f"{n}", f"user{n}", state="finished", seconds_since_end=n) for n in ages]
+    assert Room(Scheduler(*runs)).table().rows[0][0] == "user0/run-1"

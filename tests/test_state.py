@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from nbcluster import ClusterError
+from nbcluster.cluster.state import LONG_PAUSE_SECONDS
 from nbcluster.protocol import commands, events, orders
-from nbcluster.protocol.spec import Failure, Outcome
-from tests.machine import Machine, ended, notices, sent
+from nbcluster.protocol.spec import Failure, File, Outcome
+from tests.machine import EMPTY, Machine, ended, notices, sent
 
 
 def executing():
@@ -89,6 +90,55 @@ def test_a_replacement_goes_to_the_run_that_lost_a_worker_before_the_queue():
     machine.finish("a", "aborted", blame="echo")
     machine.join("c")
     assert machine.state.runs["r"].gang == ["a", "c"]
+
+
+def lose(machine, worker, survivor):
+    machine.note(machine.state.worker_left(worker))
+    return machine.finish(survivor, "aborted", blame="echo")
+
+
+def test_two_runs_that_each_lost_a_worker_go_on_in_turn():
+    machine = Machine("abcd")
+    for run in ("first", "second"):
+        machine.submit(run, (2, 2))
+    machine.start()
+    lose(machine, "b", "a")
+    assert sent(lose(machine, "d", "c"), orders.Prepare) == ["a", "c"]
+    machine.start()
+    assert not ended(machine.wait(1000))
+    todo = machine.finish("a") + machine.finish("c")
+    assert (list(ended(todo)), sent(todo, orders.Prepare)) == (["first"], ["a", "c"])
+
+
+def test_nobody_waits_long_for_the_workers_of_a_paused_run():
+    machine = Machine("abc")
+    machine.submit("paused", (1, 1))
+    machine.start()
+    machine.report("a", orders.Emitted("paused", [events.StateChanged(events.State.PAUSED)]))
+    todo = machine.submit("wide", (3, 3)) + machine.submit("narrow", (1, 1))
+    assert not sent(todo + machine.wait(LONG_PAUSE_SECONDS), orders.Prepare)
+    assert sent(machine.wait(1), orders.Prepare) == ["b"]
+    assert not ended(machine.wait(1000))
+    assert sent(machine.finish("a") + machine.finish("b"), orders.Prepare) == ["a", "b", "c"]
+
+
+def test_a_sweep_that_was_stopped_between_two_trials_begins_no_more():
+    machine = Machine("a")
+    machine.submit("s.1", (1, 1), sweep="s")
+    trial = machine.state.runs["s.1"].spec
+    machine.finish("a")
+    machine.state.halt_sweep(trial, by="teacher")
+    with pytest.raises(ClusterError, match="teacher stopped this sweep"):
+        machine.submit("s.2", (1, 1), sweep="s")
+    assert sent(machine.submit("t.1", (1, 1), sweep="t"), orders.Prepare) == ["a"]
+
+
+def test_a_kernel_that_came_back_unannounced_keeps_its_trainers():
+    machine = Machine("a")
+    machine.state.kernel_left("k")
+    machine.submit("r", (1, 1))
+    machine.start()
+    assert not sent(machine.finish("a"), orders.Retire)
 
 
 def test_growth_and_a_warning_use_no_restart():
@@ -175,6 +225,21 @@ def test_a_teachers_limits():
     assert "limit for a pause" in notices(todo)[0]
     assert todo[-1].order == orders.Steer("r", commands.Stop())
     assert sent(machine.wait(61), orders.Abort) == ["a", "b"]
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_the_minute_to_wind_down_spares_results_on_their_way_and_keeps_files(has_ended):
+    machine = Machine("a", longest_run=100)
+    machine.submit("r", None)
+    machine.start()
+    machine.wait(101)
+    assert machine.wait(61)[0].order.salvage
+    files = [File("best.keras", None)]
+    outcome = Outcome(EMPTY, files, None if has_ended else Failure("", "aborted"), stopped=True)
+    todo = machine.report("a", orders.Finished("r", outcome, blame="echo"))
+    found = ended(todo)["r"].outcome
+    assert (found.values, found.files) == (EMPTY if has_ended else None, files)
+    assert has_ended or "still running 60 s after" in found.failure.message
 
 
 def test_torch_gets_a_rank_for_each_gpu_and_no_gpu_serves_two_runs():

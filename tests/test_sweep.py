@@ -15,7 +15,7 @@ from tensorboard.plugins.base_plugin import TBContext
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
 from nbcluster import ClusterError, ClusterWarning, RemoteError
-from nbcluster.protocol.commands import Stop
+from nbcluster.client import everyone
 from tests.support import PATIENCE, wait_until
 
 pytestmark = [pytest.mark.workshop, pytest.mark.filterwarnings("ignore::nbcluster.ClusterWarning")]
@@ -176,6 +176,22 @@ def test_without_validation_the_training_loss_decides_and_says_so(start):
         assert start(cell, "x=3,2", metric=None).best.value == pytest.approx(4)
 
 
+def test_a_first_trial_that_did_not_validate_does_not_change_the_metric(start):
+    cell = """
+        tf.summary.scalar("train/loss", 1 / x, step=0)
+        if x > 1:
+            tf.summary.scalar("val/loss", x, step=0)
+    """
+    assert start(cell, "x=1,2,3", metric=None, workers=3).best.params == {"x": 2}
+
+
+def test_a_value_that_the_cell_overwrites_unseen_is_pointed_out(start):
+    sweep = start("globals().update(lr=5)\nreport(lr * x)", ["lr=1,2", "x=1,2"])
+    with pytest.warns(ClusterWarning) as said:
+        sweep.result(PATIENCE)
+    assert [str(each.message)[:24] for each in said] == ["`lr` made no difference:"]
+
+
 def test_a_name_must_be_read_and_not_rebound(start, cells):
     cells.local("def rate(): return lr\ndef decay():\n    global lr\n    lr /= 2")
     with pytest.raises(ClusterError, match=r"read `rates`.*Did you mean rate\?"):
@@ -188,12 +204,14 @@ def test_a_name_must_be_read_and_not_rebound(start, cells):
 
 def test_files_do_not_clobber_each_other(start, folder):
     (folder / "model.txt").write_text("old")
+    (folder / "data.txt").write_text("whole")
     cell = """
         pathlib.Path("model.txt").write_text(f"model {x}")
         pathlib.Path("out").mkdir()
         pathlib.Path("out", str(x)).write_text("own")
         if x != 1:
             pathlib.Path("poor.txt").write_text(str(x))
+            pathlib.Path("data.txt").write_text("cleaned")
         report(x)
     """
     sweep = start(cell, "x=2,1,3,4")
@@ -201,7 +219,8 @@ def test_files_do_not_clobber_each_other(start, folder):
         sweep.result(PATIENCE)
 
     assert (folder / "model.txt").read_text() == "model 1"
-    assert {path.name for path in folder.iterdir()} == {"model.txt", "out", "logs"}
+    assert {path.name for path in folder.iterdir()} == {"model.txt", "data.txt", "out", "logs"}
+    assert (folder / "data.txt").read_text() == "whole"
     assert {path.name for path in (folder / "out").iterdir()} == set("1234")
     for trial in sweep.trials:
         own = trial.run.logdir / "files" / "model.txt"
@@ -240,8 +259,8 @@ def test_one_trial_or_all_can_be_stopped_and_others_get_a_turn(start, cluster):
 def test_stopping_everything_on_the_cluster_ends_the_sweep(start, cluster):
     sweep = start(ENDLESS, {"x": range(9)})
     training(sweep, 3)
-    for trial in sweep.trials:
-        cluster._connection.command(trial.run._id, Stop(everything=True))
+    connection = cluster._connection
+    assert everyone.stop_with_sweeps(connection, connection.summaries(), "teacher") == 3
     sweep.result(PATIENCE)
     assert len(sweep.trials) == 3
 
@@ -262,7 +281,6 @@ def test_a_name_used_again_gets_fresh_folders(start):
 def test_a_search_prunes_hopeless_trials(start):
     cell = """
         import math
-import re
         for epoch in nbcluster.epochs(12):
             report(abs(math.log10(lr) + 2) + 1 / (epoch + 1), epoch)
             time.sleep(0.08)
@@ -281,4 +299,4 @@ def test_a_search_with_nothing_to_go_by_ends_early(start):
     sweep = start("y = x", "x=0.0:1.0", trials=100)
     with pytest.raises(ClusterError, match="none reported error"):
         sweep.result(PATIENCE)
-    assert len(sweep.trials) <= 3
+    assert 3 <= len(sweep.trials) <= 6

@@ -161,6 +161,10 @@ def test_a_search_without_optuna_gives_the_fix(monkeypatch):
         ("a", "1e-3,le-2", "'le-2'"),
         ("a = 8", "2**4,2**5", "'2**4', '2**5'"),
         ("a", "true,false", "'true', 'false'"),
+        ("a", "YES,No", "'YES', 'No'"),
+        ("a", "1e-3;1e-2", "'1e-3;1e-2'"),
+        ("a", "16-256", "'16-256'"),
+        ("a", "3x3,5x5,b0", None),
         ("a = 'relu'", "elu,tanh,None", None),
     ],
 )
@@ -185,6 +189,21 @@ def test_a_metric_is_found_by_any_of_its_names(given, key, maximize):
     keys = ["train/batch_loss", "train/epoch_loss", "validation/epoch_loss", "own/score"]
     metric = Metric.read(given)
     assert (metric.key_in([*keys, "validation/epoch_accuracy"]), metric.maximize) == (key, maximize)
+
+
+@pytest.mark.parametrize(
+    ("given", "keys"),
+    [
+        ("val_loss", ["val/loss", "train/loss"]),
+        ("val_loss", ["exp/Loss/validation", "exp/Loss/train"]),
+        ("loss", ["exp/Loss/train", "exp/Loss/valid"]),
+        ("val_auc", ["validation/epoch_auc_1", "train/epoch_auc_1"]),
+        ("auc", ["train/epoch_auc_2", "validation/epoch_auc_2", "train/batch_auc_2"]),
+    ],
+)
+def test_a_metric_is_found_as_people_and_keras_tag_it(given, keys):
+    metric = Metric.read(given)
+    assert (metric.key_in(keys), metric.key_in(keys[1:])) == (keys[0], None)
 
 
 @pytest.mark.parametrize(

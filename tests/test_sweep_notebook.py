@@ -60,7 +60,10 @@ label * 2
 
 
 def test_a_cell_with_no_loss_succeeds_and_says_that_none_is_best(text_kernel):
+    text_kernel.run("sweep = 'mine'")
     reply = text_kernel.run("%%cluster --sweep x=1,2\ny = 2 * x")
+    assert "Your own value is in `sweep_before`" in reply.stderr
+    assert text_kernel.value("sweep_before") == "mine"
     assert "finished, 2 of 2 trials ended" in reply.stdout
     assert "No trial is best" in reply.stderr
     assert text_kernel.value("[trial.run.result()['y'] for trial in sweep.trials]") == [2, 4]

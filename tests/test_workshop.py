@@ -102,7 +102,7 @@ def test_nothing_of_one_notebook_shows_in_another(room):
         kernel = getattr(room, user)
         assert [path.name for path in kernel.folder.glob("*.txt")] == [f"{user}.txt"]
         assert kernel.run("%cluster logs lesson --rank 1").stdout == f"I am {user}\n"
-    assert "no runs yet" in room.teacher.attempt("%cluster logs lesson").traceback
+    assert "has no runs yet" in room.teacher.attempt("%cluster logs lesson").traceback
 
 
 def test_no_output_or_environment_holds_the_key(room):
@@ -116,6 +116,9 @@ def test_no_output_or_environment_holds_the_key(room):
         room.ana.run(f"display(nbcluster.current(), {client}, {client}.security, vars({client}))"),
         room.ana.run(f"import dask, os; print(dask.config.config, {client}.get_scheduler_logs())"),
         room.ana.run(f"print(dict(os.environ), {client}.get_worker_logs())"),
+        room.ana.run(
+            "%%cluster -n 2\nimport glob\nfor path in glob.glob('*.json'): print(open(path).read())"
+        ),
         room.ana.run(f"security = {client}.security"),
         room.ana.attempt("%%cluster -n 2\nprint(security.tls_client_key)"),
     ]
@@ -139,8 +142,8 @@ def test_the_line_is_fair_and_the_teacher_sees_and_stops_it(room):
     assert "2 of 2 workers busy. 2 runs in progress, 2 in line" in terminal
     assert re.search(r"ana/second +running +1 +\d+/1000000 .* [▁-█]+\n", terminal)
 
-    assert "Say which: ana/first, bo/first" in teacher.attempt("%cluster stop first").traceback
-    assert "Stopping ana/second" in teacher.run("%cluster stop second").stdout
+    assert "Others have: ana/first, bo/first" in teacher.attempt("%cluster stop first").traceback
+    assert "Stopping ana/second" in teacher.run("%cluster stop ana/second").stdout
     wait_until(lambda: has_trained(room, "bo/first"))
     assert live(room)["ana/third"][:2] == ("queued", 1)
 
@@ -158,13 +161,21 @@ def test_the_line_is_fair_and_the_teacher_sees_and_stops_it(room):
     wait_until(lambda: not live(room))
     states = "[(str(run.state), run.epoch > 0) for run in nbcluster.current().runs()[-3:]]"
     wait_until(lambda: ana.value(states) == [("stopped", True)] * 2 + [("stopped", False)])
+    assert "stopped while in line" in ana.attempt(f"{LATEST}.result()").traceback
 
 
 def test_a_new_kernel_lists_only_its_user_s_earlier_runs(room):
     room.ana.run("%%cluster -n 1 --name mine\nanswer = 42")
     room.bo.run("%%cluster -n 1 --name not-mine\npass")
     with ExitStack() as stack:
-        listed = text_of(enter(stack, room.served, "ana").run("%cluster runs"))
+        second = enter(stack, room.served, "ana")
+        listed = text_of(second.run("%cluster runs"))
+        assert (
+            "mine, belongs to a notebook that is still"
+            in second.attempt("%cluster attach").traceback
+        )
+        second.run("%cluster attach mine")
+        assert second.value("answer") == 42
     assert "`%cluster attach RUN`" in listed
     assert re.search(r"\nmine +finished", listed)
     assert "not-mine" not in listed

@@ -1,7 +1,6 @@
 """The `nbcluster` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import asyncio
-import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from nbcluster.protocol.errors import ClusterError
 
 _FILE = click.Path(path_type=Path, readable=False)
 _PORT = click.IntRange(0, 65535)
-_UNITS = {1: "s|secs?|seconds?", 60: "m|mins?|minutes?", 3600: "h|hrs?|hours?"}
 
 
 class _Commands(click.Group):
@@ -23,13 +21,10 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-def _duration(text: str) -> str:
-    """A bare number is refused: Dask would read seconds where a teacher means minutes."""
-    for seconds, names in _UNITS.items():
-        match = re.fullmatch(rf"(\d{{1,6}}(?:\.\d+)?) *(?:{names})", text.strip().lower())
-        if match and float(match[1]):
-            return f"{float(match[1]) * seconds:f}s"
-    raise ValueError(f"{text!r} is not a duration. Write one as 90s, 10m or 1.5h.")
+def _duration(context: click.Context, flag: click.Parameter, text: str | None) -> int | None:
+    from nbcluster.launch.flags import duration
+
+    return None if text is None else duration(flag.opts[0], text)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -50,8 +45,8 @@ def main() -> None:
     "--advertise", metavar="HOST[:PORT]", help="What others dial, if a router is in between."
 )
 @click.option("--most-workers", type=click.IntRange(1), metavar="N", help="For one run.")
-@click.option("--longest-run", type=_duration, metavar="TIME", help="Such as 10m.")
-@click.option("--longest-pause", type=_duration, metavar="TIME", help="Such as 90s.")
+@click.option("--longest-run", callback=_duration, metavar="TIME", help="Such as 10m.")
+@click.option("--longest-pause", callback=_duration, metavar="TIME", help="Such as 90s.")
 def serve(
     file: Path, host: str | None, port: int | None, advertise: str | None, **limits: object
 ) -> None:
@@ -59,7 +54,7 @@ def serve(
 
     FILE is cluster.json by default. Whoever has it can run code on the cluster, and nobody
     else gets in. If it exists, its key and address are used again, so that copies stay valid.
-    A run that passes a time limit is stopped, and still returns its model.
+    A run that passes a time limit is stopped, and has a minute to return its model.
     """
     from nbcluster.cli import serving
 

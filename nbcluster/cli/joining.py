@@ -102,11 +102,5 @@ class _Member:
 
 
 def _check_versions(schedulers: versions.Versions) -> None:
-    """One worker that differs would make every notebook's connect fail."""
-    here = versions.installed()
-    faults = [
-        *versions.core_faults(here, schedulers, "the scheduler"),
-        *versions.framework_faults(here, schedulers, "the scheduler"),
-    ]
-    if reasons := [f"{fault.problem} {fault.fix}" for fault in faults if fault.is_fatal]:
-        raise ClusterError(" ".join(["This machine does not fit the cluster.", *reasons]))
+    if reasons := versions.misfit(versions.installed(), schedulers):
+        raise ClusterError(f"This machine does not fit the cluster. {reasons}")

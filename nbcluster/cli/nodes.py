@@ -24,7 +24,8 @@ class TlsOnlyScheduler(_WithoutHttp, Scheduler):
 
 
 class TlsOnlyWorker(_WithoutHttp, Worker):
-    pass
+    # So the worker plugin leaves the signal alone, and hands its run over as it is torn down.
+    closes_on_sigterm = True
 
 
 def say(text: str) -> None:

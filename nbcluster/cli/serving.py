@@ -5,22 +5,22 @@ import errno
 import ipaddress
 import re
 import shlex
+import socket
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 import dask.config
-from dask.utils import format_time
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm.addressing import get_address_host_port, parse_host_port, unparse_host_port
 from distributed.protocol.pickle import dumps
 from distributed.utils import get_ip
 
-from nbcluster import settings
 from nbcluster.cli.nodes import TlsOnlyScheduler, quiet_dask, say, told_to_stop
 from nbcluster.client.cluster_file import ClusterFile, read_cluster_file
 from nbcluster.client.connecting import DEFAULT_PORT
+from nbcluster.cluster.oversight import Rules
 from nbcluster.cluster.scheduler import RunScheduler
 from nbcluster.cluster.worker import TrainerSupervisor
 from nbcluster.protocol.errors import ClusterError
@@ -41,8 +41,8 @@ async def serve(
 ) -> None:
     quiet_dask()
     stop = told_to_stop()
-    dask.config.set({f"nbcluster.share.{name}": value for name, value in limits.items()})
-    described_limits = _describe_limits()
+    dask.config.set({f"nbcluster.limits.{name}": value for name, value in limits.items()})
+    rules = Rules.from_settings()
     earlier = _earlier_file(path)
     file = earlier or ClusterFile.create("", "")
     host, port = _where_to_listen(earlier, host, port)
@@ -61,7 +61,7 @@ async def serve(
         file = replace(file, address=address, listen=listen)
         if file != earlier or _others_can_read(path):
             file.write(path)
-        click.echo(_instructions(path, file, earlier, described_limits))
+        click.echo(_instructions(path, file, earlier, rules))
         ended = asyncio.create_task(scheduler.finished())
         await asyncio.wait([stop, ended], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -138,29 +138,26 @@ async def _add_plugins(scheduler: Scheduler) -> None:
     )
 
 
-def _describe_limits() -> str:
-    def limit(name: str) -> str:
-        if (value := dask.config.get(f"nbcluster.share.{name}", None)) is None:
-            return "no limit"
-        if name == "most-workers":
-            return str(value)
-        return str(format_time(settings.seconds(f"share.{name}")))
-
-    names = ("most-workers", "longest-run", "longest-pause")
-    return "; ".join(f"{name.replace('-', ' ')}: {limit(name)}" for name in names).capitalize()
+def _is_loopback(host: str) -> bool:
+    """On Debian and Ubuntu, the machine's own name often stands for 127.0.1.1."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except OSError:
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
-def _instructions(path: Path, file: ClusterFile, earlier: ClusterFile | None, limits: str) -> str:
+def _instructions(path: Path, file: ClusterFile, earlier: ClusterFile | None, rules: Rules) -> str:
     news = f"Wrote {path}. Whoever has it can run code on this cluster."
     if earlier:
         news = f"Copies of {path} are still valid."
         if earlier.address != file.address:
             news = f"The address in {path} has changed, so hand the file out again."
-    if re.match(r"tls://(127\.|localhost:|\[::1\])", file.address):
+    if _is_loopback(get_address_host_port(file.address)[0]):
         news += " Other machines cannot reach this address; --host chooses another."
     name = shlex.quote(path.name)
     return (
-        f"Serving at {file.address}. Ctrl-C stops it.\n{limits}.\n{news}\n\n"
+        f"Serving at {file.address}. Ctrl-C stops it.\n{rules}.\n{news}\n\n"
         f"  On each machine that is to train:  nbcluster join {name}\n"
         f"  In each notebook:                  %cluster connect {name}\n"
     )

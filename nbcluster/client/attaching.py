@@ -18,12 +18,21 @@ def find_run(connection: Connection, user: str, name: str | None) -> str:
     everyones = connection.summaries()
     own = [run for run in everyones if run.user == user]
     if found := [run for run in own if name in (None, run.name)]:
-        return found[-1].id
+        latest = found[-1]
+        # Where a class shares one login, it is most likely a neighbour's.
+        if name is None and latest.kernel_is_connected and latest.kernel != connection.kernel:
+            orphans = [run.name for run in own if not run.kernel_is_connected]
+            hint = f" The latest whose kernel has gone is {orphans[-1]}." if orphans else ""
+            raise ClusterError(
+                f"The latest run of {user}, {latest.name}, belongs to a notebook that is still "
+                f"connected. Say which you mean: `%cluster attach NAME`.{hint}"
+            )
+        return latest.id
     others = sorted({run.user for run in everyones if name == run.name})
     if others:
         raise ClusterError(
             f"{name} is a run of {', '.join(others)}, and you are connected as {user}. "
-            "`%cluster connect --user NAME` says who you are."
+            "Run your `%cluster connect` line again with `--user NAME` to say who you are."
         )
     if not own:
         raise ClusterError(

@@ -1,16 +1,14 @@
 """A connected cluster, and submitting cells to it."""
 
-import ast
 import atexit
 import contextlib
 import itertools
 import random
-import traceback
 import uuid
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from distributed import Client
 
@@ -26,16 +24,17 @@ from nbcluster.client.options import (
     suggestion,
     whole_number,
 )
+from nbcluster.client.parsing import parse_cell
 from nbcluster.client.run import Keep, Run
 from nbcluster.client.shipment import LOG_ROOT, Shipment
-from nbcluster.cluster.state import too_few_workers
 from nbcluster.cluster.transfer import OnProgress
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
 from nbcluster.shipping import writers
-from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.kept import KeptValue
-from nbcluster.shipping.reads import to_python
+
+if TYPE_CHECKING:
+    from nbcluster.client.sweep import Sweep
 
 # Of ended runs, on this machine's disk.
 _CHECKPOINTS_KEPT = 10
@@ -71,6 +70,14 @@ class Cluster:
         client: Client = self._connection.client
         return client
 
+    @overload
+    def submit(
+        self, source: str, namespace: dict[str, Any] | None = None, *, sweep: Any, **flags: Any
+    ) -> "Sweep": ...
+
+    @overload
+    def submit(self, source: str, namespace: dict[str, Any] | None = None, **flags: Any) -> Run: ...
+
     def submit(self, source: str, namespace: dict[str, Any] | None = None, **flags: Any) -> Any:
         """Start `source` on the workers, with the values that it reads from `namespace`.
 
@@ -94,7 +101,7 @@ class Cluster:
     def pull(self, name: str) -> Any:
         """Fetch the value of `name` that the latest run to assign it left on the workers."""
         for run in reversed(self._runs):
-            if run.state.ended and run.state != "failed" and name in (values := run.result()):
+            if run._has_results and name in (values := run.result()):
                 return self._pull(name, values[name], {})
         raise ClusterError(f"No run has assigned `{name}`.")
 
@@ -145,6 +152,7 @@ class Cluster:
         on_progress: OnProgress = lambda sent, total: None,
         shipment: Shipment | None = None,
         keep: Keep | None = None,
+        sweep: str | None = None,
     ) -> Run:
         if self._closed:
             raise ClusterError("This cluster is closed. Connect again.")
@@ -164,7 +172,7 @@ class Cluster:
         run_id = uuid.uuid4().hex
         name = options.name or self._unused_name()
         filename = f"<cell {run_id[:8]}>"
-        python, tree = _parse(source, filename)
+        python, tree = parse_cell(source, filename)
 
         limit = settings.size("ship.limit")
         shipment = shipment or Shipment(tree, namespace, options.input, options.upload, limit)
@@ -197,6 +205,7 @@ class Cluster:
             step=options.step,
             sync_every=options.sync_every,
             compress=options.compress,
+            sweep=sweep,
         )
         self._connection.submit(spec)
         run = Run(
@@ -221,7 +230,10 @@ class Cluster:
 
     def _find_run(self, name: str | None) -> Run:
         if not self._runs:
-            raise ClusterError("There are no runs yet. Start one with a %%cluster cell.")
+            raise ClusterError(
+                "This kernel has no runs yet. Start one with a %%cluster cell, or bring an "
+                "earlier kernel's here with `%cluster attach`."
+            )
         for run in reversed(self._runs):
             if name in (None, run.name):
                 return run
@@ -233,7 +245,7 @@ class Cluster:
         try:
             run_id = attaching.find_run(self._connection, self._user, name)
         except ClusterError:
-            # Its checkpoint outlasts the scheduler.
+            # Its checkpoint outlasts the scheduler, and with no name this kernel's own is meant.
             if known:
                 return known[-1]
             raise
@@ -256,10 +268,13 @@ class Cluster:
         kept = (value for value in (*values, *latest.values()) if type(value) is KeptValue)
         return [(value.origin.run, value.name) for value in kept]
 
-    def _unused_name(self) -> str:
-        """Not that of an earlier kernel's run either, which could then not be attached to."""
+    def _names_in_use(self) -> set[str]:
+        """Those of earlier kernels too, whose runs could otherwise not be attached to."""
         earlier = (run for run in self._connection.summaries() if run.user == self._user)
-        taken = {run.name for run in self._runs} | {run.name for run in earlier}
+        return {run.name for run in self._runs} | {run.name for run in earlier}
+
+    def _unused_name(self) -> str:
+        taken = self._names_in_use()
         names = (f"run-{number}" for number in itertools.count(len(self._runs) + 1))
         return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
 
@@ -270,18 +285,6 @@ class Cluster:
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         folders = (Path.cwd() / LOG_ROOT / f"{name}{suffix}" for suffix in suffixes)
         return next(folder for folder in folders if folder not in taken and not folder.exists())
-
-
-def _parse(source: str, filename: str) -> tuple[str, ast.Module]:
-    try:
-        register_source(filename, python := to_python(source))
-        tree = ast.parse(python, filename)
-        # Some errors, such as `return` outside a function, show only on compiling.
-        compile(tree, filename, "exec", dont_inherit=True)
-    except SyntaxError as error:
-        where = "".join(traceback.format_exception_only(error)).rstrip()
-        raise ClusterError(f"The cell was not sent.\n{where}") from None
-    return python, tree
 
 
 def _limits() -> Limits:

@@ -110,6 +110,14 @@ def read_cluster_file(path: Path) -> ClusterFile:
     return found
 
 
+def looks_like_cluster_file(path: Path) -> bool:
+    """Quick enough to ask of every file that a cell names."""
+    is_small_json = (
+        path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < 2**13
+    )
+    return is_small_json and isinstance(_parse(path), ClusterFile)
+
+
 def read_target(path: Path) -> ClusterFile | str:
     """A cluster file, or the address in one of Dask's scheduler files, whatever its name."""
     # Raised here, away from the frames and exceptions that hold the file's text.

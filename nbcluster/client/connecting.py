@@ -4,7 +4,6 @@ import getpass
 import os
 import re
 import threading
-import unicodedata
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +18,8 @@ from nbcluster.client.cluster_file import FORMAT_FIELD, ClusterFile, read_target
 from nbcluster.client.connection import SchedulerLostError
 from nbcluster.client.dialing import dial, wants_tls
 from nbcluster.client.local import LocalNodes
-from nbcluster.client.options import whole_number
-from nbcluster.cluster.state import too_few_workers
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.client.options import plain_name, whole_number
+from nbcluster.protocol.errors import ClusterError, too_few_workers
 
 DEFAULT_PORT = 8786
 LONGEST_USER = 64
@@ -35,7 +33,6 @@ class _Current:
     # What was asked for: an address, a cluster file, a Dask client or cluster, or None.
     target: object
     user: str
-    workers_at_start: int
 
 
 _current: _Current | None = None
@@ -58,7 +55,7 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
     global _current
     if workers is not None:
         workers = whole_number("workers", workers)
-    target = _resolve(target)
+    target = resolve(target)
     user = _user_name(user)
     previous = _current if current() else None
     if previous and (previous.target, previous.user) == (target, user):
@@ -71,11 +68,11 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
         if present is not None and target is not None:
             _check_enough(workers, present)
             return previous.cluster
-        if present and present == (workers or previous.workers_at_start):
+        if present and workers in (None, present):
             return previous.cluster
 
     cluster = _open(target, workers, user)
-    _current = _Current(cluster, target, user, len(cluster._connection.workers()))
+    _current = _Current(cluster, target, user)
     return cluster
 
 
@@ -84,7 +81,7 @@ def adopt(target: object, nodes: Nodes, user: str | None = None) -> Cluster:
     global _current
     user = _user_name(user)
     cluster = _open(target, None, user, nodes)
-    _current = _Current(cluster, cluster._connection.address, user, 0)
+    _current = _Current(cluster, cluster._connection.address, user)
     return cluster
 
 
@@ -122,14 +119,13 @@ def _user_name(given: object) -> str:
             return getpass.getuser()
         except (KeyError, OSError):
             raise ClusterError("This account has no login name. Give one: --user NAME.") from None
-    # However it was typed, the same name must find the same runs.
-    name = unicodedata.normalize("NFC", " ".join(given.split())) if isinstance(given, str) else ""
+    name = plain_name(given) if isinstance(given, str) else ""
     if not 0 < len(name) <= LONGEST_USER or not name.isprintable():
         raise ClusterError(f"A user's name is 1 to {LONGEST_USER} characters of ordinary text.")
     return name
 
 
-def _resolve(target: Any) -> object:
+def resolve(target: Any) -> object:
     if target is None:
         target = dask.config.get("scheduler-address", None) or dask.config.get(
             "scheduler-file", None

@@ -139,7 +139,7 @@ def _held(answer: Any) -> Any:
     if answer is None:
         raise ClusterError(
             "The scheduler no longer holds this run: it has restarted, or the run is older than "
-            "its settings nbcluster.runs-kept and nbcluster.runs-kept-for allow."
+            "its settings nbcluster.runs-kept, runs-kept-size and runs-kept-for allow."
         )
     return answer
 

@@ -1,11 +1,10 @@
 """Naming and stopping the runs of all who share a cluster."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
 from nbcluster.client.connection import Connection
-from nbcluster.client.options import suggestion
+from nbcluster.client.options import plain_name, suggestion
 from nbcluster.protocol.commands import Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.summary import RunSummary
@@ -21,9 +20,9 @@ def labels(runs: Sequence[RunSummary]) -> dict[str, str]:
 
 
 def find_live(runs: Sequence[RunSummary], wanted: str, user: str) -> RunSummary:
-    """The run to stop, or else an ended one of that name. A bare name is first `user`'s own."""
-    named = [run for run in runs if _plain(wanted) in map(_plain, _spellings(run))]
-    named = [run for run in named if run.user == user] or named
+    """The run to stop, or else an ended one of that name. A bare name is `user`'s own, since
+    everybody has a run-1."""
+    named = [run for run in runs if plain_name(wanted) in _names(run, user)]
     live = [run for run in named if not run.state.ended]
     label = labels(runs)
     if len(live) > 1:
@@ -31,26 +30,46 @@ def find_live(runs: Sequence[RunSummary], wanted: str, user: str) -> RunSummary:
         more = ", and more in `%cluster status --all`" if len(live) > MOST_NAMED else ""
         raise ClusterError(f"{len(live)} runs are named {wanted}. Say which: {choices}{more}.")
     if not named:
-        others = [label[run.id] for run in runs if not run.state.ended]
-        hint = suggestion(wanted, others) if 0 < len(others) <= MOST_NAMED else ""
-        hint = hint or "`%cluster status --all` lists everyone's."
+        others = [run for run in runs if not run.state.ended]
+        alike = [label[run.id] for run in others if run.name == wanted][:MOST_NAMED]
+        if alike:
+            raise ClusterError(f"You have no run {wanted}. Others have: {', '.join(alike)}.")
+        hint = "`%cluster status --all` lists everyone's."
+        if 0 < len(others) <= MOST_NAMED:
+            hint = suggestion(wanted, (label[run.id] for run in others))
         raise ClusterError(f"There is no run named {wanted!r}. {hint}")
     return (live or named)[-1]
 
 
-def stop_all(connection: Connection, by: str) -> int:
-    """Returns how many there were. The line goes first, or it would start on the freed workers."""
-    live = [run for run in connection.summaries() if not run.state.ended]
-    for run in sorted(live, key=lambda run: -(run.place or 0)):
-        sender = "" if run.kernel == connection.kernel else by
-        connection.command(run.id, Stop(everything=True, by=sender))
+def trials_of(runs: Sequence[RunSummary], wanted: str, user: str) -> list[RunSummary]:
+    """Of the latest sweep of that name. Its trials are NAME.1, NAME.2 and so on."""
+    trials = [
+        run
+        for run in runs
+        if run.sweep and plain_name(wanted) in (n.rpartition(".")[0] for n in _names(run, user))
+    ]
+    return [run for run in trials if run.sweep == trials[-1].sweep]
+
+
+def stop(connection: Connection, run: RunSummary, by: str, *, with_sweep: bool = False) -> None:
+    sender = "" if run.kernel == connection.kernel else by
+    connection.command(run.id, Stop(with_sweep, sender))
+
+
+def stop_with_sweeps(connection: Connection, runs: Sequence[RunSummary], by: str) -> int:
+    """Returns how many were live. The line goes first, or it would start on the freed workers."""
+    live = [run for run in runs if not run.state.ended]
+    # A sweep may be between two trials.
+    ended = {run.sweep: run for run in runs if run.sweep and run.state.ended}
+    for run in (*ended.values(), *sorted(live, key=lambda run: -(run.place or 0))):
+        stop(connection, run, by, with_sweep=True)
     return len(live)
+
+
+def _names(run: RunSummary, user: str) -> list[str]:
+    return [plain_name(name) for name in _spellings(run)[run.user != user :]]
 
 
 def _spellings(run: RunSummary) -> tuple[str, str, str]:
     full = f"{run.user}/{run.name}"
     return run.name, full, f"{full}@{run.id[:ID_CHARACTERS]}"
-
-
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(text.split()))

@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
@@ -92,6 +93,11 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def plain_name(text: str) -> str:
+    """However it was typed, the same name must find the same runs."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def whole_number(what: str, value: Any, lowest: int = 1, highest: int = SEEDS - 1) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from nbcluster.client.cluster_file import looks_like_cluster_file
 from nbcluster.protocol.blobs import Bytes, Span, blob_of, blob_of_file, read_span
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
@@ -43,6 +44,8 @@ class Shipment:
         self.notebook_packages = _packages(module.__name__ for module in imported)
         named, parents = paths.named_paths(packer.strings | modules.strings, self.folder)
         self._places = {parent: self.folder / parent for parent in parents} | modules.files
+        # It lies beside the notebook, where f"{name}.json" would match it.
+        named = {path for path in named if not looks_like_cluster_file(self.folder / path)}
         for root in sorted(named | {self._upload_path(upload) for upload in uploads}):
             self._add_tree(root)
 

@@ -46,10 +46,19 @@ class LiveRun:
     limited_at: float | None = None
     # Set when the scheduler itself ends the run; it then overrules what the ranks report.
     verdict: Outcome | None = None
+    # The verdict is for going on too long after it was stopped.
+    is_late: bool = False
 
     @property
     def id(self) -> str:
         return self.spec.id
+
+    @property
+    def is_short_of_workers(self) -> bool:
+        return self.state is State.RECOVERING and not self.attempt and len(self.gang) < self.fewest
+
+    def paused_for(self, now: float) -> float:
+        return now - self.state_since if self.state is State.PAUSED else 0
 
     def publish(self, event: Event, now: float) -> list[Instruction]:
         match event:

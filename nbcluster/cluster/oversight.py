@@ -6,7 +6,6 @@ from dask.utils import format_time
 
 from nbcluster import settings
 from nbcluster.cluster.live import LiveRun
-from nbcluster.protocol.events import State
 
 # For a stopped cell to finish. One with no training loop takes no notice of Stop.
 WIND_DOWN_SECONDS = 60
@@ -22,18 +21,25 @@ class Rules:
     @classmethod
     def from_settings(cls) -> "Rules":
         return cls(
-            settings.get("share.most-workers"),
-            settings.seconds_or_none("share.longest-run"),
-            settings.seconds_or_none("share.longest-pause"),
+            settings.get("limits.most-workers"),
+            settings.seconds_or_none("limits.longest-run"),
+            settings.seconds_or_none("limits.longest-pause"),
             settings.seconds("failure-grace"),
         )
+
+    def __str__(self) -> str:
+        run, pause = (
+            "no limit" if seconds is None else format_time(seconds)
+            for seconds in (self.longest_run, self.longest_pause)
+        )
+        workers = self.most_workers or "no limit"
+        return f"Most workers: {workers}; longest run: {run}; longest pause: {pause}"
 
     def breach(self, run: LiveRun, now: float) -> str | None:
         if run.admitted is None:
             return None
         if self.longest_run is not None and now - run.admitted > self.longest_run:
             return f"this cluster's limit for a run, {format_time(self.longest_run)}"
-        paused_for = now - run.state_since if run.state is State.PAUSED else 0
-        if self.longest_pause is not None and paused_for > self.longest_pause:
+        if self.longest_pause is not None and run.paused_for(now) > self.longest_pause:
             return f"this cluster's limit for a pause, {format_time(self.longest_pause)}"
         return None

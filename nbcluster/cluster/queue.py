@@ -20,6 +20,7 @@ class Request:
     most: int
     # No number was asked for, so it takes this user's share of the cluster, up to `most`.
     takes_share: bool = False
+    is_trial: bool = False
 
 
 @dataclass
@@ -143,13 +144,10 @@ class FairQueue:
     def _share_is_coming(self, own: _Account) -> bool:
         """Whether waiting is worth it. A sweep gives its workers up one by one, and a notebook
         that is alone waits only for itself. Anyone else may keep theirs for hours."""
-        others = [
-            notebook
-            for user in self._users.values()
-            for notebook in user.notebooks.values()
-            if notebook is not own and notebook.is_active
-        ]
-        return not others or any(notebook.held and notebook.waiting for notebook in others)
+        if any(request.is_trial for request, _ in self._admitted.values()):
+            return True
+        notebooks = (each for user in self._users.values() for each in user.notebooks.values())
+        return not any(notebook.is_active for notebook in notebooks if notebook is not own)
 
     def _order(self, now: float) -> Iterator[Request]:
         """Lazily, the order in which runs would start if none ended and none arrived."""

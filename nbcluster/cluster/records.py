@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nbcluster import settings
@@ -18,6 +19,7 @@ class Record:
     # An event's number is its index.
     events: list[bytes] = field(default_factory=list)
     scalars: list[bytes] = field(default_factory=list)
+    size: int = 0
     grew: asyncio.Event = field(default_factory=asyncio.Event)
     end: Ended | None = None
     ended_at: float | None = None
@@ -26,6 +28,7 @@ class Record:
 
     def add(self, event: Event) -> None:
         self.events.append(encode(event))
+        self.size += len(self.events[-1])
         if isinstance(event, Scalars):
             self.scalars.append(self.events[-1])
         if isinstance(event, Ended):
@@ -40,7 +43,7 @@ class Record:
         run, results = self.run, self.end.outcome.blobs if self.end else []
         return [*run.spec.blobs, *(run.checkpoint.blobs if run.checkpoint else []), *results]
 
-    def summary(self) -> RunSummary:
+    def summary(self, kernels: Collection[str]) -> RunSummary:
         run, spec, now = self.run, self.run.spec, self.ended_at or time.monotonic()
         is_queued = run.admitted is None and not self.end
         return RunSummary(
@@ -54,13 +57,20 @@ class Record:
             run.progress,
             (now if run.admitted is None else run.admitted) - run.submitted,
             None if run.admitted is None else now - run.admitted,
+            None if self.ended_at is None else time.monotonic() - self.ended_at,
+            spec.sweep,
+            spec.kernel in kernels,
         )
 
 
 def expired(records: dict[str, Record]) -> list[str]:
-    """Those past their age, and any over the number: claimed ones first, then the oldest."""
+    """Those past their age, and any over the number or size: claimed first, then the oldest."""
     ended = {key: record for key, record in records.items() if record.ended_at is not None}
     order = sorted(ended, key=lambda key: (not ended[key].is_claimed, ended[key].ended_at))
     oldest = time.monotonic() - settings.seconds("runs-kept-for")
     surplus = max(0, len(order) - max(1, settings.get("runs-kept")))
+    size = sum(ended[key].size for key in order[surplus:])
+    while surplus < len(order) - 1 and size > settings.size("runs-kept-size"):
+        size -= ended[order[surplus]].size
+        surplus += 1
     return order[:surplus] + [k for k in order[surplus:] if (ended[k].ended_at or 0) < oldest]

@@ -16,7 +16,7 @@ from nbcluster.cluster.oversight import Rules
 from nbcluster.cluster.records import Record, expired
 from nbcluster.cluster.state import ClusterState
 from nbcluster.protocol import events, orders
-from nbcluster.protocol.commands import Command
+from nbcluster.protocol.commands import Command, Kill, Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.message import Message, decode, encode
 from nbcluster.protocol.spec import Blob, RunSpec, blobs_of
@@ -100,7 +100,7 @@ class RunScheduler(SchedulerPlugin):
         return encode(statuses)
 
     def summaries(self) -> bytes:
-        return encode([record.summary() for record in self._records.values()])
+        return encode([record.summary(self._state.kernels) for record in self._records.values()])
 
     def head(self, run: str) -> bytes | None:
         record = self._records.get(run)
@@ -119,7 +119,13 @@ class RunScheduler(SchedulerPlugin):
         return None
 
     def command(self, run: str, command: bytes) -> None:
-        self._do(self._state.command(run, decode(command, Command)))
+        told, record = decode(command, Command), self._records.get(run)
+        if record and isinstance(told, Stop) and told.with_sweep:
+            self._state.halt_sweep(record.run.spec, told.by)
+        if record and isinstance(told, Kill):
+            # Nobody will come for it.
+            record.is_claimed = True
+        self._do(self._state.command(run, told))
 
     def report(self, worker: str, report: bytes, **kwargs: Any) -> None:
         message = decode(report, orders.Report)

@@ -15,11 +15,13 @@ from nbcluster.cluster.queue import FairQueue, Request
 from nbcluster.cluster.seating import seat
 from nbcluster.protocol import events, orders
 from nbcluster.protocol.commands import Command, Kill, Stop
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
 
 _ANY_NUMBER = 2**31
+# Nobody waits for the workers of a run that has been paused this long.
+LONG_PAUSE_SECONDS = 120
 
 
 class ClusterState:
@@ -34,6 +36,8 @@ class ClusterState:
         self._shrank = clock()
         self.kernels: set[str] = set()
         self.runs: dict[str, LiveRun] = {}
+        # For each kernel: its sweeps that may begin no more trials, and who stopped them.
+        self._halted: dict[str, dict[str, str]] = {}
 
     def run_on(self, worker: str) -> LiveRun | None:
         return next((run for run in self.runs.values() if worker in run.gang), None)
@@ -47,6 +51,7 @@ class ClusterState:
         if kernel not in self.kernels:
             return []
         self.kernels.remove(kernel)
+        self._halted.pop(kernel, None)
         return self._release(kernel)
 
     def worker_left(self, worker: str, how: str = "left the cluster") -> list[Instruction]:
@@ -65,6 +70,8 @@ class ClusterState:
         return todo + self._schedule()
 
     def submit(self, spec: RunSpec) -> list[Instruction]:
+        if by := self._halted.get(spec.kernel, {}).get(spec.sweep or ""):
+            raise ClusterError(f"{by} stopped this sweep.")
         fewest, most = spec.workers or (1, _ANY_NUMBER)
         limit = self._rules.most_workers or _ANY_NUMBER
         if fewest > limit:
@@ -74,9 +81,17 @@ class ClusterState:
         if fewest > len(self.workers):
             raise ClusterError(too_few_workers(fewest, len(self.workers)))
         self.runs[spec.id] = run = LiveRun(spec, self._clock(), fewest, min(most, limit))
-        request = Request(spec.id, spec.user, spec.kernel, fewest, run.most, spec.workers is None)
+        takes_share, is_trial = spec.workers is None, spec.sweep is not None
+        request = Request(spec.id, spec.user, spec.kernel, fewest, run.most, takes_share, is_trial)
         self._queue.add(request, self._clock())
-        return self._schedule()
+        # After a dropped link, Dask's client comes back without a word to us.
+        todo = [] if spec.kernel in self.kernels else self.kernel_joined(spec.kernel)
+        return todo + self._schedule()
+
+    def halt_sweep(self, trial: RunSpec, by: str) -> None:
+        """Its kernel submits the trials, and between two of them it may have none to stop."""
+        if trial.sweep and trial.kernel in self.kernels:
+            self._halted.setdefault(trial.kernel, {})[trial.sweep] = by or trial.user
 
     def command(self, run_id: str, command: Command) -> list[Instruction]:
         run = self.runs.get(run_id)
@@ -128,6 +143,7 @@ class ClusterState:
                 todo += self.command(run.id, Stop())
             elif run.limited_at and now - run.limited_at > WIND_DOWN_SECONDS and not run.verdict:
                 late = f"The cell was still running {WIND_DOWN_SECONDS} s after it was stopped."
+                run.is_late = True
                 todo += self._overrule(run, _failed(late))
         return todo + self._schedule()
 
@@ -180,6 +196,9 @@ class ClusterState:
         outcome = attempt.finished[0].outcome
         if failure := recovery.final_failure(run, attempt):
             outcome = replace(outcome, values=None, failure=failure)
+        if run.is_late and run.verdict:
+            # With no failure, the cell had ended, and only its results were still on their way.
+            run.verdict = replace(run.verdict, files=outcome.files) if failure else None
         return todo + self._end(run, run.verdict or outcome)
 
     def _schedule(self) -> list[Instruction]:
@@ -189,7 +208,9 @@ class ClusterState:
         for run in [run for run in self.runs.values() if run.state is State.RECOVERING]:
             todo += [] if run.attempt else self._regroup(run, now)
         free = self._free()
-        for run_id, size in self._queue.admit(len(free), len(self.workers), now):
+        paused = (run for run in self.runs.values() if run.paused_for(now) > LONG_PAUSE_SECONDS)
+        attainable = len(self.workers) - sum(len(run.gang) for run in paused)
+        for run_id, size in self._queue.admit(len(free), attainable, now):
             run = self.runs[run_id]
             run.admitted, run.gang, free = now, free[:size], free[size:]
             if run.spec.workers is None:
@@ -214,6 +235,7 @@ class ClusterState:
 
     def _regroup(self, run: LiveRun, now: float) -> list[Instruction]:
         usable = [worker for worker in run.gang if worker not in self._leaving] + self._free()
+        usable += self._take_from_the_stuck(run, run.fewest - len(usable), now)
         # An avoided worker is a last resort: its link may have come back.
         best = [worker for worker in usable if worker not in run.avoided]
         chosen = best if len(best) >= run.fewest else usable
@@ -221,10 +243,22 @@ class ClusterState:
         self._queue.resize(run.id, len(run.gang), now)
         if len(run.gang) >= run.wants(now):
             return self._form(run, orders.Resumption(run.checkpoint, dict(run.points)))
-        if len(run.gang) < run.fewest and now - run.lost_at > run.spec.limits.wait_seconds:
+        # Workers that other runs hold will come free, however long that takes.
+        is_hopeless = len(self.workers.keys() - self._leaving) < run.fewest
+        if is_hopeless and now - max(run.lost_at, self._shrank) > run.spec.limits.wait_seconds:
             return self._end(run, Outcome(failure=recovery.no_replacement(run)))
         waiting = f"Waiting for workers: the run has {len(run.gang)} of {run.wants(now)}."
         return run.say(waiting, topic=("waiting", run.lost_at))
+
+    def _take_from_the_stuck(self, run: LiveRun, lacking: int, now: float) -> list[str]:
+        """Runs that each hold too few workers would wait for one another. They go in turn."""
+        stuck = [o for o in self.runs.values() if o is not run and o.is_short_of_workers]
+        idle = [w for other in reversed(stuck) for w in other.gang if w not in self._leaving]
+        taken = idle[:lacking] if 0 < lacking <= len(idle) else []
+        for other in stuck:
+            other.gang = [worker for worker in other.gang if worker not in taken]
+            self._queue.resize(other.id, len(other.gang), now)
+        return taken
 
     def _wait_in_line(self, run: LiveRun, place: events.Queued, now: float) -> list[Instruction]:
         if run.fewest > len(self.workers) and now - self._shrank > run.spec.limits.wait_seconds:
@@ -257,15 +291,12 @@ class ClusterState:
         if run.attempt is None:
             return self._end(run, verdict) + self._schedule()
         run.verdict = run.verdict or verdict
-        return run.attempt.abort()
+        return run.attempt.abort(salvage=run.is_late)
 
     def _end(self, run: LiveRun, outcome: Outcome) -> list[Instruction]:
         del self.runs[run.id]
         self._queue.remove(run.id, self._clock())
         state = State.STOPPED if outcome.stopped else State.FINISHED
-        outcome = replace(
-            outcome, stopped_all=any(isinstance(c, Stop) and c.everything for c in run.controls)
-        )
         todo = run.publish(
             events.Ended(State.FAILED if outcome.failure else state, outcome), self._clock()
         )
@@ -280,16 +311,3 @@ class ClusterState:
 
 def _failed(message: str) -> Outcome:
     return Outcome(failure=Failure("", message))
-
-
-def too_few_workers(wanted: int, present: int) -> str:
-    start = (
-        "Start more with `dask worker SCHEDULER_ADDRESS`, or for a cluster file with "
-        "`nbcluster join FILE`, on machines that have nbcluster"
-    )
-    if present == 0:
-        return f"The cluster has no workers. {start.replace('more', 'some')}."
-    return (
-        f"The run needs {wanted} workers, but the cluster has {present}. Use `-n {present}`, "
-        f"or get more: `%cluster connect -n {wanted}` starts local ones. {start}."
-    )

@@ -8,6 +8,9 @@ from nbcluster.cluster.trainer_process import TrainerProcess
 from nbcluster.protocol.orders import Prepare
 from nbcluster.protocol.spec import Framework
 
+# The next cell of a Run All, or the first steps of this one, should have the cores.
+SPARE_DELAY_SECONDS = 10
+
 
 class TrainerPool:
     def __init__(self, spawn: Callable[[Framework], TrainerProcess], *, has_gpus: bool) -> None:
@@ -22,8 +25,16 @@ class TrainerPool:
         self._framework: Framework = "tensorflow"
         self._timer: asyncio.TimerHandle | None = None
         self._resting = True
+        self._last_kernel: str | None = None
+        self._is_taking_turns = False
 
     def take(self, order: Prepare) -> TrainerProcess:
+        if self._timer:
+            # This trainer should have the cores while it starts.
+            self._timer.cancel()
+        kernel = order.spec.kernel
+        self._is_taking_turns = self._last_kernel not in (None, kernel)
+        self._last_kernel = kernel
         key = (order.gang, order.seat.local_rank)
         trainer = next((warm for warm in self._warm if (warm.gang, warm.local_rank) == key), None)
         if trainer and order.fresh and trainer.formed_by:
@@ -33,7 +44,7 @@ class TrainerPool:
             self._warm.remove(trainer)
         else:
             trainer = self._new(order.spec.framework)
-            trainer.kernel, (trainer.gang, trainer.local_rank) = order.spec.kernel, key
+            trainer.kernel, (trainer.gang, trainer.local_rank) = kernel, key
         self._warm.append(trainer)
         recent = list(dict.fromkeys(warm.gang for warm in reversed(self._warm)))[: self._room]
         for stale in [warm for warm in self._warm if warm.gang not in recent]:
@@ -56,17 +67,17 @@ class TrainerPool:
 
     def wake(self) -> None:
         self._resting = False
-        self._keep_a_spare()
+        self._start_spare()
 
-    def keep_a_spare_in(self, seconds: float) -> None:
+    def keep_a_spare(self, *, at_once: bool = False) -> None:
+        """Where notebooks take turns, the next run is likely to need one."""
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._keep_a_spare)
-
-    def hold_off(self) -> None:
-        """A trainer is starting, and should have the cores."""
-        if self._timer:
-            self._timer.cancel()
+        if at_once or self._is_taking_turns:
+            self._start_spare()
+        else:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(SPARE_DELAY_SECONDS, self._start_spare)
 
     def rest(self) -> None:
         self._resting = True
@@ -86,7 +97,7 @@ class TrainerPool:
         spare, self._spare = self._spare, None
         return spare or self._start()
 
-    def _keep_a_spare(self) -> None:
+    def _start_spare(self) -> None:
         if self._spare is None and not self._resting:
             self._spare = self._start()
 

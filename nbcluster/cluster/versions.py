@@ -116,10 +116,14 @@ async def refusal(scheduler: Scheduler, worker: str) -> str | None:
         )
     except OSError:
         return f"The worker {worker} did not tell its versions. Restart it."
-    theirs, ours = read(answer), installed()
-    faults = [
-        *core_faults(theirs, ours, "the scheduler"),
-        *framework_faults(theirs, ours, "the scheduler"),
-    ]
-    reasons = " ".join(f"{fault.problem} {fault.fix}" for fault in faults if fault.is_fatal)
+    reasons = misfit(read(answer), installed())
     return f"The worker {worker} does not fit this cluster. {reasons}" if reasons else None
+
+
+def misfit(workers: Versions, schedulers: Versions) -> str:
+    """Each reason why a worker cannot train on this cluster, with its fix."""
+    faults = [
+        *core_faults(workers, schedulers, "the scheduler"),
+        *framework_faults(workers, schedulers, "the scheduler"),
+    ]
+    return " ".join(f"{fault.problem} {fault.fix}" for fault in faults if fault.is_fatal)

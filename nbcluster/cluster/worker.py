@@ -21,8 +21,6 @@ from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.message import decode, encode
 from nbcluster.protocol.spec import Framework
 
-# The next cell of a Run All, or the first steps of this one, should have the cores.
-SPARE_DELAY_SECONDS = 10
 _POLL_SECONDS = 0.05
 
 
@@ -41,7 +39,8 @@ class TrainerSupervisor(WorkerPlugin):
         self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
         worker.stream_handlers["nbcluster_order"] = self._obey
         worker.metrics["nbcluster"] = _machine_load
-        self._put_off_sigterm()
+        if not getattr(worker, "closes_on_sigterm", False):
+            self._put_off_sigterm()
         self._report(self._joined)
 
     async def teardown(self, worker: Worker) -> None:
@@ -108,7 +107,6 @@ class TrainerSupervisor(WorkerPlugin):
     def _prepare(self, order: orders.Prepare) -> None:
         if earlier := self._duties.get(order.seat.rank):
             earlier.cancel()
-        self._pool.hold_off()
         trainer = self._pool.take(order)
         duty = Duty(self._worker, self._blobs, order, trainer, self._report_for)
         self._duties[order.seat.rank] = duty
@@ -118,12 +116,12 @@ class TrainerSupervisor(WorkerPlugin):
         if isinstance(report, orders.Emitted) and not duty.has_spoken:
             # Only now has its own import ended. A recovery will then not have to wait for one.
             duty.has_spoken = True
-            self._pool.keep_a_spare_in(SPARE_DELAY_SECONDS)
+            self._pool.keep_a_spare()
         if isinstance(report, orders.Finished):
             del self._duties[duty.order.seat.rank]
             if report.tally is None:
                 self._pool.retire(duty.trainer)
-            self._pool.keep_a_spare_in(0 if report.tally is None else SPARE_DELAY_SECONDS)
+            self._pool.keep_a_spare(at_once=report.tally is None)
 
     def _drop_duties(self) -> None:
         while self._duties:

@@ -1,7 +1,18 @@
 """Starting workers on other machines. Schedulers import from here too, so it loads lazily."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+if TYPE_CHECKING:
+    from nbcluster.client.cluster import Cluster
+
+
+@overload
+def start(kind: str, *, dry_run: Literal[True], **flags: Any) -> str: ...
+
+
+@overload
+def start(kind: str, **flags: Any) -> "Cluster": ...
 
 
 def start(kind: str, **flags: Any) -> Any:

@@ -54,6 +54,12 @@ def count_from_zero(name: str, value: Any) -> int:
     return count(name, value, lowest=0)
 
 
+def port_number(name: str, value: Any) -> int:
+    if (port := count(name, value)) >= 2**16:
+        raise ClusterError(f"{name} must be a port from 1 to 65535, not {value!r}.")
+    return port
+
+
 def switch(name: str, value: Any) -> bool:
     """A flag that takes no value."""
     if not isinstance(value, bool):

@@ -20,7 +20,7 @@ from distributed.core import rpc
 
 from nbcluster import settings
 from nbcluster.launch import node
-from nbcluster.launch.flags import DAY, count, duration, flag, spell, text, texts
+from nbcluster.launch.flags import DAY, count, duration, flag, port_number, spell, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.ssh_remote import Host, Remote, parse_hosts
 from nbcluster.protocol.errors import ClusterError
@@ -34,12 +34,6 @@ def _file(name: str, value: Any) -> str:
     if not (path := Path(text(name, value)).expanduser()).is_file():
         raise ClusterError(f"{name}: there is no file {path}.")
     return str(path)
-
-
-def _port(name: str, value: Any) -> int:
-    if (port := count(name, value)) >= 2**16:
-        raise ClusterError(f"{name} must be a port from 1 to 65535, not {value!r}.")
-    return port
 
 
 @dataclass(kw_only=True)
@@ -65,7 +59,7 @@ class Ssh(Launcher):
     key: str | None = flag("a private key; default: as ssh would choose", "FILE", _file)
     known_hosts: str | None = flag("default: ~/.ssh/known_hosts", "FILE", _file)
     interface: str | None = flag("the network for training, such as ib0", "NAME")
-    scheduler_port: int | None = flag("default: any free port", "PORT", _port)
+    scheduler_port: int | None = flag("default: any free port", "PORT", port_number)
 
     def __post_init__(self) -> None:
         self.workers = self.workers or len(self.hosts)

@@ -14,11 +14,10 @@ from typing import Any
 
 import yaml
 
-from nbcluster.client.options import whole_number
 from nbcluster.launch import container, node, vertex_jobs
 from nbcluster.launch.beside import CLUSTER_FILE, Beside, private_folder
 from nbcluster.launch.cloud_flags import image_flag, matching
-from nbcluster.launch.flags import count, flag, text
+from nbcluster.launch.flags import flag, port_number, text
 from nbcluster.launch.machines import LONGEST_FLEX_START, GoogleMachines, Machine
 from nbcluster.protocol.errors import ClusterError
 
@@ -43,10 +42,6 @@ def _network(name: str, value: Any) -> str:
     network = rf"(?:projects/(?:{_PROJECT})/global/networks/)?{_NAME}"
     what = "a network's name or path, or a network attachment's path"
     return str(matching(f"{network}|{_ATTACHMENT}", what)(name, path))
-
-
-def _port(name: str, value: Any) -> int:
-    return whole_number(name, count(name, value), highest=65535)
 
 
 _project = matching(_PROJECT, "a project's ID or number, not its display name")
@@ -75,7 +70,7 @@ class Vertex(GoogleMachines):
     zone: str | None = flag("the zone of --reservation", "NAME", _zone)
     service_account: str | None = flag("the workers' identity", "EMAIL", _email)
     interface: str | None = flag("where the scheduler listens; default: the main one", "NAME")
-    port: int | None = flag("the scheduler's port; default: any free one", "N", _port)
+    scheduler_port: int | None = flag("default: any free port", "PORT", port_number)
 
     def __post_init__(self) -> None:
         self.check_machines()
@@ -106,7 +101,7 @@ class Vertex(GoogleMachines):
             self.time,
             self.idle,
             self.interface,
-            port=self.port or 0,
+            port=self.scheduler_port or 0,
             last_command=(sys.executable, "-P", "-m", *cancel),
             folder=str(self._folder),
         )

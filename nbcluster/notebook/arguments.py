@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 from nbcluster.client.options import suggestion
 
 # What word processors and slides make of dashes, quotes and spaces.
-_TYPOGRAPHY = str.maketrans(
+TYPOGRAPHY = str.maketrans(
     {"\u2014": "--", "\u2013": "-", "\u2212": "-", "\u00a0": " "}
     | dict.fromkeys("\u201c\u201d", '"')
     | dict.fromkeys("\u2018\u2019", "'")
@@ -55,7 +55,7 @@ class Parser(argparse.ArgumentParser):
 
 def split_words(line: str) -> list[str]:
     try:
-        return shlex.split(line.translate(_TYPOGRAPHY), comments=True)
+        return shlex.split(line.translate(TYPOGRAPHY), comments=True)
     except ValueError as error:
         raise UsageError(f"{error} in: {line}") from None
 
@@ -86,7 +86,12 @@ def cell_parser() -> Parser:
     add("--max-restarts", type=_number, metavar="N", help="recoveries from lost ranks; default: 3")
     add("--sync-every", type=_number, metavar="K", help="average the weights every K steps")
     add("--compress", metavar="fp16", help="send gradients in half precision")
-    add("--sweep", action="append", metavar="NAME=V1,V2", help="a trial for each combination")
+    add(
+        "--sweep",
+        action="append",
+        metavar="NAME=V1,V2",
+        help="a trial for each combination; sets `sweep`",
+    )
     add("--trials", type=_number, metavar="N", help="search --sweep's ranges with N trials")
     add("--metric", metavar="[min:|max:]NAME", help="what makes a trial best; default: val_loss")
     return parser
@@ -104,7 +109,13 @@ def subcommand_parsers() -> dict[str, Parser]:
     add = subcommand("connect", "Join a Dask cluster, or start local workers.")
     # Several words are one file's name, such as a browser's "cluster (1).json".
     add("target", nargs="*", metavar="TARGET", help="a cluster file, address or Dask variable")
-    add("-n", "--workers", type=_number, metavar="N", help="default: one per GPU, else 2")
+    add(
+        "-n",
+        "--workers",
+        type=_number,
+        metavar="N",
+        help="to start; default: one per GPU, else 2. With TARGET: to require",
+    )
     add("--user", metavar="NAME", help="default: your login name")
     subcommand("disconnect", "Leave the cluster, and stop what this notebook started.")
     add = subcommand("status", "Show the workers and the runs in progress.")
@@ -121,7 +132,12 @@ def subcommand_parsers() -> dict[str, Parser]:
     subcommand("resume", "Let a paused run go on.", takes_run=True)
     subcommand("step", "Train to the end of an epoch, then pause.", takes_run=True)
     add = subcommand("stop", "End a run's training; its results come back.")
-    add("run", nargs="*", metavar="RUN", help="NAME or USER/NAME; default: your latest")
+    add(
+        "run",
+        nargs="*",
+        metavar="RUN",
+        help="a run or sweep; another user's is USER/NAME; default: your latest",
+    )
     add("--all", action="store_true", help="every user's runs, and those in line")
     add = subcommand("set", "Change a run's total epochs or learning rate.")
     add("words", nargs="+", metavar="[RUN] epochs=N learning_rate=X")

@@ -9,7 +9,7 @@ from nbcluster.notebook.sparklines import Sparkline
 from nbcluster.notebook.tables import clock
 from nbcluster.protocol.summary import RunSummary
 
-# A sweep alone can put hundreds in line. Every run that holds workers is always shown.
+# Every run that holds workers is always shown.
 MOST_WAITING = 40
 MOST_ENDED = 30
 # A view that opens on long runs catches up over several refreshes.
@@ -29,10 +29,11 @@ class Room:
     def table(self) -> Table:
         workers, runs = self._connection.workers(), self._connection.summaries()
         ended = [run for run in runs if run.state.ended]
+        ended.sort(key=lambda run: run.seconds_since_end or 0)
         live = [run for run in runs if not run.state.ended]
         waiting = sorted((run for run in live if run.place), key=lambda run: run.place or 0)
         started = [run for run in live if not run.place]
-        shown = [*started, *waiting[:MOST_WAITING], *reversed(ended[-MOST_ENDED:])]
+        shown = [*started, *waiting[:MOST_WAITING], *ended[:MOST_ENDED]]
         self._follow([run for run in shown if not run.place])
 
         busy = sum(worker.run is not None for worker in workers)

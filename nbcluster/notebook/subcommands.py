@@ -1,5 +1,6 @@
 """What each `%cluster` subcommand does."""
 
+import contextlib
 import re
 from argparse import Namespace
 from typing import Any
@@ -12,17 +13,17 @@ from nbcluster.client import everyone
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connecting import connect, connecting, current
 from nbcluster.client.connection import SchedulerLostError
+from nbcluster.client.local import LocalNodes
 from nbcluster.client.options import suggestion
 from nbcluster.client.record import RunRecord
 from nbcluster.client.run import Run
 from nbcluster.client.tables import Table, counted
-from nbcluster.notebook import checking, launching, live_room, sweeping
+from nbcluster.notebook import doctor, launching, live_room, sweeping
 from nbcluster.notebook.arguments import Parser, subcommand_parsers
 from nbcluster.notebook.room import Room
 from nbcluster.notebook.steering import steer_and_report
 from nbcluster.notebook.tables import earlier_runs_table, runs_table, workers_table
 from nbcluster.notebook.waiting import in_kernel, shows_widgets
-from nbcluster.protocol.commands import Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import State
 from nbcluster.protocol.summary import RunSummary
@@ -39,7 +40,7 @@ _SETTINGS = {"epochs": int, "learning_rate": float}
 
 def all_parsers() -> dict[str, Parser]:
     """A parser may name its own `handler(shell, given)`; else it is a method of `Subcommands`."""
-    return subcommand_parsers() | launching.parsers() | checking.parsers()
+    return subcommand_parsers() | launching.parsers() | doctor.parsers()
 
 
 def _connected() -> Cluster:
@@ -63,16 +64,27 @@ def runs_elsewhere(cluster: Cluster) -> list[RunSummary]:
 
 
 def _stop_elsewhere(cluster: Cluster, name: str) -> None:
-    connection = cluster._connection
+    connection, user = cluster._connection, cluster._user
     runs = connection.summaries()
-    run = everyone.find_live(runs, name, cluster._user)
+    if trials := everyone.trials_of(runs, name, user):
+        stopped = everyone.stop_with_sweeps(connection, trials, user)
+        print(f"Stopping {counted(stopped, 'trial')} of {name}, which will begin no more.")
+        return
+    run = everyone.find_live(runs, name, user)
     label = everyone.labels(runs)[run.id]
     if run.state.ended:
         print(f"{label} has already ended.")
     else:
-        sender = "" if run.kernel == connection.kernel else cluster._user
-        connection.command(run.id, Stop(by=sender))
+        everyone.stop(connection, run, user)
         print(f"Stopping {label}. Its results go to its own notebook.")
+
+
+def _resize_local(workers: int) -> None:
+    """Rather than start a second cluster beside it."""
+    if (cluster := current()) and isinstance(cluster._nodes, LocalNodes):
+        with contextlib.suppress(SchedulerLostError):
+            if len(cluster._connection.workers()) != workers:
+                cluster.scale(workers)
 
 
 def _copy_record(run: Run) -> RunRecord:
@@ -93,6 +105,8 @@ class Subcommands:
         named = " ".join(given.target)
         target = self._namespace.get(named, named) if given.target else None
         with connecting:
+            if target is None and given.workers:
+                _resize_local(given.workers)
             cluster = connect(target, given.workers, given.user)
         display(workers_table(cluster))
 
@@ -184,7 +198,8 @@ class Subcommands:
         if given.all and name:
             raise UsageError("Give either a run or --all.")
         if given.all:
-            stopped = everyone.stop_all(cluster._connection, cluster._user)
+            connection = cluster._connection
+            stopped = everyone.stop_with_sweeps(connection, connection.summaries(), cluster._user)
             print(f"Stopping {counted(stopped, 'run')}." if stopped else "No run is in progress.")
         elif sweeping.stop(cluster, name):
             return
@@ -199,7 +214,8 @@ class Subcommands:
         words = [
             word.rstrip(",") for word in re.sub(r"\0?=\0?", "=", "\0".join(given.words)).split("\0")
         ]
-        name = None if "=" in words[0] else words.pop(0)
+        is_run = "=" not in words[0] or any(run.name == words[0] for run in _connected().runs())
+        name = words.pop(0) if is_run else None
         values: dict[str, Any] = {}
         for key, _, text in (word.partition("=") for word in words):
             setting = key.replace("-", "_")

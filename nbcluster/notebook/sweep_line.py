@@ -8,7 +8,7 @@ import re
 from IPython.core.error import UsageError
 
 from nbcluster.client.sweep.values import outermost
-from nbcluster.notebook.arguments import _TYPOGRAPHY, split_words
+from nbcluster.notebook.arguments import TYPOGRAPHY, split_words
 
 _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _FLAG = re.compile(r"--?sweep(=|\s+|$)")
@@ -18,7 +18,7 @@ _ANOTHER = re.compile(r"""["']?\w+\s*=""")
 
 def take_sweeps(line: str) -> tuple[str, list[str]]:
     """The rest of the line, and each NAME=VALUES."""
-    left, kept, sweeps = line.translate(_TYPOGRAPHY), "", []
+    left, kept, sweeps = line.translate(TYPOGRAPHY), "", []
     while (word := _WORD.search(left)) and not word[0].startswith("#"):
         if not (flag := _FLAG.match(left, word.start())):
             kept, left = kept + left[: word.end()], left[word.end() :]

@@ -45,6 +45,9 @@ def start(
         progress.close()
     earlier = [other for other in _sweeps.get(cluster, []) if not other._ended.is_set()]
     _sweeps[cluster] = [*earlier, sweep]
+    if not isinstance(shell.user_ns.get("sweep", sweep), Sweep):
+        shell.user_ns["sweep_before"] = shell.user_ns["sweep"]
+        sweep._standings.say("`sweep` now names this sweep. Your own value is in `sweep_before`.")
     shell.user_ns["sweep"] = sweep
     if background:
         BackgroundSweep(shell, sweep).start()

@@ -16,7 +16,7 @@ from nbcluster import settings
 from nbcluster.client.run import Run
 from nbcluster.notebook.text import CellOutput, TextProgress
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import ClearOutput, Display, Ended, Event, Output
+from nbcluster.protocol.events import ClearOutput, Display, Ended, Event, Output, State
 
 if TYPE_CHECKING:
     from nbcluster.notebook.panel import Panel
@@ -198,6 +198,8 @@ class WaitingCell(Waiting):
         self._run._abandon("The run was killed.")
 
     def _deliver(self) -> object:
+        if self._interrupts and self._run.state is State.STOPPED and not self._run._has_results:
+            raise interrupted("The run has left the line, and its cell never ran.")
         return merge_results(self._shell, self._run)
 
 

@@ -18,8 +18,8 @@ class Step(Message, frozen=True):
 class Stop(Message, frozen=True):
     """End this and any later training loop; the cell then finishes."""
 
-    # It is part of stopping every run on the cluster.
-    everything: bool = False
+    # If the run is a trial, its sweep may begin no more.
+    with_sweep: bool = False
     # The user who sent it, if that was not the run's own kernel.
     by: str = ""
 

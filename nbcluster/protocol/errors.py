@@ -36,3 +36,16 @@ class RemoteError(ClusterError):
 
 class ClusterWarning(UserWarning):
     """The cell went on, but not quite as it would have in the notebook."""
+
+
+def too_few_workers(wanted: int, present: int) -> str:
+    start = (
+        "with `dask worker SCHEDULER_ADDRESS`, or for a cluster file with `nbcluster join FILE`, "
+        "on machines that have nbcluster"
+    )
+    if present == 0:
+        return f"The cluster has no workers. Start some {start}."
+    return (
+        f"That needs {wanted} workers, but the cluster has {present}. Use `-n {present}`, or get "
+        f"more: with `%cluster scale {wanted}` if this notebook started the cluster, or {start}."
+    )

@@ -90,6 +90,8 @@ class RunSpec(Message, frozen=True):
     step: bool = False
     sync_every: int = 1
     compress: Literal["fp16"] | None = None
+    # The id of the sweep that it is a trial of.
+    sweep: str | None = None
 
     @property
     def blobs(self) -> list[Blob]:
@@ -115,8 +117,6 @@ class Outcome(Message, frozen=True):
     files: list[File] = []
     failure: Failure | None = None
     stopped: bool = False
-    # By `stop --all`, which also ends the sweep that the run belongs to.
-    stopped_all: bool = False
 
     @property
     def blobs(self) -> list[Blob]:

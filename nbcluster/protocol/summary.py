@@ -28,3 +28,6 @@ class RunSummary(Message, frozen=True):
     # By the scheduler's clock. The second is None while it waits for its first gang.
     seconds_waited: float
     seconds_run: float | None
+    seconds_since_end: float | None = None
+    sweep: str | None = None
+    kernel_is_connected: bool = False

@@ -127,7 +127,7 @@ def test_refusals_name_the_cause_and_leave_nothing(vertex, kernel):
     vertex.refusals = {"CreateCustomJob": [(StatusCode.RESOURCE_EXHAUSTED, "No L4 quota.")]}
     assert "No L4 quota. Ask for more quota" in refusal(kernel, START)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "in use" in refusal(kernel, f"{START} --port {taken.getsockname()[1]}")
+        assert "in use" in refusal(kernel, f"{START} --scheduler-port {taken.getsockname()[1]}")
     kernel.run("%env VERTEX_STAND_IN=")
     assert "gcloud auth application-default login" in refusal(kernel, START)
     assert not vertex.jobs

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbcluster.client.cluster import _parse
+from nbcluster.client.parsing import parse_cell
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.bytecode import global_paths
 from nbcluster.shipping.reads import CellReads
@@ -16,7 +16,7 @@ class CellTemplate:
     """A cell in which some names have the trial's value from its first line to its last."""
 
     def __init__(self, source: str, names: Collection[str]) -> None:
-        self._python, self._tree = _parse(source, "<cell>")
+        self._python, self._tree = parse_cell(source, "<cell>")
         self._names = names
         self._literals: dict[str, ast.expr] = {}
         others = [statement for statement in self._tree.body if not self._take(statement)]

@@ -1,5 +1,6 @@
 """A sweep's flags and cell, checked as far as they can be without a cluster."""
 
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,6 +9,9 @@ from nbcluster.client.sweep.binding import CellTemplate
 from nbcluster.client.sweep.metric import Metric
 from nbcluster.client.sweep.values import MOST_TRIALS, Range, read_space, size_of
 from nbcluster.protocol.errors import ClusterError
+
+# As JSON and YAML spell them, or numbers joined by something other than a comma.
+_LIKE_A_SLIP = re.compile(r"(?i)true|false|none|null|yes|no|[\d.e-]*\d[;|/ -]+\d[\d.e;|/ -]*")
 
 
 class Definition:
@@ -65,7 +69,7 @@ class Definition:
             texts = [
                 repr(value)
                 for value in listed
-                if isinstance(value, str) and (among_numbers or value in ("true", "false", "none"))
+                if isinstance(value, str) and (among_numbers or _LIKE_A_SLIP.fullmatch(value))
             ]
             if texts:
                 doubts.append(

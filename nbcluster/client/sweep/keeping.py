@@ -92,7 +92,10 @@ def deliver_files(
     versions: defaultdict[str, set[File]] = defaultdict(set)
     for file in (file for keeper in keepers for file in keeper.files if not file.deleted):
         versions[file.path].add(file)
-    chosen = {path: next(iter(files)) for path, files in versions.items() if len(files) == 1}
+    # The notebook's own file is a rival too.
+    inputs = {file.path for file in sent if file.content}
+    lone = (next(iter(files)) for files in versions.values() if len(files) == 1)
+    chosen = {file.path: file for file in lone if file.path not in inputs}
     rivalled = sorted(versions.keys() - chosen.keys())
     for file in best.files if best else []:
         # Deletions stay last, and in their order.
@@ -102,10 +105,10 @@ def deliver_files(
     yield from delivery.deliver(list(chosen.values()))
 
     everyones = f"Each trial's own is under {logdir / '*' / 'files'}."
-    if won := [path for path in rivalled if path in chosen]:
+    if won := [path for path in rivalled if path in chosen and len(versions[path]) > 1]:
         yield f"Several trials wrote {_some(won)}; the notebook has the best trial's. {everyones}"
     if lost := [path for path in rivalled if path not in chosen]:
-        yield f"Several trials wrote {_some(lost)}, but no best trial did. {everyones}"
+        yield f"Other trials wrote {_some(lost)}, but no best trial did. {everyones}"
 
 
 def _some(paths: list[str]) -> str:

@@ -10,6 +10,7 @@ from nbcluster.protocol.errors import ClusterError
 
 _LOWER = {"loss", "error", "mse", "mae", "mape", "msle", "rmse", "crossentropy", "perplexity"}
 _HIGHER = {"accuracy", "acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "r2", "reward"}
+_VALIDATION = {"valid", "validation"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Metric:
                 return key
         found = [key for key in keys if self.name == short_name(key)]
         found = found or [key for key in keys if key.endswith(f"/{self.name}")]
+        found = found or [key for key in keys if _words(self.name) in _endings(key)]
         return found[0] if len(found) == 1 else None
 
     def rank(self, value: float | None) -> float:
@@ -53,3 +55,16 @@ class Metric:
 def short_name(key: str) -> str:
     """The name in Keras's logs, for a series that has one."""
     return re.sub("^validation/epoch_", "val_", key).removeprefix("train/epoch_")
+
+
+def _endings(key: str) -> list[frozenset[str]]:
+    parts = short_name(key).split("/")
+    # The tag alone would make a validation score pass for the training one.
+    is_split = len(parts) > 1 and _words(parts[-2]) == {"val"}
+    return [_words("/".join(parts[-2:])), *([] if is_split else [_words(parts[-1])])]
+
+
+def _words(name: str) -> frozenset[str]:
+    """Alike for val_loss, val/loss and Loss/validation, and for auc and Keras's second, auc_1."""
+    words = re.split(r"[^a-z0-9]+", re.sub(r"_\d+$", "", name.lower()))
+    return frozenset("val" if word in _VALIDATION else word for word in words) - {"train"}

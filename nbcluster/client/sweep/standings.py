@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 
 from nbcluster.client.options import suggestion
 from nbcluster.client.sweep.definition import Definition
@@ -14,6 +14,7 @@ from nbcluster.protocol.events import Notice, State
 
 # With many trials, a fault that they share is told only so often. The table has them all.
 MOST_FAILURES_TOLD = 5
+TRIALS_BEFORE_GIVING_UP = 3
 _TRAINING_LOSS = Metric("loss")
 
 
@@ -22,7 +23,7 @@ class Standings:
 
     def __init__(self, name: str, definition: Definition) -> None:
         self.name, self.total, self.names = name, definition.total, list(definition.space)
-        self.metric = definition.metric
+        self.metric = self._wanted = definition.metric
         self.trials: list[Trial] = []
         self.notices = list(definition.notices)
         self.best: Trial | None = None
@@ -102,16 +103,23 @@ class Standings:
                 trial._record.apply(event)
                 if isinstance(event, Notice):
                     self.say(event.text)
+            if self.metric is _TRAINING_LOSS and trial._curve(self._wanted):
+                self.notices.append(f"{trial._record.name} reports val_loss, so that decides.")
+                self._rank_by(self._wanted)
             trial._measure(self.metric)
-            if outcome := trial._record.outcome:
+            if trial._record.outcome:
                 self._note_end(trial)
-                if outcome.stopped_all:
-                    self.halt()
 
     def conclude(self) -> None:
         with self.lock:
             self._fall_back()
             self.best = self.leader()
+            for name in filter(self._made_no_difference, self.names):
+                self.say(
+                    f"`{name}` made no difference: trials that differ only in it have the very "
+                    "same curves. Perhaps the cell overwrites it, as `import *` or `%run` can, or "
+                    "uses something that the notebook has already made from it, such as a model."
+                )
 
     def why_no_best(self) -> ClusterError:
         begun, name = self.begun(), self.metric.name
@@ -131,6 +139,15 @@ class Standings:
 
     def _rank(self, trial: Trial) -> float:
         return math.inf if trial._failure else self.metric.rank(trial.value)
+
+    def _made_no_difference(self, name: str) -> bool:
+        groups = defaultdict(list)
+        for trial in self.trials:
+            if trial._record.state is State.FINISHED and self._rank(trial) < math.inf:
+                rest = repr([value for key, value in trial._params.items() if key != name])
+                groups[rest].append(trial._record.series)
+        compared = [curves for curves in groups.values() if len(curves) > 1]
+        return bool(compared) and all(c == curves[0] for curves in compared for c in curves)
 
     def _note_end(self, trial: Trial) -> None:
         if failure := trial._failure:
@@ -157,7 +174,9 @@ class Standings:
     def _note_missing_metric(self) -> None:
         """Said at once, as it may be a slip of the pen with hours of trials to come."""
         missing = f"The trials report no {self.metric.name}"
-        if self._searches:
+        finished = sum(trial._record.state is State.FINISHED for trial in self.trials)
+        # One set of values may have ended its trial early.
+        if self._searches and finished >= TRIALS_BEFORE_GIVING_UP:
             self.say(f"{missing}, so the search has nothing to go by and ends here.")
             self.halt()
         elif self._has_own_metric and any(t._state == "waiting" for t in self.trials):
@@ -167,13 +186,16 @@ class Standings:
         if self._has_own_metric or any(trial.value is not None for trial in self.trials):
             return
         if any(trial._curve(_TRAINING_LOSS) for trial in self.trials):
-            self.metric = _TRAINING_LOSS
-            for trial in self.trials:
-                trial._measure(self.metric)
+            self._rank_by(_TRAINING_LOSS)
             self.say(
-                "The trials report no val_loss, so they are ranked by their training loss, which "
+                "No trial has reported val_loss, so they are ranked by their training loss, which "
                 "rewards overfitting. Give `fit` validation data, or choose with --metric."
             )
+
+    def _rank_by(self, metric: Metric) -> None:
+        self.metric = metric
+        for trial in self.trials:
+            trial._measure(metric)
 
     def _metric_advice(self) -> str:
         keys = {key for trial in self.trials for key in trial._record.series}

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.keeping import deliver_files
-from nbcluster.client.sweep.launcher import Launcher
 from nbcluster.client.sweep.plans import Grid, Plan, Search
 from nbcluster.client.sweep.standings import Standings
+from nbcluster.client.sweep.submitter import Submitter
 from nbcluster.client.sweep.trial import Trial
 from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError, ClusterWarning
@@ -39,18 +39,18 @@ class Sweep:
         _on_progress: OnProgress = lambda sent, total: None,
     ) -> None:
         definition = Definition(source, flags)
-        launcher = Launcher(cluster, definition, namespace, _in_place)
-        self._standings = standings = Standings(launcher.name, definition)
+        submitter = Submitter(cluster, definition, namespace, _in_place)
+        self._standings = standings = Standings(submitter.name, definition)
         self._ended = threading.Event()
         self._warned = _in_place
         self._killed = False
         plan: Plan = Grid(definition.space)
         if definition.searches:
-            plan = Search(definition.space, definition.metric, definition.total, launcher.seed)
-        driver = _Driver(launcher, plan, standings)
+            plan = Search(definition.space, definition.metric, definition.total, submitter.seed)
+        driver = _Driver(submitter, plan, standings)
         # Here, so that the caller gets any refusal, and the inputs are sent before it goes on.
         driver.begin(_on_progress)
-        name = f"nbcluster {launcher.name}"
+        name = f"nbcluster {submitter.name}"
         threading.Thread(target=self._drive, args=(driver,), name=name, daemon=True).start()
 
     @property
@@ -129,9 +129,9 @@ class Sweep:
 class _Driver:
     """All calls to the scheduler are made here, and none under the standings' lock."""
 
-    def __init__(self, launcher: Launcher, plan: Plan, standings: Standings) -> None:
-        self._launcher, self._plan, self._standings = launcher, plan, standings
-        # A refusal, such as a full queue, may pass once a trial of ours has ended.
+    def __init__(self, submitter: Submitter, plan: Plan, standings: Standings) -> None:
+        self._submitter, self._plan, self._standings = submitter, plan, standings
+        # A refusal, such as for too few workers, may pass once a trial of ours has ended.
         self._refused = False
 
     def begin(self, on_progress: OnProgress) -> None:
@@ -155,17 +155,17 @@ class _Driver:
         return bool(self._standings.live())
 
     def conclude(self) -> None:
-        standings, launcher = self._standings, self._launcher
+        standings, submitter = self._standings, self._submitter
         standings.conclude()
         keepers = [trial._keeper for trial in standings.trials]
         best = standings.best._keeper if standings.best else None
-        folder, sent = launcher.shipment.folder, launcher.shipment.files
-        for text in deliver_files(keepers, best, folder, sent, launcher.logdir):
+        folder, sent = submitter.shipment.folder, submitter.shipment.files
+        for text in deliver_files(keepers, best, folder, sent, submitter.logdir):
             standings.say(text)
 
     def _add_trial(self) -> Trial:
         trials = self._standings.trials
-        trial = self._launcher.new_trial(len(trials) + 1, self._plan.propose())
+        trial = self._submitter.new_trial(len(trials) + 1, self._plan.propose())
         with self._standings.lock:
             trials.append(trial)
         return trial
@@ -175,14 +175,14 @@ class _Driver:
         waiting = next((trial for trial in standings.trials if trial._state == "waiting"), None)
         if standings.halted or not (waiting or len(standings.trials) < standings.total):
             return None
-        if len(standings.live()) >= self._launcher.slots():
+        if len(standings.live()) >= self._submitter.slots():
             return None
         return waiting or self._add_trial()
 
     def _launch(self, trial: Trial, on_progress: OnProgress = lambda sent, total: None) -> None:
-        self._launcher.launch(trial, on_progress)
+        self._submitter.launch(trial, on_progress)
         try:
-            self._launcher.write_hparams(trial)
+            self._submitter.write_hparams(trial)
         except OSError as error:
             self._standings.say(f"The values cannot be written for TensorBoard: {error.strerror}.")
 

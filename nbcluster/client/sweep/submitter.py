@@ -4,6 +4,7 @@ import ast
 import itertools
 import random
 import time
+import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _RECOUNT_SECONDS = 2
 
 
-class Launcher:
+class Submitter:
     def __init__(
         self, cluster: "Cluster", definition: Definition, namespace: dict[str, Any], in_place: bool
     ) -> None:
@@ -38,7 +39,7 @@ class Launcher:
         self.seed = random.randrange(SEEDS) if options.seed is None else options.seed
         self._workers = options.workers or (1, 1)
         self.shipment = self._pack()
-        self._shelf = Shelf()
+        self._id, self._shelf = uuid.uuid4().hex, Shelf()
         self._slots, self._counted = 1, -float("inf")
 
     def new_trial(self, number: int, params: dict[str, Any]) -> Trial:
@@ -65,6 +66,7 @@ class Launcher:
             on_progress=on_progress,
             shipment=self.shipment,
             keep=trial._keeper,
+            sweep=self._id,
         )
 
     def write_hparams(self, trial: Trial) -> None:
@@ -111,7 +113,7 @@ def _is_plain(values: list[Any] | Range) -> bool:
 
 
 def _unused_name(cluster: "Cluster") -> str:
-    taken = {run.name.rpartition(".")[0] for run in cluster.runs()}
+    taken = {name.rpartition(".")[0] for name in cluster._names_in_use()}
     names = (f"sweep-{number}" for number in itertools.count(1))
     return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
 

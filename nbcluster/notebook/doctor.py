@@ -31,7 +31,7 @@ def _doctor(shell: InteractiveShell, given: Namespace) -> None:
     if given.target is None and (cluster := connecting.current()):
         target = cluster.client
     else:
-        target = connecting._resolve(shell.user_ns.get(given.target, given.target))
+        target = connecting.resolve(shell.user_ns.get(given.target, given.target))
     with ExitStack() as opened:
         if target is None or isinstance(target, Client):
             client = target
