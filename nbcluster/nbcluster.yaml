@@ -1,7 +1,7 @@
 # Defaults. Override them as you would any Dask setting: in ~/.config/dask/*.yaml, with a
 # variable such as DASK_NBCLUSTER__SHIP__LIMIT="20 GB", or with dask.config.set.
 nbcluster:
-  # Read in the notebook.
+  # Read in the notebook. `nbcluster join` and the scheduler use the first two as well.
   connect-timeout: 5s     # to reach a scheduler
   silence-timeout: 60s    # a scheduler that is silent this long counts as lost
   start-timeout: 180s     # for all ranks to meet, once each has the inputs
