@@ -5,8 +5,10 @@ to its being noticed, and to the run being back at its checkpoint with its step 
 """
 
 import signal
+import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import dask.config
@@ -16,23 +18,32 @@ from nbcluster.protocol.events import Checkpointed
 from tests.faults.bed import Bed
 from tests.support import events_of, wait_until
 
+ROUNDS = 3
+# The model, its calls of `fit`, and their epochs.
+CASES = [("dense", 1, 200), ("conv", 1, 40), ("conv", 1, 6), ("dense", 100, 1)]
 OVERHEAD = """
 import keras, time
+from unittest import mock
 from nbcluster.trainer.checkpoints import SavedLoop
-spent, save = [], SavedLoop._save
-def timed(*arguments):
-    began = time.perf_counter()
-    save(*arguments)
-    spent.append(time.perf_counter() - began)
-SavedLoop._save = timed
-model = workload.build(keras, kind)
-began = time.perf_counter()
-try:
-    model.fit(x[:rows], y[:rows], batch_size=workload.BATCH, epochs=epochs, verbose=0)
-finally:
-    SavedLoop._save = save
-seconds = time.perf_counter() - began
-del keras, model, save, timed, SavedLoop
+
+def timed(name, spent):
+    original = getattr(SavedLoop, name)
+    def call(loop, *arguments):
+        began = time.perf_counter()
+        original(loop, *arguments)
+        spent.append(time.perf_counter() - began)
+    return mock.patch.object(SavedLoop, name, call)
+
+def train():
+    model, spent = workload.build(keras, kind), []
+    # The survey as a loop begins, and each checkpoint.
+    with timed("__init__", spent), timed("_save", spent):
+        began = time.perf_counter()
+        for _ in range(fits):
+            model.fit(x[:rows], y[:rows], batch_size=workload.BATCH, epochs=epochs, verbose=0)
+    return sum(spent), time.perf_counter() - began
+
+held, seconds = train()
 """
 ENDLESS = """
 import keras, os
@@ -44,12 +55,14 @@ model.fit(x, y, batch_size=workload.BATCH, epochs=10**6, verbose=0)
 
 def overhead(bed, names):
     # Short epochs are the worst case, since each offers a checkpoint.
-    for kind, rows, epochs in (("dense", 2560, 40), ("conv", 2560, 6)):
-        given = names | {"kind": kind, "rows": rows, "epochs": epochs}
+    for kind, fits, epochs in CASES:
+        given = names | {"kind": kind, "rows": 2560, "fits": fits, "epochs": epochs}
         run = bed.cluster.submit(OVERHEAD, given, logdir=bed.folder / "logs")
-        result = run.result()
-        held, count = sum(result["spent"]) / result["seconds"], len(events_of(run, Checkpointed))
-        print(f"{kind:6} {count} checkpoints in {result['seconds']:.0f} s took {held:.1%}")
+        result, count = run.result(), len(events_of(run, Checkpointed))
+        print(
+            f"{kind:6} {fits} x {epochs} epochs, {result['seconds']:.0f} s, {count} checkpoints: "
+            f"{result['held'] / result['seconds']:.1%}"
+        )
 
 
 def spares_are_ready(bed):
@@ -86,17 +99,23 @@ def replace_after(bed):
 
 def recovery(bed, names):
     run = bed.cluster.submit(ENDLESS, names, workers=2, max_restarts=99, logdir=bed.folder / "logs")
-    for number, (name, (strike, mend)) in enumerate(faults(bed).items()):
+    times = defaultdict(list)
+    for number, (name, (strike, mend)) in enumerate([*faults(bed).items()] * ROUNDS):
         wait_until(lambda: run.scalars and spares_are_ready(bed))
-        host, trainer = bed.trainer_of(run, number % 2)
+        host, trainer = bed.trainer_of(run, (number + len(times[name])) % 2)
         began = time.monotonic()
         strike(host, trainer)
         wait_until(lambda: run.state == "recovering")
         noticed = time.monotonic() - began
         mend(host)
         wait_until(lambda: run.state == "running")
-        resumed = time.monotonic() - began
-        print(f"{name:18} noticed after {noticed:4.1f} s, training again after {resumed:4.1f} s")
+        times[name].append((noticed, time.monotonic() - began))
+    for name, pairs in times.items():
+        noticed, resumed = (
+            f"{statistics.median(each):4.1f} s (at most {max(each):4.1f})"
+            for each in zip(*pairs, strict=True)
+        )
+        print(f"{name:18} noticed after {noticed}, training again after {resumed}")
 
 
 def main():
