@@ -24,10 +24,6 @@ def seconds(key: str) -> float:
     return float(parse_timedelta(get(key)))
 
 
-def seconds_or_none(key: str) -> float | None:
-    return None if get(key) is None else seconds(key)
-
-
 def scratch_folder() -> str | None:
     """Dask's own setting for temporary files; None means the system's."""
     folder: str | None = dask.config.get("temporary-directory", None)

@@ -41,7 +41,7 @@ def test_each_process_opens_one_port_and_shows_no_key(running):
     assert running.scheduler.listening() == [("127.0.0.1", port_of(running))]
     assert [host for host, _ in running.worker.listening()] == ["127.0.0.1"]
     assert running.file.stat().st_mode & 0o777 == 0o600
-    assert "Most workers: 2; longest run: 90.00 s; longest pause: no limit" in (
+    assert "Most workers: 2; longest run: 1m30s; longest pause: no limit" in (
         running.scheduler.output
     )
     assert running.leaks(running.file.read_text())
@@ -220,7 +220,7 @@ def test_durations_as_people_write_them():
     written = ["90s", "1.5m", " 1.5 Min", "90 seconds", "0.025h", "1m30s", "00:01:30"]
     for text in written:
         given = main.commands["serve"].make_context("serve", ["--longest-run", text]).params
-        assert given["longest_run"] == 90
+        assert given["longest_run"] == "1m30s"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,11 @@ def write(folder, files):
         (folder / name).write_text(text, encoding="utf-8")
 
 
+def test_a_file_that_the_notebook_lacks_too_is_not_blamed_on_sending(cells):
+    with pytest.raises(RemoteError, match=r"not in the notebook's folder, .*notebook, either"):
+        cells.remote("open('absent.csv')")
+
+
 def test_the_files_that_a_cell_names_and_no_others(cells, folder):
     named = [
         "mes données/été 1.csv",

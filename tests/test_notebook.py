@@ -170,3 +170,15 @@ def test_terminal_ipython_shows_a_progress_line(cluster, folder):
     assert "finished, epoch 3/3, loss" in printed
     assert "samples/s (compute" in printed
     assert "epochs: 3" in printed
+
+
+def test_the_magic_may_follow_comments_but_not_code(kernel):
+    reply = kernel.attempt(
+        "# Train\n\n%%cluster -n 2\nimport nbcluster\n[][nbcluster.world_size()]"
+    )
+    assert reply.error_name == "RemoteError"
+    assert "line 5" in reply.traceback
+    assert "must be the first line" in kernel.attempt("x = 1\n%%cluster\ny = x").stderr
+    assert "Run this cell on the workers" in kernel.value(
+        "get_ipython().object_inspect('%%cluster')['docstring']"
+    )

@@ -4,8 +4,10 @@ import math
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from nbcluster import ClusterError
+from nbcluster.client.attaching import find_run
 from nbcluster.client.everyone import find_live, labels, stop_with_sweeps, trials_of
 from nbcluster.notebook.room import MOST_ENDED, MOST_WAITING, Room
 from nbcluster.notebook.sparklines import MOST_POINTS, Sparkline
@@ -134,7 +136,7 @@ def test_a_run_is_found_by_any_name_that_tells_it_apart(wanted, user, found):
     ("wanted", "advice"),
     [
         ("run-1", "Others have: bo/run-1, lab/run-1@0003, lab/run-1@0004."),
-        ("gan", "You have no run gan. Others have: bo/gan."),
+        ("gan", "This notebook has no run gan. Others have: bo/gan."),
         ("lab/run-1", "2 runs are named"),
         ("bo/run1", "Did you mean bo/run-1"),
     ],
@@ -142,6 +144,47 @@ def test_a_run_is_found_by_any_name_that_tells_it_apart(wanted, user, found):
 def test_a_name_that_does_not_tell_gets_the_choices(wanted, advice):
     with pytest.raises(ClusterError, match=advice):
         find_live(RUNS, wanted, "teacher")
+
+
+def test_a_bare_name_does_not_stop_a_neighbour_under_the_same_login():
+    runs = [summary("0001", "lab", kernel_is_connected=True)]
+    with pytest.raises(ClusterError, match="Others have: lab/run-1"):
+        find_live(runs, "run-1", "lab")
+
+
+def lab_run(key, name, notebook, is_connected=False):
+    run = summary(key, "lab", name, notebook=notebook, kernel_is_connected=is_connected)
+    return replace(run, kernel=key)
+
+
+ONE_LOGIN = [
+    lab_run("0001", "lesson", "cy's"),
+    lab_run("0002", "lesson", "cy's"),
+    lab_run("0003", "gan", "dan's"),
+    lab_run("0004", "lesson", "bo's", is_connected=True),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "notebook", "found"),
+    [
+        (None, "cy's", "0002"),
+        ("lesson", "cy's", "0002"),
+        ("gan", "a new one", "0003"),
+        ("lesson@0001", "a new one", "0001"),
+        ("lab/lesson@0004", "cy's", "0004"),
+    ],
+)
+def test_attaching_finds_the_notebook_s_own_run_under_a_shared_login(name, notebook, found):
+    assert find_run(ONE_LOGIN, name, "lab", notebook, "new kernel") == found
+
+
+@pytest.mark.parametrize(
+    ("name", "notebook"), [(None, "a new one"), ("lesson", "a new one"), (None, "bo's")]
+)
+def test_attaching_does_not_guess_between_notebooks(name, notebook):
+    with pytest.raises(ClusterError, match=r"lesson@0004 \(running, its kernel is connected\)"):
+        find_run(ONE_LOGIN, name, "lab", notebook, "new kernel")
 
 
 def test_stopping_all_empties_the_line_before_it_frees_a_worker():

@@ -163,6 +163,7 @@ def test_a_search_without_optuna_gives_the_fix(monkeypatch):
         ("a", "true,false", "'true', 'false'"),
         ("a", "YES,No", "'YES', 'No'"),
         ("a", "1e-3;1e-2", "'1e-3;1e-2'"),
+        ("a", "10^-3,10**-2", "'10^-3', '10**-2'"),
         ("a", "16-256", "'16-256'"),
         ("a", "3x3,5x5,b0", None),
         ("a = 'relu'", "elu,tanh,None", None),

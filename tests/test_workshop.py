@@ -171,7 +171,7 @@ def test_a_new_kernel_lists_only_its_user_s_earlier_runs(room):
         second = enter(stack, room.served, "ana")
         listed = text_of(second.run("%cluster runs"))
         assert (
-            "mine, belongs to a notebook that is still"
+            "mine (finished, its kernel is connected)"
             in second.attempt("%cluster attach").traceback
         )
         second.run("%cluster attach mine")

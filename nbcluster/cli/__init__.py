@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from nbcluster.protocol.durations import duration, spell
 from nbcluster.protocol.errors import ClusterError
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -21,10 +22,8 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-def _duration(context: click.Context, flag: click.Parameter, text: str | None) -> int | None:
-    from nbcluster.launch.flags import duration
-
-    return None if text is None else duration(flag.opts[0], text)
+def _duration(context: click.Context, flag: click.Parameter, text: str | None) -> str | None:
+    return None if text is None else spell(duration(flag.opts[0], text))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

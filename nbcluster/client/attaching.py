@@ -1,46 +1,70 @@
 """Taking over a run that another kernel submitted."""
 
-from collections.abc import Collection
+import os
+import socket
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from nbcluster.client.connection import Connection
 from nbcluster.client.delivery import FetchedValues
+from nbcluster.client.everyone import MOST_NAMED, is_named, labels
 from nbcluster.client.options import suggestion
+from nbcluster.protocol.blobs import blob_of
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Parcel, RunSpec
-from nbcluster.protocol.summary import RECORD_FORMAT
+from nbcluster.protocol.summary import RECORD_FORMAT, RunSummary
 from nbcluster.shipping.inputs import open_inputs
 
 
-def find_run(connection: Connection, user: str, name: str | None) -> str:
-    """The id of the user's latest run, or of their latest of that name."""
-    everyones = connection.summaries()
-    own = [run for run in everyones if run.user == user]
-    if found := [run for run in own if name in (None, run.name)]:
-        latest = found[-1]
-        # Where a class shares one login, it is most likely a neighbour's.
-        if name is None and latest.kernel_is_connected and latest.kernel != connection.kernel:
-            orphans = [run.name for run in own if not run.kernel_is_connected]
-            hint = f" The latest whose kernel has gone is {orphans[-1]}." if orphans else ""
-            raise ClusterError(
-                f"The latest run of {user}, {latest.name}, belongs to a notebook that is still "
-                f"connected. Say which you mean: `%cluster attach NAME`.{hint}"
-            )
+def this_notebook() -> str:
+    """Its machine, its folder and, if Jupyter started this kernel, its file."""
+    place = socket.gethostname(), Path.cwd(), os.environ.get("JPY_SESSION_NAME")
+    return blob_of(repr(place).encode()).digest
+
+
+def find_run(
+    runs: Sequence[RunSummary], name: str | None, user: str, notebook: str, kernel: str
+) -> str:
+    """The id of the run that is meant. A class may share a login, so this notebook's own come
+    first, and nothing is guessed between those of others."""
+    own = [run for run in runs if run.user == user]
+    found = [run for run in own if name is None or is_named(run, name)]
+    if not found:
+        raise _no_such_run(runs, own, name, user)
+    found = [run for run in found if run.notebook == notebook] or found
+    latest = found[-1]
+    is_followed = latest.kernel_is_connected and latest.kernel != kernel
+    is_only_one = name is not None and len({run.kernel for run in found}) == 1
+    if len({run.notebook for run in found}) == 1 and (is_only_one or not is_followed):
         return latest.id
-    others = sorted({run.user for run in everyones if name == run.name})
-    if others:
-        raise ClusterError(
+    label = labels(runs)
+    choices = ", ".join(
+        f"{label[run.id].removeprefix(f'{user}/')} ({run.state}, its kernel "
+        f"{'is connected' if run.kernel_is_connected else 'has gone'})"
+        for run in list({run.kernel: run for run in found}.values())[-MOST_NAMED:]
+    )
+    raise ClusterError(
+        f"Other notebooks also connect as {user}. Say which run, with `%cluster attach RUN`: "
+        f"{choices}."
+    )
+
+
+def _no_such_run(
+    runs: Sequence[RunSummary], own: Sequence[RunSummary], name: str | None, user: str
+) -> ClusterError:
+    if others := sorted({run.user for run in runs if name and is_named(run, name)}):
+        return ClusterError(
             f"{name} is a run of {', '.join(others)}, and you are connected as {user}. "
             "Run your `%cluster connect` line again with `--user NAME` to say who you are."
         )
     if not own:
-        raise ClusterError(
+        return ClusterError(
             f"This cluster holds no run of the user {user}. A cluster that a notebook starts ends "
             "with its kernel; others keep a run for the setting nbcluster.runs-kept-for."
         )
-    names = dict.fromkeys(run.name for run in own[-10:])
-    raise ClusterError(f"There is no run named {name!r}. {suggestion(str(name), names)}")
+    names = dict.fromkeys(run.name for run in own[-MOST_NAMED:])
+    return ClusterError(f"There is no run named {name!r}. {suggestion(str(name), names)}")
 
 
 def spec_of(connection: Connection, run: str) -> RunSpec:

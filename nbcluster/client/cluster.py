@@ -57,7 +57,7 @@ class Cluster:
     ) -> None:
         self._nodes = nodes
         self._connection = Connection(client)
-        self._user = user
+        self._user, self._notebook = user, attaching.this_notebook()
         self._release = release
         self._runs: list[Run] = []
         self._closed = False
@@ -95,7 +95,7 @@ class Cluster:
         return list(self._runs)
 
     def attach(self, name: str | None = None) -> Run:
-        """This user's latest run, or their latest of that name, whichever kernel submitted it."""
+        """This user's latest run, or their latest of that name, also from an earlier kernel."""
         return self._attach(name, {}, in_place=False)
 
     def pull(self, name: str) -> Any:
@@ -206,6 +206,7 @@ class Cluster:
             sync_every=options.sync_every,
             compress=options.compress,
             sweep=sweep,
+            notebook=self._notebook,
         )
         self._connection.submit(spec)
         run = Run(
@@ -229,6 +230,8 @@ class Cluster:
         return run.result()[name]
 
     def _find_run(self, name: str | None) -> Run:
+        if name and "/" in name:
+            raise ClusterError(f"Only `%cluster stop` reaches another notebook's run, like {name}.")
         if not self._runs:
             raise ClusterError(
                 "This kernel has no runs yet. Start one with a %%cluster cell, or bring an "
@@ -243,13 +246,14 @@ class Cluster:
     def _attach(self, name: str | None, namespace: dict[str, Any], *, in_place: bool) -> Run:
         known = [run for run in self._runs if name in (None, run.name)]
         try:
-            run_id = attaching.find_run(self._connection, self._user, name)
+            runs, kernel = self._connection.summaries(), self._connection.kernel
+            run_id = attaching.find_run(runs, name, self._user, self._notebook, kernel)
         except ClusterError:
             # Its checkpoint outlasts the scheduler, and with no name this kernel's own is meant.
             if known:
                 return known[-1]
             raise
-        if ours := [run for run in known if run._id == run_id and not run._is_abandoned]:
+        if ours := [run for run in self._runs if run._id == run_id and not run._is_abandoned]:
             return ours[-1]
         spec = attaching.spec_of(self._connection, run_id)
         logdir = attaching.reuse_logdir(spec, [run.logdir for run in self._runs])

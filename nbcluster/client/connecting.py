@@ -120,8 +120,10 @@ def _user_name(given: object) -> str:
         except (KeyError, OSError):
             raise ClusterError("This account has no login name. Give one: --user NAME.") from None
     name = plain_name(given) if isinstance(given, str) else ""
-    if not 0 < len(name) <= LONGEST_USER or not name.isprintable():
-        raise ClusterError(f"A user's name is 1 to {LONGEST_USER} characters of ordinary text.")
+    if not 0 < len(name) <= LONGEST_USER or not name.isprintable() or "/" in name:
+        raise ClusterError(
+            f"A user's name is 1 to {LONGEST_USER} characters of ordinary text, with no slash."
+        )
     return name
 
 

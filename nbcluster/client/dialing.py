@@ -90,7 +90,7 @@ def explain(target: Any, error: BaseException) -> str:
     return (
         f"No Dask scheduler answered at {address} within {seconds:g} s{detail}. Check that its "
         f"port is open, that this is the address that `dask scheduler` printed{scheme}, or leave "
-        "the address out to start local workers."
+        "the address out to start local workers. For a cluster file, give its whole name."
     )
 
 

@@ -16,29 +16,34 @@ MOST_NAMED = 10
 def labels(runs: Sequence[RunSummary]) -> dict[str, str]:
     """USER/NAME by id. Notebooks under one login can have equal ones, which get @ID added."""
     uses = Counter((run.user, run.name) for run in runs)
-    return {run.id: _spellings(run)[1 if uses[run.user, run.name] == 1 else 2] for run in runs}
+    return {run.id: _spellings(run)[0 if uses[run.user, run.name] == 1 else 1] for run in runs}
+
+
+def is_named(run: RunSummary, wanted: str) -> bool:
+    return plain_name(wanted) in map(plain_name, _spellings(run))
 
 
 def find_live(runs: Sequence[RunSummary], wanted: str, user: str) -> RunSummary:
-    """The run to stop, or else an ended one of that name. A bare name is `user`'s own, since
-    everybody has a run-1."""
-    named = [run for run in runs if plain_name(wanted) in _names(run, user)]
+    """Of another kernel: the run to stop, or else an ended one of that name."""
+    named = [run for run in runs if plain_name(wanted) in _names_to_stop(run, user)]
     live = [run for run in named if not run.state.ended]
     label = labels(runs)
     if len(live) > 1:
         choices = ", ".join(label[run.id] for run in live[:MOST_NAMED])
         more = ", and more in `%cluster status --all`" if len(live) > MOST_NAMED else ""
         raise ClusterError(f"{len(live)} runs are named {wanted}. Say which: {choices}{more}.")
-    if not named:
-        others = [run for run in runs if not run.state.ended]
-        alike = [label[run.id] for run in others if run.name == wanted][:MOST_NAMED]
-        if alike:
-            raise ClusterError(f"You have no run {wanted}. Others have: {', '.join(alike)}.")
-        hint = "`%cluster status --all` lists everyone's."
-        if 0 < len(others) <= MOST_NAMED:
-            hint = suggestion(wanted, (label[run.id] for run in others))
-        raise ClusterError(f"There is no run named {wanted!r}. {hint}")
-    return (live or named)[-1]
+    if named:
+        return (live or named)[-1]
+    others = [run for run in runs if not run.state.ended]
+    if alike := [label[run.id] for run in others if is_named(run, wanted)][:MOST_NAMED]:
+        raise ClusterError(f"This notebook has no run {wanted}. Others have: {', '.join(alike)}.")
+    # A sweep, and not each of its trials.
+    known = {label[run.id].rpartition(".")[0] if run.sweep else label[run.id] for run in others}
+    hint = f"{suggestion(wanted, sorted(known))} " if 0 < len(known) <= MOST_NAMED else ""
+    raise ClusterError(
+        f"There is no run named {wanted!r}. {hint}`%cluster status --all` lists everyone's, and "
+        "`%cluster stop --all` stops them."
+    )
 
 
 def trials_of(runs: Sequence[RunSummary], wanted: str, user: str) -> list[RunSummary]:
@@ -46,7 +51,8 @@ def trials_of(runs: Sequence[RunSummary], wanted: str, user: str) -> list[RunSum
     trials = [
         run
         for run in runs
-        if run.sweep and plain_name(wanted) in (n.rpartition(".")[0] for n in _names(run, user))
+        if run.sweep
+        and plain_name(wanted) in (name.rpartition(".")[0] for name in _names_to_stop(run, user))
     ]
     return [run for run in trials if run.sweep == trials[-1].sweep]
 
@@ -66,10 +72,12 @@ def stop_with_sweeps(connection: Connection, runs: Sequence[RunSummary], by: str
     return len(live)
 
 
-def _names(run: RunSummary, user: str) -> list[str]:
-    return [plain_name(name) for name in _spellings(run)[run.user != user :]]
+def _names_to_stop(run: RunSummary, user: str) -> list[str]:
+    """Everybody has a run-1, so a bare name reaches only what the user's dead kernel has left."""
+    is_orphan = run.user == user and not run.kernel_is_connected
+    return [plain_name(name) for name in _spellings(run)[: 4 if is_orphan else 2]]
 
 
-def _spellings(run: RunSummary) -> tuple[str, str, str]:
-    full = f"{run.user}/{run.name}"
-    return run.name, full, f"{full}@{run.id[:ID_CHARACTERS]}"
+def _spellings(run: RunSummary) -> tuple[str, str, str, str]:
+    exact = f"{run.name}@{run.id[:ID_CHARACTERS]}"
+    return f"{run.user}/{run.name}", f"{run.user}/{exact}", run.name, exact

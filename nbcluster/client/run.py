@@ -310,4 +310,6 @@ def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Fai
         hint = f"The notebook has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
         if Path(missing).is_absolute():
             hint = "An absolute path is looked up on the worker. A relative one is sent from here."
+    elif missing and failure.kind != "NameError" and not Path(missing).is_absolute():
+        hint = f"It is not in the notebook's folder, {folder}, either."
     return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure

@@ -60,6 +60,7 @@ class Record:
             None if self.ended_at is None else time.monotonic() - self.ended_at,
             spec.sweep,
             spec.kernel in kernels,
+            spec.notebook,
         )
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from nbcluster.client.options import suggestion
-from nbcluster.launch.flags import HOUR, MINUTE, Flag, count, duration, flag
+from nbcluster.launch.flags import Flag, count, flag
+from nbcluster.protocol.durations import HOUR, MINUTE, duration
 from nbcluster.protocol.errors import ClusterError
 
 # Each is `module.Class` in this package. A module imports its library only inside methods.

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from nbcluster.launch.flags import DAY, count, flag, spell, switch, text
+from nbcluster.launch.flags import count, flag, switch, text
 from nbcluster.launch.launcher import Launcher, option
+from nbcluster.protocol.durations import DAY, spell
 from nbcluster.protocol.errors import ClusterError
 
 LONGEST_FLEX_START = 7 * DAY

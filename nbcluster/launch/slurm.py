@@ -24,9 +24,10 @@ from dask.utils import parse_bytes
 
 from nbcluster.launch import node
 from nbcluster.launch.beside import CLUSTER_FILE, Beside
-from nbcluster.launch.flags import HOUR, count, duration, flag, text, texts
+from nbcluster.launch.flags import count, flag, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.slurm_jobs import Jobs, environment
+from nbcluster.protocol.durations import HOUR, duration
 from nbcluster.protocol.errors import ClusterError
 
 DEFAULT_CORES, DEFAULT_MEMORY = 2, "8GiB"

@@ -20,9 +20,10 @@ from distributed.core import rpc
 
 from nbcluster import settings
 from nbcluster.launch import node
-from nbcluster.launch.flags import DAY, count, duration, flag, port_number, spell, text, texts
+from nbcluster.launch.flags import count, flag, port_number, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.ssh_remote import Host, Remote, parse_hosts
+from nbcluster.protocol.durations import DAY, duration, spell
 from nbcluster.protocol.errors import ClusterError
 
 T = TypeVar("T")

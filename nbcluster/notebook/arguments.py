@@ -47,6 +47,8 @@ class Parser(argparse.ArgumentParser):
         return self.parse_args(words)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            message += ". A value with spaces needs quotes."
         raise UsageError(f"{message}\n{self.format_usage().rstrip()}")
 
     def print_help(self, file: Any = None) -> NoReturn:

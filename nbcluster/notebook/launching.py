@@ -15,11 +15,12 @@ from IPython.display import display
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connecting import connecting, current
 from nbcluster.client.options import suggestion
-from nbcluster.launch.flags import count, duration, spell, switch
+from nbcluster.launch.flags import count, switch
 from nbcluster.launch.launcher import KINDS, Launcher, launcher_of, option
 from nbcluster.launch.starting import Launch, OnProgress, prepare
 from nbcluster.notebook.arguments import Parser
 from nbcluster.notebook.tables import workers_table
+from nbcluster.protocol.durations import duration, spell
 from nbcluster.protocol.errors import ClusterError
 
 # Every refresh of the line is a message to the browser, and a queue can take hours.

@@ -229,6 +229,20 @@ def _is_whole_magic_call(line: str) -> bool:
     return True
 
 
+def _put_magic_first(lines: list[str]) -> list[str]:
+    """Above any comments, which IPython would take for code. The lines below keep their numbers."""
+    at = next((n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), 0)
+    if at and re.match(r"%%cluster(\s|$)", lines[at]):
+        return [lines[at].rstrip("\n") + "\n", *lines[:at], *lines[at + 1 :]]
+    return lines
+
+
+def _misplaced(line: str) -> None:
+    raise UsageError(
+        "%%cluster must be the first line of its cell. Move what is above it to a cell of its own."
+    )
+
+
 def _clicks_arrive() -> bool:
     return tuple(map(int, version("ipykernel").split(".")[:2])) >= _FIRST_GOOD_IPYKERNEL
 
@@ -239,6 +253,9 @@ def load(shell: InteractiveShell) -> None:
     writers.remember_folders()
     magics = ClusterMagics(shell)
     shell.register_magics(magics)
+    shell.input_transformers_cleanup.append(_put_magic_first)
+    # Below other code, IPython takes it for a line magic of this name.
+    shell.register_magic_function(_misplaced, "line", "%cluster")
     shell.Completer.custom_matchers.append(cluster_matcher)
     if in_kernel(shell):
         # Here, because a terminal never needs the widget libraries.

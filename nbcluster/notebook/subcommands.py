@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+import shlex
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -103,6 +105,9 @@ class Subcommands:
     def connect(self, given: Namespace) -> None:
         launching.refuse_to_abandon()
         named = " ".join(given.target)
+        if len(given.target) > 1 and Path(given.target[0]).is_file():
+            name = shlex.quote(" ".join(given.target[1:]))
+            raise UsageError(f"Only flags may follow the file. For your name, write --user {name}")
         target = self._namespace.get(named, named) if given.target else None
         with connecting:
             if target is None and given.workers:

@@ -8,6 +8,7 @@ from dask.utils import format_bytes, format_time
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connection import Connection
 from nbcluster.client.dialing import ServedClient
+from nbcluster.client.everyone import labels
 from nbcluster.client.run import Run
 from nbcluster.client.tables import Table, counted
 from nbcluster.protocol.summary import RunSummary
@@ -48,9 +49,10 @@ def _state_of(run: Run) -> str:
 
 
 def earlier_runs_table(caption: str, runs: Sequence[RunSummary]) -> Table:
+    label = labels(runs)
     rows = [
         (
-            run.name,
+            label[run.id].removeprefix(f"{run.user}/"),
             run.state,
             run.workers or "",
             run.progress.completed_epochs,

@@ -92,6 +92,8 @@ class RunSpec(Message, frozen=True):
     compress: Literal["fp16"] | None = None
     # The id of the sweep that it is a trial of.
     sweep: str | None = None
+    # Equal for a notebook's earlier and later kernels.
+    notebook: str = ""
 
     @property
     def blobs(self) -> list[Blob]:

@@ -31,3 +31,4 @@ class RunSummary(Message, frozen=True):
     seconds_since_end: float | None = None
     sweep: str | None = None
     kernel_is_connected: bool = False
+    notebook: str = ""

@@ -18,11 +18,12 @@ from IPython.core.error import UsageError
 
 import nbcluster
 from nbcluster import ClusterError
-from nbcluster.launch import flags, starting
+from nbcluster.launch import starting
 from nbcluster.launch.launcher import Launcher
 from nbcluster.launch.ssh import Ssh
 from nbcluster.notebook import launching
 from nbcluster.notebook.arguments import HelpRequestedError, split_words
+from nbcluster.protocol import durations
 
 
 def magic(line):
@@ -36,17 +37,17 @@ def magic(line):
     ["90m", "1h30m", "1.5h", " 1 Hour 30 min", "5400s", "01:30:00", timedelta(minutes=90)],
 )
 def test_times_are_read_as_people_write_them(typed):
-    assert flags.duration("--time", typed) == 5400
+    assert durations.duration("--time", typed) == 5400
 
 
 def test_slurm_days_are_read():
-    assert flags.duration("--time", "1-12:00:00") == flags.duration("--time", "36h")
+    assert durations.duration("--time", "1-12:00:00") == durations.duration("--time", "36h")
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.integers(1, flags.LONGEST_TIME))
+@given(st.integers(1, durations.LONGEST_TIME))
 def test_a_spelled_time_reads_back(seconds):
-    assert flags.duration("--time", flags.spell(seconds)) == seconds
+    assert durations.duration("--time", durations.spell(seconds)) == seconds
 
 
 @pytest.mark.parametrize(

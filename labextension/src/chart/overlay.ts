@@ -24,9 +24,10 @@ function drawMarks(plot: uPlot, marks: Mark[]): void {
   ctx.font = `${10 * pixel}px ${FONT_FAMILY}`;
   ctx.textAlign = "left";
   ctx.textBaseline = "bottom";
-  // The newest labels get the room; hovering shows the others.
-  let freeUntil = Infinity;
-  for (const mark of marks.toReversed()) {
+  // Settings get the room before pauses, and then the newest; hovering shows the others.
+  const isPause = (mark: Mark) => Number(mark.label === "paused");
+  const taken: [number, number][] = [];
+  for (const mark of marks.toReversed().sort((a, b) => isPause(a) - isPause(b))) {
     const x = place(plot, mark.step);
     if (x === null) continue;
     ctx.beginPath();
@@ -35,9 +36,9 @@ function drawMarks(plot: uPlot, marks: Mark[]): void {
     ctx.stroke();
     const width = ctx.measureText(mark.label).width;
     const left = Math.max(0, Math.min(x - width / 2, ctx.canvas.width - width - 4 * pixel));
-    if (left + width > freeUntil) continue;
+    if (taken.some(([from, to]) => left < to && left + width > from)) continue;
     ctx.fillText(mark.label, left, bbox.top - 2 * pixel);
-    freeUntil = left - 6 * pixel;
+    taken.push([left - 6 * pixel, left + width + 6 * pixel]);
   }
 }
 

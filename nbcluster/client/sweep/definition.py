@@ -11,7 +11,7 @@ from nbcluster.client.sweep.values import MOST_TRIALS, Range, read_space, size_o
 from nbcluster.protocol.errors import ClusterError
 
 # As JSON and YAML spell them, or numbers joined by something other than a comma.
-_LIKE_A_SLIP = re.compile(r"(?i)true|false|none|null|yes|no|[\d.e-]*\d[;|/ -]+\d[\d.e;|/ -]*")
+_LIKE_A_SLIP = re.compile(r"(?i)true|false|none|null|yes|no|[\d.e-]*\d[;|/*^ -]+\d[\d.e;|/*^ -]*")
 
 
 class Definition:
