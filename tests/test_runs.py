@@ -262,3 +262,18 @@ rates = [
     run.resume()
     np.testing.assert_allclose(run.result()["rates"], [0.01, 0.25, 0.25])
     assert run.epoch == 3
+
+
+def test_a_worn_trainer_is_replaced_once_it_holds_no_value(cells):
+    def trainer_of(source=""):
+        cells.remote(f"import os\npid = os.getpid()\n{source}", workers=1, strategy="none")
+        return cells["pid"]
+
+    first = trainer_of(
+        "import sys, threading\nlock = threading.Lock()\n"
+        "sys.modules['nbcluster.trainer.execution'].MOST_CELLS = 1"
+    )
+    assert trainer_of("assert not lock.locked()") == first
+    del cells["lock"]
+    assert trainer_of() == first
+    assert trainer_of() != first

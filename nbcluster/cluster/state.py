@@ -187,7 +187,7 @@ class ClusterState:
 
         todo: list[Instruction] = []
         tallies = {report.tally for report in attempt.finished.values()}
-        if len(tallies) > 1 or None in tallies:
+        if len(tallies) > 1 or None in tallies or attempt.finished[0].is_worn:
             todo += [Send(w, orders.Retire(run.spec.kernel, attempt.key)) for w in run.gang]
         if recovery.goes_on(run, attempt):
             if (isolated := cut_off(attempt.finished)) is not None:

@@ -182,6 +182,8 @@ class Finished(Message, frozen=True):
     blame: Blame = "cell"
     # The ranks that it could not reach.
     unreachable: list[int] = []
+    # The trainer has served long enough, and holds nothing that would be lost with it.
+    is_worn: bool = False
 
 
 RankReport = Ready | Emitted | Waiting | Saved | Unsaved | Signalled | Finished

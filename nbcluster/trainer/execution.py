@@ -15,7 +15,7 @@ from nbcluster import incell
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import State, StateChanged
 from nbcluster.protocol.frames import NATIVE_LOGS
-from nbcluster.protocol.orders import Execute, Finished, Signalled
+from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
 from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel
 from nbcluster.shipping import kept
 from nbcluster.shipping.changes import ChangeWatch
@@ -36,6 +36,9 @@ from nbcluster.trainer.stalls import StallWatch
 from nbcluster.trainer.steering import Steering
 from nbcluster.trainer.workspace import Workspace
 
+# TensorFlow keeps every call stack that has made an op, for good: 1 MB or so for each cell.
+MOST_CELLS = 100
+
 
 class Executor:
     def __init__(
@@ -54,6 +57,7 @@ class Executor:
         self._kept: dict[tuple[str, str], object] = {}
         # Until then, the workspace still holds an earlier cell's files.
         self._has_entered = self._was_stopped = False
+        self._cells = 0
         kept.store = self._kept
         # TensorFlow's own objects need not be looked at again by every collection.
         gc.freeze()
@@ -82,7 +86,10 @@ class Executor:
             values, failure = None, failure or tracebacks.describe(error, self._workspace.folder)
         outcome = Outcome(values, files, failure, self._was_stopped)
         tally = None if is_echo else self._runtime.tally()
-        self._channel.send(Finished(order.spec.id, outcome, tally, "echo" if is_echo else "cell"))
+        self._cells += 1
+        is_worn = order.rank == 0 and self._cells >= MOST_CELLS and not self._kept
+        blame: Blame = "echo" if is_echo else "cell"
+        self._channel.send(Finished(order.spec.id, outcome, tally, blame, is_worn=is_worn))
         self._shell.reset()
         gc.collect()
 

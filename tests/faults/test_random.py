@@ -1,5 +1,6 @@
 """Seeded faults at random moments. `make soak` runs the same at length."""
 
+import contextlib
 import os
 import random
 import signal
@@ -100,19 +101,25 @@ def test_a_few_random_faults(bed, hosts):
     endure(bed, hosts, count=3, seed=1)
 
 
+def megabytes(process):
+    return process.memory_info().rss // 2**20
+
+
 def footprint(bed):
     nodes = [psutil.Process(process.pid) for process in (bed.scheduler, *bed.workers.values())]
     trainers = [child for node in nodes for child in node.children(recursive=True)]
     processes = [psutil.Process(), *nodes, *trainers]
     return {
         "trainers": len(trainers),
-        "descriptors": sum(process.num_fds() for process in processes),
-        "threads": sum(process.num_threads() for process in processes),
+        "descriptors": max(process.num_fds() for process in processes),
+        "threads": max(process.num_threads() for process in processes),
         "leftovers": sum(
             1 for pattern in ("checkpoint-*", "partial/*") for _ in bed.folder.rglob(pattern)
         ),
         "trainer folders": sum(1 for _ in bed.folder.rglob("trainer-*")),
-        "megabytes": [process.memory_info().rss // 2**20 for process in processes],
+        "MB in a trainer": max(map(megabytes, trainers), default=0),
+        "MB in Dask": sum(map(megabytes, nodes)),
+        "MB here": megabytes(psutil.Process()),
     }
 
 
@@ -123,25 +130,29 @@ def test_soak(bed, hosts):
     endure(bed, hosts, count=int(os.environ.get("SOAK_FAULTS", 50)), seed=2)
     print(f"\nThe faults took {time.monotonic() - began:.0f} s.")
 
-    def cells(count):
-        for _ in range(count):
-            weights = result(hosts.start(CELL.format(1)))["model"].get_weights()
-            bed.cluster._runs.clear()
-            yield b"".join(array.tobytes() for array in weights)
-
-    results = set(cells(50))
-    before = footprint(bed)
-    results |= set(cells(150))
-    after = footprint(bed)
-    print(f"After 50 cells: {before}\nAfter 200: {after}")
+    results, samples = set(), []
+    for _ in range(200):
+        weights = result(hosts.start(CELL.format(1)))["model"].get_weights()
+        bed.cluster._runs.clear()
+        results.add(b"".join(array.tobytes() for array in weights))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            samples.append(footprint(bed))
     assert len(results) == 1
+
+    # A trainer grows until it is replaced after 100 cells, so each half holds one whole life.
+    first, second = (
+        {name: max(sample[name] for sample in half) for name in samples[0]}
+        for half in (samples[: len(samples) // 2], samples[len(samples) // 2 :])
+    )
+    print(f"The most in the first 100 cells: {first}\nIn the second 100: {second}")
+    for name in first.keys() - {"leftovers", "trainer folders", "trainers"}:
+        assert second[name] <= 1.1 * first[name], name
+    wait_until(lambda: footprint(bed)["trainer folders"] == footprint(bed)["trainers"])
+    after = footprint(bed)
     ours = [
         p
         for p in psutil.process_iter(["cmdline"])
         if str(bed.folder) in " ".join(p.info["cmdline"] or [])
     ]
     assert sum("nbcluster.trainer" in p.info["cmdline"] for p in ours) == after["trainers"] <= 4
-    assert (after["leftovers"], after["trainer folders"]) == (0, after["trainers"])
-    assert after["descriptors"] <= before["descriptors"] + 10
-    assert after["threads"] <= before["threads"] + 20
-    assert sum(after["megabytes"]) <= 1.1 * sum(before["megabytes"])
+    assert after["leftovers"] == 0
