@@ -35,7 +35,11 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cells(cluster, folder):
-    return Cells(cluster)
+    yield Cells(cluster)
+    # A test that failed must not leave the next ones waiting behind its runs.
+    for run in cluster.runs():
+        if not run.state.ended:
+            run._kill()
 
 
 @pytest.fixture(scope="session")

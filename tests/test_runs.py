@@ -169,7 +169,9 @@ def test_runs_that_need_the_same_workers_take_turns(cells, tmp_path):
     second, third = cells.start("a = 1"), cells.start("b = 1")
     wait_until(lambda: first.state == "running")
     third.stop()
-    assert (third.result(), third.state, second.state) == ({}, "stopped", "queued")
+    with pytest.raises(ClusterError, match="stopped while in line, so its cell never ran"):
+        third.result()
+    assert (third.state, second.state) == ("stopped", "queued")
     with pytest.raises(TimeoutError):
         second.result(0)
     (tmp_path / "go").touch()
