@@ -52,7 +52,6 @@ def test_a_run_that_was_disconnected_from_can_still_recover(cluster, folder, tmp
         run = second.attach()
         assert len(result(run)["history"]["loss"]) == 4
         assert "from its checkpoint after epoch" in said(run)[0]
-    cluster._connection.join()
 
 
 def test_attaching_to_a_live_run_and_to_one_that_ended_meanwhile(cluster, folder):

@@ -143,7 +143,7 @@ def test_a_wrong_combination_is_refused_with_the_fix(kind, flags, advice):
         ("vertex", {"reservation": "ours", "zone": "us-west1-a"}, "--region us-west1"),
         ("vertex", {"zone": "us-east5-a"}, "only for --reservation"),
         ("vertex", {"network": ATTACHMENT, "region": "us-west1"}, "--region us-east5"),
-        ("vertex", {"port": 70000}, "to 65535"),
+        ("vertex", {"scheduler_port": 70000}, "to 65535"),
     ],
 )
 def test_a_wrong_flag_of_one_service_is_refused_with_the_fix(kind, flags, advice):
