@@ -198,6 +198,7 @@ def test_a_metric_is_found_by_any_of_its_names(given, key, maximize):
         ("val_loss", ["val/loss", "train/loss"]),
         ("val_loss", ["exp/Loss/validation", "exp/Loss/train"]),
         ("loss", ["exp/Loss/train", "exp/Loss/valid"]),
+        ("recall_5", ["recall_5", "recall_10"]),
         ("val_auc", ["validation/epoch_auc_1", "train/epoch_auc_1"]),
         ("auc", ["train/epoch_auc_2", "validation/epoch_auc_2", "train/batch_auc_2"]),
     ],

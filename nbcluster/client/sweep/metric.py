@@ -58,13 +58,14 @@ def short_name(key: str) -> str:
 
 
 def _endings(key: str) -> list[frozenset[str]]:
-    parts = short_name(key).split("/")
+    # Keras calls a notebook's second AUC auc_1.
+    parts = re.sub(r"_\d+$", "", short_name(key)).split("/")
     # The tag alone would make a validation score pass for the training one.
     is_split = len(parts) > 1 and _words(parts[-2]) == {"val"}
     return [_words("/".join(parts[-2:])), *([] if is_split else [_words(parts[-1])])]
 
 
 def _words(name: str) -> frozenset[str]:
-    """Alike for val_loss, val/loss and Loss/validation, and for auc and Keras's second, auc_1."""
-    words = re.split(r"[^a-z0-9]+", re.sub(r"_\d+$", "", name.lower()))
+    """Alike for val_loss, val/loss and Loss/validation."""
+    words = re.split(r"[^a-z0-9]+", name.lower())
     return frozenset("val" if word in _VALIDATION else word for word in words) - {"train"}
