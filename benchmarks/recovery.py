@@ -5,10 +5,8 @@ to its being noticed, and to the run being back at its checkpoint with its step 
 """
 
 import signal
-import statistics
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import dask.config
@@ -18,7 +16,6 @@ from nbcluster.protocol.events import Checkpointed
 from tests.faults.bed import Bed
 from tests.support import events_of, wait_until
 
-ROUNDS = 3
 # The model, its calls of `fit`, and their epochs.
 CASES = [("dense", 1, 200), ("conv", 1, 40), ("conv", 1, 6), ("dense", 100, 1)]
 OVERHEAD = """
@@ -99,23 +96,17 @@ def replace_after(bed):
 
 def recovery(bed, names):
     run = bed.cluster.submit(ENDLESS, names, workers=2, max_restarts=99, logdir=bed.folder / "logs")
-    times = defaultdict(list)
-    for number, (name, (strike, mend)) in enumerate([*faults(bed).items()] * ROUNDS):
+    for number, (name, (strike, mend)) in enumerate(faults(bed).items()):
         wait_until(lambda: run.scalars and spares_are_ready(bed))
-        host, trainer = bed.trainer_of(run, (number + len(times[name])) % 2)
+        host, trainer = bed.trainer_of(run, number % 2)
         began = time.monotonic()
         strike(host, trainer)
         wait_until(lambda: run.state == "recovering")
         noticed = time.monotonic() - began
         mend(host)
         wait_until(lambda: run.state == "running")
-        times[name].append((noticed, time.monotonic() - began))
-    for name, pairs in times.items():
-        noticed, resumed = (
-            f"{statistics.median(each):4.1f} s (at most {max(each):4.1f})"
-            for each in zip(*pairs, strict=True)
-        )
-        print(f"{name:18} noticed after {noticed}, training again after {resumed}")
+        resumed = time.monotonic() - began
+        print(f"{name:18} noticed after {noticed:4.1f} s, training again after {resumed:4.1f} s")
 
 
 def main():

@@ -1,6 +1,7 @@
 """Seeded faults at random moments. `make soak` runs the same at length."""
 
 import contextlib
+import glob
 import os
 import random
 import signal
@@ -105,6 +106,11 @@ def megabytes(process):
     return process.memory_info().rss // 2**20
 
 
+def count_paths(bed, pattern):
+    # Path's own would raise at a folder that is deleted meanwhile.
+    return len(glob.glob(f"{bed.folder}/**/{pattern}", recursive=True))  # noqa: PTH207
+
+
 def footprint(bed):
     nodes = [psutil.Process(process.pid) for process in (bed.scheduler, *bed.workers.values())]
     trainers = [child for node in nodes for child in node.children(recursive=True)]
@@ -113,14 +119,20 @@ def footprint(bed):
         "trainers": len(trainers),
         "descriptors": max(process.num_fds() for process in processes),
         "threads": max(process.num_threads() for process in processes),
-        "leftovers": sum(
-            1 for pattern in ("checkpoint-*", "partial/*") for _ in bed.folder.rglob(pattern)
-        ),
-        "trainer folders": sum(1 for _ in bed.folder.rglob("trainer-*")),
+        "leftovers": count_paths(bed, "checkpoint-*") + count_paths(bed, "partial/*"),
+        "trainer folders": count_paths(bed, "trainer-*"),
         "MB in a trainer": max(map(megabytes, trainers), default=0),
         "MB in Dask": sum(map(megabytes, nodes)),
         "MB here": megabytes(psutil.Process()),
     }
+
+
+def settled_footprint(bed):
+    """None while a trainer is ending."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        found = footprint(bed)
+        return found if found["trainer folders"] == found["trainers"] else None
+    return None
 
 
 @pytest.mark.soak
@@ -147,12 +159,13 @@ def test_soak(bed, hosts):
     print(f"The most in the first 100 cells: {first}\nIn the second 100: {second}")
     for name in first.keys() - {"leftovers", "trainer folders", "trainers"}:
         assert second[name] <= 1.1 * first[name], name
-    wait_until(lambda: footprint(bed)["trainer folders"] == footprint(bed)["trainers"])
-    after = footprint(bed)
-    ours = [
-        p
-        for p in psutil.process_iter(["cmdline"])
-        if str(bed.folder) in " ".join(p.info["cmdline"] or [])
+    after = wait_until(lambda: settled_footprint(bed))
+    family = psutil.Process().children(recursive=True)
+    strays = [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if str(bed.folder) in " ".join(process.info["cmdline"] or []) and process not in family
     ]
-    assert sum("nbcluster.trainer" in p.info["cmdline"] for p in ours) == after["trainers"] <= 4
+    assert strays == []
+    assert after["trainers"] <= 4
     assert after["leftovers"] == 0
