@@ -16,31 +16,23 @@ from nbcluster.protocol.events import Checkpointed
 from tests.faults.bed import Bed
 from tests.support import events_of, wait_until
 
-# The model, its calls of `fit`, and their epochs.
-CASES = [("dense", 1, 200), ("conv", 1, 40), ("conv", 1, 6), ("dense", 100, 1)]
 OVERHEAD = """
 import keras, time
-from unittest import mock
 from nbcluster.trainer.checkpoints import SavedLoop
-
-def timed(name, spent):
-    original = getattr(SavedLoop, name)
-    def call(loop, *arguments):
-        began = time.perf_counter()
-        original(loop, *arguments)
-        spent.append(time.perf_counter() - began)
-    return mock.patch.object(SavedLoop, name, call)
-
-def train():
-    model, spent = workload.build(keras, kind), []
-    # The survey as a loop begins, and each checkpoint.
-    with timed("__init__", spent), timed("_save", spent):
-        began = time.perf_counter()
-        for _ in range(fits):
-            model.fit(x[:rows], y[:rows], batch_size=workload.BATCH, epochs=epochs, verbose=0)
-    return sum(spent), time.perf_counter() - began
-
-held, seconds = train()
+spent, save = [], SavedLoop._save
+def timed(*arguments):
+    began = time.perf_counter()
+    save(*arguments)
+    spent.append(time.perf_counter() - began)
+SavedLoop._save = timed
+model = workload.build(keras, kind)
+began = time.perf_counter()
+try:
+    model.fit(x[:rows], y[:rows], batch_size=workload.BATCH, epochs=epochs, verbose=0)
+finally:
+    SavedLoop._save = save
+seconds = time.perf_counter() - began
+del keras, model, save, timed, SavedLoop
 """
 ENDLESS = """
 import keras, os
@@ -52,14 +44,12 @@ model.fit(x, y, batch_size=workload.BATCH, epochs=10**6, verbose=0)
 
 def overhead(bed, names):
     # Short epochs are the worst case, since each offers a checkpoint.
-    for kind, fits, epochs in CASES:
-        given = names | {"kind": kind, "rows": 2560, "fits": fits, "epochs": epochs}
+    for kind, rows, epochs in (("dense", 2560, 40), ("conv", 2560, 6)):
+        given = names | {"kind": kind, "rows": rows, "epochs": epochs}
         run = bed.cluster.submit(OVERHEAD, given, logdir=bed.folder / "logs")
-        result, count = run.result(), len(events_of(run, Checkpointed))
-        print(
-            f"{kind:6} {fits} x {epochs} epochs, {result['seconds']:.0f} s, {count} checkpoints: "
-            f"{result['held'] / result['seconds']:.1%}"
-        )
+        result = run.result()
+        held, count = sum(result["spent"]) / result["seconds"], len(events_of(run, Checkpointed))
+        print(f"{kind:6} {count} checkpoints in {result['seconds']:.0f} s took {held:.1%}")
 
 
 def spares_are_ready(bed):
