@@ -11,15 +11,17 @@ import dask.config
 import psutil
 import pytest
 from distributed import Client
+from distributed.utils import open_port
 
 import nbcluster
 from nbcluster import ClusterError, RemoteError
-from tests.support import Kernel, is_gone, wait_until
+from nbcluster.protocol.events import Checkpointed
+from tests.support import PATIENCE, Kernel, events_of, is_gone, wait_until
 
 
 @contextmanager
-def dask_command(*arguments, cwd):
-    loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+def dask_command(*arguments, cwd, listen=("--host", "127.0.0.1")):
+    loopback = [*listen, "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
     command = [sys.executable, "-m", "dask", *map(str, arguments), *loopback]
     with subprocess.Popen(command, cwd=cwd, stderr=subprocess.DEVNULL) as process:
         try:
@@ -79,6 +81,37 @@ def test_a_stock_dask_cluster_from_empty_to_lost(folder, tmp_path):
         with pytest.raises(RemoteError, match="is not answering"):
             run.result(100)
         wait_until(lambda: not worker.is_running() or not trainers(worker))
+
+
+SLOW_REPORTS = """
+def dask_setup(worker):
+    send = worker.batched_send
+    worker.batched_send = lambda message: worker.loop.call_later(0.3, send, message)
+"""
+
+
+def test_a_slow_worker_that_goes_by_its_host_s_name_counts_and_checkpoints(folder, tmp_path):
+    file, preload = tmp_path / "scheduler.json", tmp_path / "slow_reports.py"
+    preload.write_text(SLOW_REPORTS)
+    port = open_port("127.0.0.1")
+    listen = f"--listen-address=tcp://127.0.0.1:{port}", f"--contact-address=tcp://localhost:{port}"
+    worker = "worker", "--scheduler-file", file, "--no-nanny", "--preload", preload
+    with (
+        dask_command("scheduler", "--port=0", "--scheduler-file", file, cwd=tmp_path),
+        dask_command(*worker, cwd=tmp_path, listen=listen),
+        Client(scheduler_file=str(file), set_as_default=False) as client,
+    ):
+        client.wait_for_workers(1, PATIENCE)
+        with nbcluster.connect(client, workers=1) as cluster:
+            run = cluster.submit("""
+                import nbcluster, tensorflow as tf
+                count = tf.Variable(0)
+                for epoch in nbcluster.epochs(10**6, state=[count]):
+                    count.assign(7)
+            """)
+            wait_until(lambda: run.state.ended or events_of(run, Checkpointed))
+            assert int(run.checkpoint()[0]) == 7
+            run._kill()
 
 
 def test_an_unreachable_scheduler_gets_its_fix():

@@ -35,7 +35,8 @@ class Duty:
     ) -> None:
         self.order, self.trainer, self.run = order, trainer, order.spec.id
         self._worker, self._blobs, self._report = worker, blobs, partial(report, self)
-        self._sender = f"{worker.address} {order.seat.local_rank}"
+        # The scheduler's name for it, which differs from its own if that has a host's name.
+        self._sender = f"{order.seat.worker} {order.seat.local_rank}"
         self._tasks: set[asyncio.Task[None]] = set()
         self._watches: list[asyncio.Task[None]] = []
         # Checkpoints and results leave in the order in which they were made.

@@ -56,7 +56,7 @@ class RunScheduler(SchedulerPlugin):
         for handler in (
             *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
             *(self.command, self.events, self.curves, self.checkpoint, self.claimed),
-            *(depot.missing, self.undertake, depot.read, depot.write),
+            *(self.enlist, depot.missing, self.undertake, depot.read, depot.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler
         scheduler.stream_handlers["nbcluster_report"] = self.report
@@ -126,6 +126,11 @@ class RunScheduler(SchedulerPlugin):
             # Nobody will come for it.
             record.is_claimed = True
         self._do(self._state.command(run, told))
+
+    def enlist(self, worker: str, joined: bytes) -> None:
+        # Dask lists a worker under its host's number, and may have lost it meanwhile.
+        if (address := self._scheduler.coerce_address(worker)) in self._scheduler.workers:
+            self.report(address, joined)
 
     def report(self, worker: str, report: bytes, **kwargs: Any) -> None:
         message = decode(report, orders.Report)

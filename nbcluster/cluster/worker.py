@@ -41,7 +41,10 @@ class TrainerSupervisor(WorkerPlugin):
         worker.metrics["nbcluster"] = _machine_load
         if not getattr(worker, "closes_on_sigterm", False):
             self._put_off_sigterm()
-        self._report(self._joined)
+        # A call, since a report could still be on its way when a notebook counts the workers.
+        await worker.scheduler.nbcluster_enlist(
+            worker=worker.contact_address, joined=encode(self._joined)
+        )
 
     async def teardown(self, worker: Worker) -> None:
         await self._hand_over()
