@@ -182,3 +182,11 @@ def test_the_magic_may_follow_comments_but_not_code(kernel):
     assert "Run this cell on the workers" in kernel.value(
         "get_ipython().object_inspect('%%cluster')['docstring']"
     )
+
+
+def test_a_word_after_a_file_is_taken_for_a_name_unless_the_two_name_a_file(kernel, tmp_path):
+    (tmp_path / "room").write_text("{}")
+    assert "write --user Ana" in kernel.attempt(f"%cluster connect {tmp_path}/room Ana").stderr
+    (tmp_path / "room 2").write_text("[]")
+    reply = kernel.attempt(f"%cluster connect {tmp_path}/room 2")
+    assert "room 2 is neither a cluster file" in reply.traceback

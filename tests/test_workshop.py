@@ -181,6 +181,16 @@ def test_a_new_kernel_lists_only_its_user_s_earlier_runs(room):
     assert "not-mine" not in listed
 
 
+def test_the_listed_name_of_a_run_attaches_to_it_though_this_kernel_has_a_namesake(room):
+    with ExitStack() as stack:
+        second = enter(stack, room.served, "ana")
+        room.ana.run("%%cluster -n 1 --name twin\nanswer = 'first'")
+        second.run("%%cluster -n 1 --name twin\nanswer = 'second'")
+        (label,) = re.findall(r"twin@\w+", text_of(second.run("%cluster runs")))
+        second.run(f"%cluster attach {label}")
+        assert second.value("answer") == "first"
+
+
 def test_after_a_restart_with_limits_all_come_back_and_a_stopped_run_keeps_its_model(room):
     view = room.teacher.run("%cluster status --all")
     room.scheduler.stop()

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbcluster.client.connection import Connection
 from nbcluster.client.delivery import FetchedValues
-from nbcluster.client.everyone import MOST_NAMED, is_named, labels
+from nbcluster.client.everyone import MOST_NAMED, is_named, own_labels
 from nbcluster.client.options import suggestion
 from nbcluster.protocol.blobs import blob_of
 from nbcluster.protocol.errors import ClusterError
@@ -38,9 +38,9 @@ def find_run(
     is_only_one = name is not None and len({run.kernel for run in found}) == 1
     if len({run.notebook for run in found}) == 1 and (is_only_one or not is_followed):
         return latest.id
-    label = labels(runs)
+    label = own_labels(runs, user)
     choices = ", ".join(
-        f"{label[run.id].removeprefix(f'{user}/')} ({run.state}, its kernel "
+        f"{label[run.id]} ({run.state}, its kernel "
         f"{'is connected' if run.kernel_is_connected else 'has gone'})"
         for run in list({run.kernel: run for run in found}.values())[-MOST_NAMED:]
     )

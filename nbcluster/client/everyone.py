@@ -19,6 +19,12 @@ def labels(runs: Sequence[RunSummary]) -> dict[str, str]:
     return {run.id: _spellings(run)[0 if uses[run.user, run.name] == 1 else 1] for run in runs}
 
 
+def own_labels(runs: Sequence[RunSummary], user: str) -> dict[str, str]:
+    """The same less USER/, for that user's runs."""
+    own = labels([run for run in runs if run.user == user])
+    return {run: label.removeprefix(f"{user}/") for run, label in own.items()}
+
+
 def is_named(run: RunSummary, wanted: str) -> bool:
     return plain_name(wanted) in map(plain_name, _spellings(run))
 

@@ -1,10 +1,10 @@
 """What each `%cluster` subcommand does."""
 
 import contextlib
+import os
 import re
 import shlex
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -55,13 +55,21 @@ def _run(name: str | None) -> Run:
     return _connected()._find_run(name)
 
 
-def runs_elsewhere(cluster: Cluster) -> list[RunSummary]:
-    """Those of other kernels, past or present. A lost scheduler holds none."""
-    here = {run._id for run in cluster.runs()}
+def _held_runs(cluster: Cluster) -> list[RunSummary]:
+    """A lost scheduler holds none."""
     try:
-        runs = cluster._connection.summaries()
+        return cluster._connection.summaries()
     except SchedulerLostError:
         return []
+
+
+def runs_elsewhere(cluster: Cluster) -> list[RunSummary]:
+    """Those of other kernels, past or present."""
+    return _elsewhere(cluster, _held_runs(cluster))
+
+
+def _elsewhere(cluster: Cluster, runs: list[RunSummary]) -> list[RunSummary]:
+    here = {run._id for run in cluster.runs()}
     return [run for run in runs if run.id not in here and run.kernel != cluster._connection.kernel]
 
 
@@ -79,6 +87,11 @@ def _stop_elsewhere(cluster: Cluster, name: str) -> None:
     else:
         everyone.stop(connection, run, user)
         print(f"Stopping {label}. Its results go to its own notebook.")
+
+
+def _is_file(path: str) -> bool:
+    # Path's own raise for a long name, and for an unknown ~user.
+    return os.path.isfile(os.path.expanduser(path))  # noqa: PTH111, PTH113
 
 
 def _resize_local(workers: int) -> None:
@@ -105,7 +118,7 @@ class Subcommands:
     def connect(self, given: Namespace) -> None:
         launching.refuse_to_abandon()
         named = " ".join(given.target)
-        if len(given.target) > 1 and Path(given.target[0]).is_file():
+        if given.target[1:] and _is_file(given.target[0]) and not _is_file(named):
             name = shlex.quote(" ".join(given.target[1:]))
             raise UsageError(f"Only flags may follow the file. For your name, write --user {name}")
         target = self._namespace.get(named, named) if given.target else None
@@ -139,11 +152,14 @@ class Subcommands:
         cluster = _connected()
         runs = cluster.runs()
         display(runs_table(f"{counted(len(runs), 'run')}.", runs))
-        if earlier := [run for run in runs_elsewhere(cluster) if run.user == cluster._user]:
+        held = _held_runs(cluster)
+        if earlier := [run for run in _elsewhere(cluster, held) if run.user == cluster._user]:
             caption = _EARLIER.format(counted(len(earlier), "run"), cluster._user)
             if len(earlier) > MOST_EARLIER_RUNS:
                 caption += f" These are the latest {MOST_EARLIER_RUNS}."
-            display(earlier_runs_table(caption, earlier[-MOST_EARLIER_RUNS:]))
+            # Of all, since a run that is not shown may have the same name.
+            labels = everyone.own_labels(held, cluster._user)
+            display(earlier_runs_table(caption, earlier[-MOST_EARLIER_RUNS:], labels))
 
     def logs(self, given: Namespace) -> None:
         run = _run(given.run)

@@ -1,14 +1,13 @@
 """The status and run tables."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dask.utils import format_bytes, format_time
 
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.connection import Connection
 from nbcluster.client.dialing import ServedClient
-from nbcluster.client.everyone import labels
 from nbcluster.client.run import Run
 from nbcluster.client.tables import Table, counted
 from nbcluster.protocol.summary import RunSummary
@@ -48,11 +47,10 @@ def _state_of(run: Run) -> str:
     return run.state
 
 
-def earlier_runs_table(caption: str, runs: Sequence[RunSummary]) -> Table:
-    label = labels(runs)
+def earlier_runs_table(caption: str, runs: Sequence[RunSummary], label: Mapping[str, str]) -> Table:
     rows = [
         (
-            label[run.id].removeprefix(f"{run.user}/"),
+            label[run.id],
             run.state,
             run.workers or "",
             run.progress.completed_epochs,
