@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client import attaching
+from nbcluster.client import attaching, logdirs
 from nbcluster.client.connection import Connection, SchedulerLostError
 from nbcluster.client.frameworks import framework_for
 from nbcluster.client.options import (
@@ -26,7 +26,7 @@ from nbcluster.client.options import (
 )
 from nbcluster.client.parsing import parse_cell
 from nbcluster.client.run import Keep, Run
-from nbcluster.client.shipment import LOG_ROOT, Shipment
+from nbcluster.client.shipment import Shipment
 from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
@@ -87,7 +87,8 @@ class Cluster:
         """
         namespace = {} if namespace is None else namespace
         if is_sweep(flags):
-            return import_module("nbcluster.client.sweep").Sweep(self, source, namespace, flags)
+            sweeps = import_module("nbcluster.client.sweep")
+            return sweeps.Sweep(self, sweeps.Definition(source, flags), namespace)
         return self._submit(source, namespace, flags)
 
     def runs(self) -> list[Run]:
@@ -101,7 +102,7 @@ class Cluster:
     def pull(self, name: str) -> Any:
         """Fetch the value of `name` that the latest run to assign it left on the workers."""
         for run in reversed(self._runs):
-            if run._has_results and name in (values := run.result()):
+            if run._record.has_results and name in (values := run.result()):
                 return self._pull(name, values[name], {})
         raise ClusterError(f"No run has assigned `{name}`.")
 
@@ -179,7 +180,7 @@ class Cluster:
         self._connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
-        logdir = self._logdir(name, options)
+        logdir = logdirs.for_run(name, options, self._logdirs())
         is_inside = logdir.is_relative_to(shipment.folder)
         spec = RunSpec(
             id=run_id,
@@ -256,8 +257,8 @@ class Cluster:
         if ours := [run for run in self._runs if run._id == run_id and not run._is_abandoned]:
             return ours[-1]
         spec = attaching.spec_of(self._connection, run_id)
-        logdir = attaching.reuse_logdir(spec, [run.logdir for run in self._runs])
-        logdir = logdir or self._logdir(spec.name, RunOptions())
+        logdir = attaching.reuse_logdir(spec, self._logdirs())
+        logdir = logdir or logdirs.for_run(spec.name, RunOptions(), self._logdirs())
         run = Run(self._connection, spec, Path.cwd(), logdir, namespace, None, in_place=in_place)
         self._runs.append(run)
         return run
@@ -278,17 +279,11 @@ class Cluster:
         return {run.name for run in self._runs} | {run.name for run in earlier}
 
     def _unused_name(self) -> str:
-        taken = self._names_in_use()
         names = (f"run-{number}" for number in itertools.count(len(self._runs) + 1))
-        return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
+        return logdirs.unused_name(names, self._names_in_use())
 
-    def _logdir(self, name: str, options: RunOptions) -> Path:
-        if options.logdir is not None:
-            return Path(options.logdir).expanduser().absolute()
-        taken = {run.logdir for run in self._runs}
-        suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        folders = (Path.cwd() / LOG_ROOT / f"{name}{suffix}" for suffix in suffixes)
-        return next(folder for folder in folders if folder not in taken and not folder.exists())
+    def _logdirs(self) -> set[Path]:
+        return {run.logdir for run in self._runs}
 
 
 def _limits() -> Limits:

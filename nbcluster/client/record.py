@@ -29,6 +29,10 @@ class RunRecord:
     outcome: Outcome | None = None
     queued: events.Queued | None = None
 
+    @property
+    def has_results(self) -> bool:
+        return bool(self.outcome and self.outcome.values and not self.outcome.failure)
+
     def apply(self, event: Event) -> None:
         match event:
             case events.StateChanged(state):

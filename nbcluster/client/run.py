@@ -161,11 +161,6 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.name}: {self.state}, {self.epoch} epochs>"
 
-    @property
-    def _has_results(self) -> bool:
-        outcome = self._record.outcome
-        return bool(outcome and outcome.values and not outcome.failure)
-
     def _steer(self, control: commands.Control) -> None:
         if self.state.ended:
             raise ClusterError(f"The run {self.name} has already ended: it {self.state}.")
@@ -185,7 +180,7 @@ class Run:
         assert outcome is not None
         if outcome.failure:
             raise RemoteError(outcome.failure)
-        if not self._has_results:
+        if not self._record.has_results:
             raise ClusterError(f"{self.name} was stopped while in line, so its cell never ran.")
         with self._opening:
             if self._results is None:

@@ -10,13 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from nbcluster.client.cluster_file import looks_like_cluster_file
+from nbcluster.client.logdirs import LOG_ROOT
 from nbcluster.protocol.blobs import Bytes, Span, blob_of, blob_of_file, read_span
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
 from nbcluster.shipping import paths
 from nbcluster.shipping.inputs import InputPacker, over_limit
-
-LOG_ROOT = Path("logs", "nbcluster")
 
 
 class Shipment:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nbcluster.client.cluster import Cluster
+from nbcluster.client.logdirs import LOG_ROOT
 from nbcluster.client.run import Run
-from nbcluster.client.shipment import LOG_ROOT
 from nbcluster.notebook.panel.status import failure_line
 from nbcluster.protocol.events import Progress
 

@@ -10,8 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster.client.cluster import Cluster
 from nbcluster.client.run import Run
-from nbcluster.client.sweep import Sweep
-from nbcluster.client.sweep.definition import Definition
+from nbcluster.client.sweep import Definition, Sweep
 from nbcluster.notebook.background import Background
 from nbcluster.notebook.text import REDRAW_SECONDS, CellOutput, UploadProgress
 from nbcluster.notebook.waiting import Waiting, interrupted, merge_results, shows_widgets
@@ -36,11 +35,12 @@ def start(
     awaits: bool,
 ) -> "WaitingSweep | None":
     # A wrong flag should not have to wait for workers to start.
-    each = Definition(source, flags).options.most_workers
+    definition = Definition(source, flags)
+    each = definition.options.most_workers
     cluster = get_cluster(None if each == 1 else each)
     progress = UploadProgress()
     try:
-        sweep = Sweep(cluster, source, shell.user_ns, flags, _in_place=True, _on_progress=progress)
+        sweep = Sweep(cluster, definition, shell.user_ns, _in_place=True, _on_progress=progress)
     finally:
         progress.close()
     earlier = [other for other in _sweeps.get(cluster, []) if not other._ended.is_set()]

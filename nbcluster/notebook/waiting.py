@@ -198,7 +198,11 @@ class WaitingCell(Waiting):
         self._run._abandon("The run was killed.")
 
     def _deliver(self) -> object:
-        if self._interrupts and self._run.state is State.STOPPED and not self._run._has_results:
+        if (
+            self._interrupts
+            and self._run.state is State.STOPPED
+            and not self._run._record.has_results
+        ):
             raise interrupted("The run has left the line, and its cell never ran.")
         return merge_results(self._shell, self._run)
 

@@ -51,7 +51,7 @@ class Standings:
 
     def leader(self) -> Trial | None:
         """The best of those that have ended."""
-        ended = (trial for trial in self.ranked() if trial._has_results)
+        ended = (trial for trial in self.ranked() if trial._record.has_results)
         return next((trial for trial in ended if self._rank(trial) < math.inf), None)
 
     @property
@@ -68,7 +68,9 @@ class Standings:
         """Whether the cell has no loss and was given no metric, so that no best was to be had."""
         begun = self.begun()
         has_no_value = all(trial.value is None for trial in begun)
-        return not self._has_own_metric and has_no_value and any(t._has_results for t in begun)
+        return (
+            not self._has_own_metric and has_no_value and any(t._record.has_results for t in begun)
+        )
 
     def tally(self) -> str:
         counts = Counter(trial._state for trial in self.ranked())
@@ -123,7 +125,7 @@ class Standings:
 
     def why_no_best(self) -> ClusterError:
         begun, name = self.begun(), self.metric.name
-        sound = [trial for trial in begun if trial._has_results]
+        sound = [trial for trial in begun if trial._record.has_results]
         if not sound and (failures := [t._failure for t in begun if t._failure]):
             return RemoteError(failures[0])
         if any(trial.value is not None for trial in sound):

@@ -5,13 +5,13 @@ import itertools
 import random
 import time
 import uuid
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbcluster import settings
+from nbcluster.client import logdirs
 from nbcluster.client.eventfiles import write_hparams
 from nbcluster.client.options import SEEDS, RunOptions, suggestion
-from nbcluster.client.shipment import LOG_ROOT, Shipment
+from nbcluster.client.shipment import Shipment
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.keeping import Keeper, Shelf
 from nbcluster.client.sweep.trial import Trial
@@ -35,7 +35,7 @@ class Submitter:
         self.name = options.name or _unused_name(cluster)
         # The name must have room for a trial's number.
         RunOptions(name=f"{self.name}.{definition.total}")
-        self.logdir = _logdir(cluster, self.name, options)
+        self.logdir = logdirs.for_sweep(self.name, options, cluster._logdirs())
         self.seed = random.randrange(SEEDS) if options.seed is None else options.seed
         self._workers = options.workers or (1, 1)
         self.shipment = self._pack()
@@ -115,17 +115,4 @@ def _is_plain(values: list[Any] | Range) -> bool:
 def _unused_name(cluster: "Cluster") -> str:
     taken = {name.rpartition(".")[0] for name in cluster._names_in_use()}
     names = (f"sweep-{number}" for number in itertools.count(1))
-    return next(name for name in names if name not in taken and not (LOG_ROOT / name).exists())
-
-
-def _logdir(cluster: "Cluster", name: str, options: RunOptions) -> Path:
-    """Never one that holds trials of this name: their values and files would be mixed up."""
-    taken = {run.logdir for run in cluster.runs()}
-    numbered = (f"{name}-{number}" for number in itertools.count(2))
-    if options.logdir is None:
-        root = Path.cwd() / LOG_ROOT
-        folders = (root / folder for folder in itertools.chain([name], numbered))
-        return next(f for f in folders if not f.exists() and f / f"{name}.1" not in taken)
-    root = Path(options.logdir).expanduser().absolute()
-    folders = (root / folder for folder in itertools.chain([""], numbered))
-    return next(f for f in folders if not (f / f"{name}.1").exists())
+    return logdirs.unused_name(names, taken)

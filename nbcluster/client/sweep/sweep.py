@@ -31,14 +31,12 @@ class Sweep:
     def __init__(
         self,
         cluster: "Cluster",
-        source: str,
+        definition: Definition,
         namespace: dict[str, Any],
-        flags: dict[str, Any],
         *,
         _in_place: bool = False,
         _on_progress: OnProgress = lambda sent, total: None,
     ) -> None:
-        definition = Definition(source, flags)
         submitter = Submitter(cluster, definition, namespace, _in_place)
         self._standings = standings = Standings(submitter.name, definition)
         self._ended = threading.Event()
@@ -196,7 +194,7 @@ class _Driver:
             trial._stop_wanted = trial._pruned
         if record.state.ended:
             self._refused = False
-            value = trial.value if trial._has_results else None
+            value = trial.value if trial._record.has_results else None
             self._plan.learn(trial._number, value, cut_short=record.state is State.STOPPED)
         elif (trial._stop_wanted or standings.halted) and not trial._stop_sent:
             trial._stop_sent = True

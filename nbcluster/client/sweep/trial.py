@@ -66,11 +66,6 @@ class Trial:
     def _failure(self) -> Failure | None:
         return self._record.outcome.failure if self._record.outcome else None
 
-    @property
-    def _has_results(self) -> bool:
-        outcome = self._record.outcome
-        return bool(outcome and outcome.values and not outcome.failure)
-
     def _curve(self, metric: Metric) -> Series | None:
         key = metric.key_in(self._record.series)
         return self._record.series[key] if key else None
