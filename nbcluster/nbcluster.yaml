@@ -20,6 +20,7 @@ nbcluster:
     return-limit: 256 MB  # a larger value, other than a model, stays on the workers
   output:
     keep: 8 MB            # of printed text, for each rank of a run
+    keep-rich: 64 MB      # of a run's latest plots and other displays; the scheduler reads it too
     rate: 100 kB          # of printed text shown in the cell each second
 
   # Read on the scheduler and on each worker.

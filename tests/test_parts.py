@@ -12,9 +12,12 @@ import dask.config
 import pytest
 
 from nbcluster import ClusterError
+from nbcluster.cluster.displays import SHOWN_SECONDS, DisplayBudget
 from nbcluster.cluster.records import Record, expired
 from nbcluster.protocol import blobs
 from nbcluster.protocol.blobs import BlobStore, batches, blob_of
+from nbcluster.protocol.events import Display, Event, Output
+from nbcluster.protocol.message import decode
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.shipping.reads import CellReads, to_python
 from nbcluster.trainer import fence
@@ -141,3 +144,22 @@ def test_ended_runs_expire_by_number_size_and_age():
     ]:
         with dask.config.set({f"nbcluster.{setting}": value}):
             assert expired(records) == dropped
+
+
+def test_a_record_drops_its_oldest_displays_once_they_have_been_shown():
+    clock = Mock(return_value=0)
+    with dask.config.set({"nbcluster.output.keep-rich": "25 kB"}):
+        record = Record(Mock(), displays=DisplayBudget(clock))
+    plots = [Display({"image/png": letter * 10_000}, {}, "plot", letter > "a") for letter in "abcd"]
+    text = Output(0, "stdout", "stays")
+    for event in (text, *plots[:3]):
+        record.add(event)
+    assert [decode(event, Event) for event in record.events] == [text, *plots[:3]]
+
+    clock.return_value = SHOWN_SECONDS + 1
+    record.add(plots[3])
+    kept, first, second, *latest = (decode(event, Event) for event in record.events)
+    assert (kept, latest) == (text, plots[2:])
+    assert [(d.display_id, d.update) for d in (first, second)] == [("plot", False), ("plot", True)]
+    assert "nbcluster.output.keep-rich" in first.data["text/plain"]
+    assert record.size == sum(map(len, record.events)) < 25_000

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.request
 
+import dask.config
 import numpy as np
 import psutil
 import pytest
@@ -279,3 +280,10 @@ def test_a_worn_trainer_is_replaced_once_it_holds_no_value(cells):
     del cells["lock"]
     assert trainer_of() == first
     assert trainer_of() != first
+
+
+def test_the_notebook_holds_only_the_latest_displays(cells, monkeypatch):
+    monkeypatch.setattr("nbcluster.cluster.displays.SHOWN_SECONDS", 0)
+    with dask.config.set({"nbcluster.output.keep-rich": "25 kB"}):
+        run = cells.remote("for letter in 'abcd': display(letter * 10_000)")
+    assert [line[:3] for line in run.logs().splitlines()] == ["[Th", "[Th", "'cc", "'dd"]

@@ -17,6 +17,7 @@ from nbcluster.client.delivery import FetchedValues, FileDelivery
 from nbcluster.client.eventfiles import EventFiles
 from nbcluster.client.mirror import CheckpointMirror
 from nbcluster.client.record import RunRecord
+from nbcluster.cluster.displays import DisplayBudget
 from nbcluster.protocol import commands, events
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError
@@ -63,6 +64,7 @@ class Run:
         self._delivery = FileDelivery(connection, folder, spec.files, logdir)
         self._record = RunRecord(spec.name)
         self._events: list[Event] = []
+        self._displays = DisplayBudget()
         self._changed = threading.Condition()
         self._opening = threading.Lock()
         self._fetched: Fetched | None = None
@@ -283,6 +285,10 @@ class Run:
         with self._changed:
             if not self.state.ended:
                 self._events.append(event)
+                if isinstance(event, events.Display):
+                    dropped = self._displays.add(len(self._events) - 1, event)
+                    for number, stand_in in dropped.items():
+                        self._events[number] = stand_in
                 self._record.apply(event)
                 self._ended = time.time() if self.state.ended else None
                 self._changed.notify_all()

@@ -6,8 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nbcluster import settings
+from nbcluster.cluster.displays import DisplayBudget
 from nbcluster.cluster.live import LiveRun
-from nbcluster.protocol.events import Ended, Event, Scalars
+from nbcluster.protocol.events import Display, Ended, Event, Scalars
 from nbcluster.protocol.message import encode
 from nbcluster.protocol.spec import Blob
 from nbcluster.protocol.summary import RunSummary
@@ -19,6 +20,7 @@ class Record:
     # An event's number is its index.
     events: list[bytes] = field(default_factory=list)
     scalars: list[bytes] = field(default_factory=list)
+    displays: DisplayBudget = field(default_factory=DisplayBudget)
     size: int = 0
     grew: asyncio.Event = field(default_factory=asyncio.Event)
     end: Ended | None = None
@@ -31,6 +33,10 @@ class Record:
         self.size += len(self.events[-1])
         if isinstance(event, Scalars):
             self.scalars.append(self.events[-1])
+        if isinstance(event, Display):
+            for number, stand_in in self.displays.add(len(self.events) - 1, event).items():
+                dropped, self.events[number] = self.events[number], encode(stand_in)
+                self.size += len(self.events[number]) - len(dropped)
         if isinstance(event, Ended):
             self.end, self.ended_at = event, time.monotonic()
         self.grew.set()
