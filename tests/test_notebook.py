@@ -112,6 +112,7 @@ def test_a_second_interrupt_kills_the_run(kernel, wrapper):
 @pytest.mark.parametrize(
     ("source", "advice"),
     [
+        ("%%cluster --user ana\n1", "Give your name once, with `%cluster connect"),
         ("%%cluster --wrokers 2\n1", "Did you mean --workers?\nusage: %%cluster ["),
         ("%%cluster -n two\n1", "such as 2:4, not 'two'"),
         ("%%cluster -n 0\n1", "from 1 to"),

@@ -137,6 +137,8 @@ def test_the_line_is_fair_and_the_teacher_sees_and_stops_it(room):
     assert places == {"bo/first": 1, "ana/third": 2}
     assert "queued (2 of 2)" in (own := text_of(ana.run("%cluster status")))
     assert "Other notebooks have 1 run in progress or in line" in own
+    assert " first\n" in own
+    assert " ana/first\n" in text_of(teacher.run("%cluster status"))
 
     terminal = nbcluster_command("status", room.served.file, cwd=room.served.folder).stdout
     assert "2 of 2 workers busy. 2 runs in progress, 2 in line" in terminal

@@ -34,6 +34,7 @@ class WorkerStatus(Message, frozen=True):
     threads: int
     memory_bytes: int
     run: str | None
+    user: str | None
     # Of the whole machine, since Dask's own figures leave out the trainer.
     cpu_percent: float
     memory_used_bytes: int
@@ -94,6 +95,7 @@ class RunScheduler(SchedulerPlugin):
                         worker.nthreads,
                         joined.memory_bytes,
                         run.spec.name if run else None,
+                        run.spec.user if run else None,
                         *worker.metrics.get("nbcluster", (0, 0)),
                     )
                 )

@@ -24,6 +24,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None = None) -> None:
         # An abbreviation that works today could stop working when a flag is added.
         super().__init__(prog, description=description, allow_abbrev=False)
+        # Advice on flags that belong to another command.
+        self.misplaced: dict[str, str] = {}
 
     @property
     def flags(self) -> list[str]:
@@ -43,7 +45,8 @@ class Parser(argparse.ArgumentParser):
         ]
         for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
             if flag not in self.flags:
-                self.error(f"there is no flag {flag}. {suggestion(flag, self.flags)}")
+                advice = self.misplaced.get(flag) or suggestion(flag, self.flags)
+                self.error(f"there is no flag {flag}. {advice}")
         return self.parse_args(words)
 
     def error(self, message: str) -> NoReturn:
@@ -71,6 +74,7 @@ def _number(text: str) -> int:
 
 def cell_parser() -> Parser:
     parser = Parser("%%cluster")
+    parser.misplaced["--user"] = "Give your name once, with `%cluster connect FILE --user NAME`."
     add = parser.add_argument
     add(
         "-n", "--workers", metavar="N|MIN:MAX", help="how many workers; default: all, or your share"

@@ -10,6 +10,7 @@ from nbcluster.client.connection import Connection
 from nbcluster.client.dialing import ServedClient
 from nbcluster.client.run import Run
 from nbcluster.client.tables import Table, counted
+from nbcluster.cluster.scheduler import WorkerStatus
 from nbcluster.protocol.summary import RunSummary
 
 
@@ -23,10 +24,10 @@ def clock(seconds: float | None) -> str:
 
 
 def workers_table(cluster: Cluster) -> Table:
-    return workers_of(cluster._connection)
+    return workers_of(cluster._connection, cluster._user)
 
 
-def workers_of(connection: Connection) -> Table:
+def workers_of(connection: Connection, user: str | None = None) -> Table:
     workers = connection.workers()
     caption = f"Connected to {connection.address}: {counted(len(workers), 'worker')}."
     if not workers:
@@ -34,10 +35,17 @@ def workers_of(connection: Connection) -> Table:
         command = "nbcluster join FILE" if served else f"dask worker {connection.address}"
         caption += f" Start some with `{command}`."
     rows = [
-        (w.address, w.host, w.threads, format_bytes(w.memory_bytes), w.gpus, w.run or "idle")
+        (w.address, w.host, w.threads, format_bytes(w.memory_bytes), w.gpus, _work_of(w, user))
         for w in workers
     ]
     return Table(caption, ("worker", "host", "cores", "memory", "GPUs", "run"), rows)
+
+
+def _work_of(worker: WorkerStatus, user: str | None) -> str:
+    """Everybody has a run-1, so another user's is named with its owner."""
+    if worker.run is None:
+        return "idle"
+    return worker.run if worker.user == user else f"{worker.user}/{worker.run}"
 
 
 def _state_of(run: Run) -> str:
