@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -20,10 +21,12 @@ from tests.support import PATIENCE, Kernel, events_of, is_gone, wait_until
 
 
 @contextmanager
-def dask_command(*arguments, cwd, listen=("--host", "127.0.0.1")):
+def dask_command(*arguments, cwd, listen=("--host", "127.0.0.1"), **variables):
     loopback = [*listen, "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
     command = [sys.executable, "-m", "dask", *map(str, arguments), *loopback]
-    with subprocess.Popen(command, cwd=cwd, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command, cwd=cwd, env=os.environ | variables, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             yield psutil.Process(process.pid)
         finally:
@@ -112,6 +115,46 @@ def test_a_slow_worker_that_goes_by_its_host_s_name_counts_and_checkpoints(folde
             wait_until(lambda: run.state.ended or events_of(run, Checkpointed))
             assert int(run.checkpoint()[0]) == 7
             run._kill()
+
+
+SLOW_SETUP = """
+import time
+from nbcluster.cluster import worker
+worker.visible_gpus = lambda: time.sleep(0.5) or []
+"""
+
+
+def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
+    tmp_path,
+):
+    address = f"tcp://127.0.0.1:{(port := open_port('127.0.0.1'))}"
+    (tmp_path / "slow_setup.py").write_text(SLOW_SETUP)
+    (old := tmp_path / "old" / "keras-3.1.0.dist-info").mkdir(parents=True)
+    (old / "METADATA").write_text("Name: keras\nVersion: 3.1.0\n")
+    with ExitStack() as stack:
+
+        def start(*arguments, **variables):
+            return stack.enter_context(dask_command(*arguments, cwd=tmp_path, **variables))
+
+        stack.enter_context(dask.config.set({"nbcluster.connect-timeout": PATIENCE}))
+        scheduler = start("scheduler", f"--port={port}")
+        before = stack.enter_context(nbcluster.connect(address))
+        scheduler.kill()
+        wait_until(lambda: before.client.status != "running")
+        start("scheduler", f"--port={port}")
+        wait_until(lambda: before.client.status == "running")
+        with pytest.raises(ClusterError, match=r"has restarted\. Run `%cluster connect` again"):
+            before.submit("1")
+
+        cluster = stack.enter_context(nbcluster.connect(address))
+        unfit = start("worker", address, "--no-nanny", PYTHONPATH=str(old.parent))
+        start("worker", address, "--no-nanny", "--preload", tmp_path / "slow_setup.py")
+        wait_until(lambda: len(cluster.client.nthreads()) == 2)
+        assert len(cluster._connection.workers()) == 1
+        assert "does not fit this cluster. It has Keras 3.1.0" in str(
+            cluster.client.get_scheduler_logs()
+        )
+        assert not trainers(unfit)
 
 
 def test_an_unreachable_scheduler_gets_its_fix():

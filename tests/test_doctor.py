@@ -169,19 +169,6 @@ def test_an_examination_leaves_no_port_open_and_no_framework_in_a_worker(unfit, 
     assert not any(loaded.values())
 
 
-def test_the_scheduler_can_judge_one_worker(unfit):
-    class Remote:
-        def proxy(self, question, worker):
-            return unfit.client.scheduler.proxy(msg=question, worker=worker)
-
-    def refusal(name):
-        return unfit.client.sync(versions.refusal, Remote(), unfit[name])
-
-    assert refusal("torch") is None
-    assert f"{unfit['bare']} does not fit this cluster. It has no nbcluster" in refusal("bare")
-    assert "Keras 3.1.0" in refusal("old")
-
-
 def test_from_no_workers_to_a_frozen_worker_and_a_frozen_scheduler(tmp_path, check):
     with ExitStack() as stack:
         clinic = Clinic(tmp_path, stack)

@@ -1,23 +1,27 @@
 """Small parts that need no cluster."""
 
 import ast
+import asyncio
 import os
 import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 from unittest.mock import Mock
 
 import dask.config
 import pytest
 
 from nbcluster import ClusterError
+from nbcluster.cluster.depot import Depot
 from nbcluster.cluster.displays import SHOWN_SECONDS, DisplayBudget
+from nbcluster.cluster.ports import reserved_address
 from nbcluster.cluster.records import Record, expired
 from nbcluster.protocol import blobs
 from nbcluster.protocol.blobs import BlobStore, batches, blob_of
 from nbcluster.protocol.events import Display, Event, Output
-from nbcluster.protocol.message import decode
+from nbcluster.protocol.message import decode, encode
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.shipping.reads import CellReads, to_python
 from nbcluster.trainer import fence
@@ -163,3 +167,27 @@ def test_a_record_drops_its_oldest_displays_once_they_have_been_shown():
     assert [(d.display_id, d.update) for d in (first, second)] == [("plot", False), ("plot", True)]
     assert "nbcluster.output.keep-rich" in first.data["text/plain"]
     assert record.size == sum(map(len, record.events)) < 25_000
+
+
+def test_a_reserved_port_opens_only_for_its_trainer():
+    with reserved_address("127.0.0.1") as address:
+        place = "127.0.0.1", int(address.rpartition(":")[2])
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(place)
+        with socket.create_server(place):
+            socket.create_connection(place, 10).close()
+
+
+def test_a_gang_that_has_ended_takes_no_blob_from_the_next():
+    blobs = encode([blob_of(b"weights")])
+
+    async def scenario(depot):
+        is_current = Mock(return_value=True)
+        async with depot._deleting:
+            late = asyncio.create_task(depot.undertake("run", 1, blobs, is_current))
+            await asyncio.sleep(0)
+            is_current.return_value = False
+        return await late, await depot.undertake("run", 1, blobs, lambda: True)
+
+    with closing(Depot(list)) as depot:
+        assert asyncio.run(scenario(depot)) == (encode([]), blobs)

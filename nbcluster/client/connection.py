@@ -51,7 +51,7 @@ class Connection:
         self._call("leave", kernel=self.kernel)
 
     def workers(self) -> list[WorkerStatus]:
-        statuses: list[WorkerStatus] = decode(self._call("workers"), list[WorkerStatus])
+        statuses: list[WorkerStatus] = decode(self._ask("workers"), list[WorkerStatus])
         return statuses
 
     def submit(self, spec: RunSpec) -> None:
@@ -63,7 +63,7 @@ class Connection:
 
     def summaries(self) -> list[RunSummary]:
         """Of every run that the scheduler holds, oldest first."""
-        summaries: list[RunSummary] = decode(self._call("summaries"), list[RunSummary])
+        summaries: list[RunSummary] = decode(self._ask("summaries"), list[RunSummary])
         return summaries
 
     def head(self, run: str) -> RecordHead:
@@ -109,6 +109,15 @@ class Connection:
 
     def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
         self._run(transfer.download(_Rpc(self.client), blobs, write))
+
+    def _ask(self, handler: str) -> bytes:
+        """Dask's client finds a restarted scheduler by itself, and that answers with None."""
+        answer: bytes | None = self._call(handler)
+        if answer is None:
+            raise SchedulerLostError(
+                f"The scheduler at {self.address} has restarted. Run `%cluster connect` again."
+            )
+        return answer
 
     def _call(self, handler: str, **arguments: Any) -> Any:
         return self._run(getattr(_Rpc(self.client), f"nbcluster_{handler}")(**arguments))

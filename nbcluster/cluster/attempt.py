@@ -1,6 +1,7 @@
 """One gang's attempt at a run, from Prepare until every rank has finished."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from nbcluster.cluster.instructions import Instruction, Send
@@ -13,6 +14,7 @@ from nbcluster.protocol.spec import RunSpec
 @dataclass
 class Attempt:
     spec: RunSpec
+    number: int
     seats: list[Seat]
     resumption: orders.Resumption | None = None
     has_started: bool = False
@@ -42,10 +44,8 @@ class Attempt:
 
     def prepare(self, *, fresh: bool) -> list[Instruction]:
         self.ready.clear()
-        return [
-            Send(seat.worker, orders.Prepare(self.spec, self.key, seat, fresh, self.resumption))
-            for seat in self.seats
-        ]
+        prepare = partial(orders.Prepare, self.spec, self.key, self.number)
+        return [Send(seat.worker, prepare(seat, fresh, self.resumption)) for seat in self.seats]
 
     def note_ready(self, rank: int, report: orders.Ready) -> list[Instruction]:
         self.ready[rank] = report

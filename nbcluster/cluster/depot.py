@@ -61,10 +61,12 @@ class Depot:
             self.hold(sender, wanted)
             return encode(await asyncio.to_thread(self._blobs.missing, wanted))
 
-    async def undertake(self, run: str, number: int, blobs: bytes) -> bytes:
+    async def undertake(
+        self, run: str, number: int, blobs: bytes, is_current: Callable[[], bool]
+    ) -> bytes:
         """Those of a snapshot's blobs that are missing, and that no other rank is sending."""
         async with self._deleting:
-            if number in self._given_up.get(run, ()):
+            if not is_current() or number in self._given_up.get(run, ()):
                 return encode([])
             taken = self._undertaken.setdefault(run, {}).setdefault(number, set())
             new = [blob for blob in decode(blobs, list[Blob]) if blob not in taken]

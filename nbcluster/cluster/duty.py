@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from distributed import Worker
-from distributed.comm.addressing import unparse_host_port
 
 from nbcluster import settings
 from nbcluster.cluster import transfer, vigil
@@ -103,19 +102,21 @@ class Duty:
                 await asyncio.to_thread(self._blobs.trim, room, blobs)
             write = partial(self._blobs.write, self._sender)
             await transfer.download(self._worker.scheduler, missing, write)
-            trainer.peer = trainer.peer or _free_address(self._worker.ip)
+            peer = trainer.address_on(self._worker.ip)
         except Exception as error:
             self._blobs.drop_drafts(self._sender)
             self._transfer_failed("take the inputs", error)
         else:
-            self._report(orders.Ready(self.run, trainer.peer, trainer.formed_by))
+            self._report(orders.Ready(self.run, peer, trainer.formed_by))
 
     async def _send_checkpoint(self, saved: orders.Saved) -> None:
         folder = checkpoint_folder(self.trainer.folder, saved.number)
         async with self._uploading:
             try:
-                read = BlobStore(folder).read
-                await transfer.upload_share(self._worker.scheduler, self._sender, saved, read)
+                scheduler, read = self._worker.scheduler, BlobStore(folder).read
+                await transfer.upload_share(
+                    scheduler, self._sender, self.order.attempt, saved, read
+                )
             except Exception as error:
                 self._report(orders.Unsaved(self.run, saved.number))
                 reason = _reason(error, "the scheduler")
@@ -170,9 +171,3 @@ def _reason(error: Exception, whose: str) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"the disk of {whose} is full. {DISK_ADVICE}"
     return str(error)
-
-
-def _free_address(ip: str) -> str:
-    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
-        probe.bind((ip, 0))
-        return str(unparse_host_port(ip, probe.getsockname()[1]))

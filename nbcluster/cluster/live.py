@@ -28,6 +28,7 @@ class LiveRun:
     # Its workers. It holds on to them between attempts.
     gang: list[str] = field(default_factory=list)
     attempt: Attempt | None = None
+    attempts: int = 0
     restarts: int = 0
     # Why it has no gang at work, and since when.
     loss: Failure | None = None

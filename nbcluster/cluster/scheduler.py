@@ -25,6 +25,8 @@ from nbcluster.protocol.summary import RecordHead
 POLL_SECONDS = 5
 EVENTS_PER_POLL = 500
 TICK_SECONDS = 0.5
+# From joining Dask to enlisting. A worker without nbcluster never does.
+ARRIVAL_SECONDS = 5
 
 
 class WorkerStatus(Message, frozen=True):
@@ -53,6 +55,9 @@ class RunScheduler(SchedulerPlugin):
         self._silence: dict[str, tuple[float, int]] = {}
         # Given up for lost, though Dask still lists them. They may come back.
         self._absent: dict[str, float] = {}
+        self._arriving: dict[str, asyncio.Event] = {}
+        for worker in scheduler.workers:
+            self.add_worker(scheduler, worker)
         self._chores: set[asyncio.Task[Any]] = set()
         for handler in (
             *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
@@ -68,7 +73,12 @@ class RunScheduler(SchedulerPlugin):
         self._ticker.stop()
         self._depot.close()
 
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._arriving.setdefault(worker, asyncio.Event())
+        asyncio.get_running_loop().call_later(ARRIVAL_SECONDS, self._stop_expecting, worker)
+
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self._stop_expecting(worker)
         self._depot.release(worker)
         self._do(self._state.worker_left(worker))
 
@@ -82,7 +92,9 @@ class RunScheduler(SchedulerPlugin):
         self._depot.release(kernel)
         self._do(self._state.kernel_left(kernel))
 
-    def workers(self) -> bytes:
+    async def workers(self) -> bytes:
+        for arrival in list(self._arriving.values()):
+            await arrival.wait()
         statuses = []
         for address, joined in self._state.workers.items():
             if worker := self._scheduler.workers.get(address):
@@ -129,15 +141,19 @@ class RunScheduler(SchedulerPlugin):
             record.is_claimed = True
         self._do(self._state.command(run, told))
 
-    def enlist(self, worker: str, joined: bytes) -> None:
+    def enlist(self, worker: str, packages: versions.Versions, joined: bytes) -> None:
         # Dask lists a worker under its host's number, and may have lost it meanwhile.
-        if (address := self._scheduler.coerce_address(worker)) in self._scheduler.workers:
+        address = self._scheduler.coerce_address(worker)
+        # A notebook can connect only if it fits the scheduler, so the worker then fits it too.
+        if reasons := versions.misfit(packages, versions.installed()):
+            refusal = f"The worker {address} does not fit this cluster. {reasons}"
+            logging.getLogger("distributed.scheduler").warning(refusal)
+        elif address in self._scheduler.workers:
             self.report(address, joined)
+        self._stop_expecting(address)
 
     def report(self, worker: str, report: bytes, **kwargs: Any) -> None:
         message = decode(report, orders.Report)
-        if isinstance(message, orders.Joined):
-            self._start(self._vet(worker))
         run = self._state.run_on(worker)
         before = run.checkpoint if run else None
         todo = self._state.report(worker, message)
@@ -148,12 +164,14 @@ class RunScheduler(SchedulerPlugin):
             self._start(self._depot.discard(self._depot.give_up(run.id, unsaved.number)))
         self._do(todo)
 
-    async def undertake(self, sender: str, run: str, number: int, blobs: bytes) -> bytes:
-        """A worker that was given up for lost must not speak for the gang that followed."""
-        live = self._state.run_on(sender.rpartition(" ")[0])
-        if live is None or live.id != run:
-            return encode([])
-        return await self._depot.undertake(run, number, blobs)
+    async def undertake(self, run: str, attempt: int, number: int, blobs: bytes) -> bytes:
+        """A gang that was given up for lost must not speak for the one that followed."""
+
+        def is_current() -> bool:
+            live = self._state.runs.get(run)
+            return bool(live and live.attempt and live.attempt.number == attempt)
+
+        return await self._depot.undertake(run, number, blobs, is_current)
 
     async def events(self, run: str, since: int) -> list[bytes] | None:
         """The events from number `since` on. Waits a while for one if there is none yet."""
@@ -186,11 +204,9 @@ class RunScheduler(SchedulerPlugin):
             record.is_claimed = True
         await self._depot.trim()
 
-    async def _vet(self, worker: str) -> None:
-        """A kernel checks the workers that are there when it connects; this catches later ones."""
-        if refusal := await versions.refusal(self._scheduler, worker):
-            logging.getLogger("distributed.scheduler").warning(refusal)
-            self._do(self._state.worker_left(worker, f"was turned away. {refusal.rstrip('.')}"))
+    def _stop_expecting(self, worker: str) -> None:
+        if arrival := self._arriving.pop(worker, None):
+            arrival.set()
 
     def _needed_blobs(self) -> Iterator[Blob]:
         for record in self._records.values():

@@ -229,7 +229,8 @@ class ClusterState:
     def _form(self, run: LiveRun, resumption: orders.Resumption | None) -> list[Instruction]:
         taken = (s for other in self.runs.values() if other.attempt for s in other.attempt.seats)
         seats = seat(run.gang, run.spec.framework, self.workers, taken)
-        run.attempt = Attempt(run.spec, seats, resumption)
+        run.attempts += 1
+        run.attempt = Attempt(run.spec, run.attempts, seats, resumption)
         formed = Publish(run.id, events.Formed(len(seats), len(run.gang)))
         return [formed, *run.attempt.prepare(fresh=resumption is not None)]
 

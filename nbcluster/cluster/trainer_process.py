@@ -15,6 +15,7 @@ from pathlib import Path
 
 import dask.config
 
+from nbcluster.cluster.ports import reserved_address
 from nbcluster.protocol.frames import HEADER, NATIVE_LOGS, frame
 from nbcluster.protocol.message import decode
 from nbcluster.protocol.orders import FromTrainer, Pulse, RankReport, ToTrainer
@@ -73,7 +74,8 @@ class TrainerProcess:
         self.kernel: str | None = None
         self.gang: str | None = None
         self.formed_by: str | None = None
-        self.peer = ""
+        self._address = ""
+        self._reservation = contextlib.ExitStack()
         self.folder = Path(tempfile.mkdtemp(prefix="trainer-", dir=scratch))
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         ours, theirs = socket.socketpair()
@@ -102,6 +104,11 @@ class TrainerProcess:
             )
         self._socket, self.pid = ours, self._process.pid
         self.task = asyncio.create_task(self._serve(on_report, on_exit))
+
+    def address_on(self, ip: str) -> str:
+        """Where its peers will find it, for life."""
+        self._address = self._address or self._reservation.enter_context(reserved_address(ip))
+        return self._address
 
     def note_cell(self) -> None:
         """Kills for memory that came before this cell say nothing of its death."""
@@ -136,6 +143,7 @@ class TrainerProcess:
             writing.cancel()
             self.kill()
             writer.close()
+            self._reservation.close()
             code = await asyncio.to_thread(self._process.wait)
             on_exit(self, self._obituary(code))
             await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)

@@ -25,11 +25,11 @@ async def upload(
     await _send(scheduler, sender, decode(answer, list[Blob]), read, on_progress)
 
 
-async def upload_share(scheduler: Any, sender: str, saved: Saved, read: Read) -> None:
+async def upload_share(scheduler: Any, sender: str, attempt: int, saved: Saved, read: Read) -> None:
     """Send what the scheduler lacks of a snapshot, unless another rank is sending it."""
     blobs = encode(saved.blobs)
     answer = await scheduler.nbcluster_undertake(
-        sender=sender, run=saved.run, number=saved.number, blobs=blobs
+        run=saved.run, attempt=attempt, number=saved.number, blobs=blobs
     )
     await _send(scheduler, sender, decode(answer, list[Blob]), read, lambda sent, total: None)
 

@@ -1,13 +1,10 @@
 """Whether a node's Python and packages fit those of another."""
 
-import asyncio
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from distributed import Scheduler
 from distributed.versions import get_versions
 
-from nbcluster import settings
 from nbcluster.protocol.tested import TESTED
 
 TITLES = {
@@ -102,22 +99,6 @@ def _named(name: str, versions: Versions) -> str:
 def _release(version: str, parts: int = 2) -> str:
     """Without a build's own suffix, as in 2.9.0+cpu."""
     return ".".join(version.partition("+")[0].split(".")[:parts])
-
-
-async def refusal(scheduler: Scheduler, worker: str) -> str | None:
-    """Why this worker must get no run, with the fix; None if its versions fit the scheduler's.
-
-    A notebook can connect only if it fits the scheduler, so the worker then fits it too.
-    """
-    question = {"op": "versions", "packages": PACKAGES}
-    try:
-        answer = await asyncio.wait_for(
-            scheduler.proxy(question, worker), settings.seconds("silence-timeout")
-        )
-    except OSError:
-        return f"The worker {worker} did not tell its versions. Restart it."
-    reasons = misfit(read(answer), installed())
-    return f"The worker {worker} does not fit this cluster. {reasons}" if reasons else None
 
 
 def misfit(workers: Versions, schedulers: Versions) -> str:

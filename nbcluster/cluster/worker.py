@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 from distributed import Worker, WorkerPlugin
 
+from nbcluster.cluster import versions
 from nbcluster.cluster.devices import visible_gpus
 from nbcluster.cluster.duty import Duty
 from nbcluster.cluster.recovery import NOTICE_SECONDS
@@ -41,9 +42,11 @@ class TrainerSupervisor(WorkerPlugin):
         worker.metrics["nbcluster"] = _machine_load
         if not getattr(worker, "closes_on_sigterm", False):
             self._put_off_sigterm()
-        # A call, since a report could still be on its way when a notebook counts the workers.
+        # A call, not a report, so that whoever waits for this plugin then finds the worker listed.
         await worker.scheduler.nbcluster_enlist(
-            worker=worker.contact_address, joined=encode(self._joined)
+            worker=worker.contact_address,
+            packages=await asyncio.to_thread(versions.installed),
+            joined=encode(self._joined),
         )
 
     async def teardown(self, worker: Worker) -> None:

@@ -40,6 +40,7 @@ class Prepare(Message, frozen=True):
 
     spec: RunSpec
     gang: str
+    attempt: int
     seat: Seat
     fresh: bool = False
     resumption: Resumption | None = None

@@ -76,6 +76,8 @@ def _store(order: Execute) -> Any:
         # By itself, the store would listen on every interface.
         listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         fence.guard(listener, [host for host, _ in addresses])
+        # The worker holds the port for it.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))
         descriptor = listener.detach()
     try:
