@@ -33,7 +33,9 @@ def steps(run, key):
 
 
 def test_trainers_stay_warm_also_after_an_error(cells):
-    first = cells.remote(PIDS)
+    # However many cells earlier tests have run on them.
+    ageless = "import sys; sys.modules['nbcluster.trainer.execution'].MOST_CELLS = 10**6"
+    first = cells.remote(f"{ageless}\n{PIDS}")
     with pytest.raises(RemoteError, match="ranks 0, 1"):
         cells.remote("undefined")
     second = cells.remote(PIDS)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from nbcluster.notebook.steering import ANSWER_SECONDS
 from tests.support import PATIENCE, wait_until
 
 STEPS = 4
@@ -22,8 +23,14 @@ LATEST = "__import__('nbcluster').current().runs()[-1]"
 @pytest.fixture
 def kernel(kernel):
     kernel.run(SETUP)
+    wait_for_answers(kernel, PATIENCE)
     yield kernel
     kernel.run("for run in nbcluster.current().runs(): run.stop()")
+    wait_for_answers(kernel, ANSWER_SECONDS)
+
+
+def wait_for_answers(kernel, seconds):
+    kernel.run(f"__import__('nbcluster').notebook.steering.ANSWER_SECONDS = {seconds}")
 
 
 def wait_for(kernel, state, epoch):
@@ -76,6 +83,7 @@ def test_a_late_refusal_is_said_in_a_later_cell(kernel, tmp_path):
     wait = f"import os, time\nprint('in')\nwhile not os.access({str(tmp_path)!r} + '/release', 0):"
     kernel.run(f"%%cluster -n 2 --background\n{wait} time.sleep(0.02)")
     wait_until(lambda: kernel.value(f"{LATEST}.logs()"))
+    wait_for_answers(kernel, 0.1)
     assert "will apply it when" in kernel.run("%cluster set epochs=3").stdout
     release.touch()
     assert wait_until(lambda: "no training loop was left" in kernel.run("pass").stderr)

@@ -104,8 +104,7 @@ def test_in_the_background_names_arrive_at_the_end(kernel, request):
     kernel.run(f"%%cluster --background --sweep x=3,2,4,1 --metric loss\n{ENDLESS}")
     kernel.run("epoch = 'mine'")
     wait_until(lambda: kernel.value("[trial.value for trial in sweep.trials]") == [3, 2, 4])
-    assert "is stopping" in kernel.run("%cluster stop").stdout
-    kernel.run("sweep.best")
+    assert "is stopping" in kernel.run("%cluster stop\nsweep.best").stdout
     assert "did not overwrite epoch" in kernel.run("pass").stderr
     assert kernel.value("(outcome, epoch)") == (2, "mine")
 

@@ -58,9 +58,9 @@ def test_a_range_shrinks_at_once_and_grows_at_an_epoch_end(bed, hosts, undisturb
     hosts.open("step-3")
     assert_same(run, undisturbed, tolerance=ROUNDING)
     assert gangs(run) == [2, 1, 2]
-    assert (
-        said(run)[1] == "More workers are free. The run goes on from its checkpoint after epoch 4."
-    )
+    # The order to grow may reach rank 0 just after the few steps left of epoch 4.
+    grew = "More workers are free. The run goes on from its checkpoint after epoch {}."
+    assert said(run)[1] in (grew.format(4), grew.format(5))
 
 
 @pytest.mark.parametrize("to", ["the nanny", "every process"])

@@ -109,12 +109,13 @@ class Site:
         """What runs now is not a launch's doing."""
         self._permanent |= {process.pid for process in self.processes()}
 
-    def launched(self, word=""):
+    def launched(self, word="", but=None):
         """The processes that launches have started, and that have `word` in their command."""
         found = []
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if process.pid not in self._permanent and word in " ".join(process.cmdline()):
+                is_ours = process.pid not in self._permanent and process.name() != but
+                if is_ours and word in " ".join(process.cmdline()):
                     found.append(process)
         return found
 

@@ -115,7 +115,7 @@ def test_a_failed_start_names_the_cause_and_leaves_nothing(site, kernel, words, 
 @pytest.mark.parametrize(("setup", "sign"), [("true", NODE), ("sleep 600", "sleep 600")])
 def test_an_interrupted_start_leaves_nothing(site, kernel, setup, sign):
     reply = kernel.start(f"%cluster start ssh one two --setup '{setup}'")
-    wait_until(lambda: sum(p.name() != "bash" for p in site.launched(sign)) >= 3)
+    wait_until(lambda: len(site.launched(sign, but="bash")) >= 3)
     kernel.manager.interrupt_kernel()
     assert kernel.read(reply).error_name == "KeyboardInterrupt"
     assert kernel.value("nbcluster.current()") is None

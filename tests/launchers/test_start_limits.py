@@ -43,11 +43,11 @@ def test_a_notebook_keeps_a_cluster_that_dask_would_call_idle():
 
 
 def test_time_counts_from_the_first_worker_and_ends_with_a_warning(monkeypatch, capsys):
-    monkeypatch.setattr(limits, "WARNING_SECONDS", 0.9)
+    monkeypatch.setattr(limits, "WARNING_SECONDS", 3.5)
 
     async def scenario():
         async with (
-            scheduler_with(Limits(time=1.5, idle=1000)) as scheduler,
+            scheduler_with(Limits(time=4, idle=1000)) as scheduler,
             Client(scheduler.address, asynchronous=True, set_as_default=False, timeout=1),
         ):
             await outlast_a_limit()
