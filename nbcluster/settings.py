@@ -1,5 +1,9 @@
 """Settings: Dask configuration under `nbcluster.*`, with defaults in nbcluster.yaml."""
 
+import contextlib
+import math
+import operator
+from collections.abc import Callable
 from importlib.resources import files
 from typing import Any
 
@@ -7,9 +11,10 @@ import dask.config
 import yaml
 from dask.utils import parse_bytes, parse_timedelta
 
-dask.config.update_defaults(
-    yaml.safe_load(files("nbcluster").joinpath("nbcluster.yaml").read_text(encoding="utf-8"))
-)
+from nbcluster.protocol.errors import ClusterError
+
+_DEFAULTS = yaml.safe_load(files("nbcluster").joinpath("nbcluster.yaml").read_text("utf-8"))
+dask.config.update_defaults(_DEFAULTS)
 
 
 def get(key: str) -> Any:
@@ -17,11 +22,43 @@ def get(key: str) -> Any:
 
 
 def size(key: str) -> int:
-    return int(parse_bytes(get(key)))
+    return int(_amount(key, parse_bytes, 'a size, such as "64 MB"'))
 
 
 def seconds(key: str) -> float:
-    return float(parse_timedelta(get(key)))
+    return float(_amount(key, parse_timedelta, 'a length of time, such as "30s"'))
+
+
+def count(key: str) -> int:
+    return int(_amount(key, operator.index, "a whole number, such as 2"))
+
+
+def share(key: str) -> float:
+    return _amount(key, float, "a number from 0 up, such as 0.05")
+
+
+def check(prefix: str = "", defaults: dict[str, Any] = _DEFAULTS["nbcluster"]) -> None:
+    """Read each as the kind that its default is, since a bad one met later would strand a run."""
+    for name, default in defaults.items():
+        key = f"{prefix}{name}"
+        match default:
+            case dict():
+                check(f"{key}.", default)
+            case str():
+                (size if default.endswith("B") else seconds)(key)
+            case float():
+                share(key)
+            case int() if not isinstance(default, bool):
+                count(key)
+
+
+def _amount(key: str, parse: Callable[[Any], float], kind: str) -> float:
+    value = get(key)
+    # Dask's parsers raise whatever they run into.
+    with contextlib.suppress(AttributeError, LookupError, OverflowError, TypeError, ValueError):
+        if 0 <= (amount := parse(value)) < math.inf:
+            return amount
+    raise ClusterError(f"The setting nbcluster.{key} is {value!r}. Make it {kind}.")
 
 
 def scratch_folder() -> str | None:

@@ -2,11 +2,10 @@
 
 import codecs
 import json
-import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import dask.config
 import psutil
@@ -17,20 +16,8 @@ from distributed.utils import open_port
 import nbcluster
 from nbcluster import ClusterError, RemoteError
 from nbcluster.protocol.events import Checkpointed
+from tests.stock_dask import dask_command, old_keras
 from tests.support import PATIENCE, Kernel, events_of, is_gone, wait_until
-
-
-@contextmanager
-def dask_command(*arguments, cwd, listen=("--host", "127.0.0.1"), **variables):
-    loopback = [*listen, "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
-    command = [sys.executable, "-m", "dask", *map(str, arguments), *loopback]
-    with subprocess.Popen(
-        command, cwd=cwd, env=os.environ | variables, stderr=subprocess.DEVNULL
-    ) as process:
-        try:
-            yield psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 def trainers(worker):
@@ -129,8 +116,6 @@ def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
 ):
     address = f"tcp://127.0.0.1:{(port := open_port('127.0.0.1'))}"
     (tmp_path / "slow_setup.py").write_text(SLOW_SETUP)
-    (old := tmp_path / "old" / "keras-3.1.0.dist-info").mkdir(parents=True)
-    (old / "METADATA").write_text("Name: keras\nVersion: 3.1.0\n")
     with ExitStack() as stack:
 
         def start(*arguments, **variables):
@@ -145,9 +130,12 @@ def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
         wait_until(lambda: before.client.status == "running")
         with pytest.raises(ClusterError, match=r"has restarted\. Run `%cluster connect` again"):
             before.submit("1")
+        # A run's copy of its checkpoint stays within reach only if this is the error.
+        with pytest.raises(ClusterError, match="has restarted"):
+            before._connection.checkpoint("a run", hold=False)
 
         cluster = stack.enter_context(nbcluster.connect(address))
-        unfit = start("worker", address, "--no-nanny", PYTHONPATH=str(old.parent))
+        unfit = start("worker", address, "--no-nanny", **old_keras(tmp_path))
         start("worker", address, "--no-nanny", "--preload", tmp_path / "slow_setup.py")
         wait_until(lambda: len(cluster.client.nthreads()) == 2)
         assert len(cluster._connection.workers()) == 1

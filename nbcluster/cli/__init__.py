@@ -55,8 +55,10 @@ def serve(
     else gets in. If it exists, its key and address are used again, so that copies stay valid.
     A run that passes a time limit is stopped, and has a minute to return its model.
     """
+    from nbcluster import settings
     from nbcluster.cli import serving
 
+    settings.check()
     given = {name.replace("_", "-"): value for name, value in limits.items() if value is not None}
     asyncio.run(serving.serve(file, host, port, advertise, given))
 
@@ -70,8 +72,10 @@ def join(file: Path, host: str | None, port: int) -> None:
 
     It waits for the scheduler, and joins again whenever it has been cut off.
     """
+    from nbcluster import settings
     from nbcluster.cli import joining
 
+    settings.check()
     joining.join(file, host, port)
 
 

@@ -158,6 +158,7 @@ class Cluster:
         if self._closed:
             raise ClusterError("This cluster is closed. Connect again.")
         options = RunOptions.from_flags(flags)
+        settings.check()
         for name in options.input:
             if name not in namespace:
                 raise ClusterError(f"There is no variable `{name}` to send as an input.")
@@ -201,7 +202,7 @@ class Cluster:
             framework=framework_for(shipment, options),
             max_restarts=options.max_restarts,
             logdir=str(logdir.relative_to(shipment.folder)) if is_inside else None,
-            cpu_devices=settings.get("cpu-devices"),
+            cpu_devices=settings.count("cpu-devices"),
             in_place=in_place,
             step=options.step,
             sync_every=options.sync_every,
@@ -295,6 +296,6 @@ def _limits() -> Limits:
         wait_seconds=settings.seconds("recovery.wait"),
         replay_seconds=settings.seconds("recovery.replay"),
         checkpoint_seconds=settings.seconds("checkpoint.interval"),
-        checkpoint_share=float(settings.get("checkpoint.share")),
+        checkpoint_share=settings.share("checkpoint.share"),
         checkpoint_bytes=settings.size("checkpoint.limit"),
     )

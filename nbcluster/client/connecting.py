@@ -53,6 +53,7 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
     workers: one for each GPU, else 2. The queue is fair between each `user`, by default the login.
     """
     global _current
+    settings.check()
     if workers is not None:
         workers = whole_number("workers", workers)
     target = resolve(target)

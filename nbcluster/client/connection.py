@@ -54,6 +54,10 @@ class Connection:
         statuses: list[WorkerStatus] = decode(self._ask("workers"), list[WorkerStatus])
         return statuses
 
+    def refusals(self) -> list[str]:
+        """Why some of Dask's workers are not among `workers`."""
+        return list(self._ask("refusals"))
+
     def submit(self, spec: RunSpec) -> None:
         if refusal := self._call("submit", spec=encode(spec)):
             raise ClusterError(refusal)
@@ -77,12 +81,12 @@ class Connection:
         """For each run that is still held: a new cursor, and its points since the old one."""
         return {
             run: (cursor, [decode(event, Scalars) for event in added])
-            for run, (cursor, added) in self._call("curves", cursors=cursors).items()
+            for run, (cursor, added) in self._ask("curves", cursors=cursors).items()
         }
 
     def checkpoint(self, run: str, *, hold: bool) -> Checkpoint | None:
         """With `hold`, the scheduler keeps its model until the next call."""
-        answer = self._call("checkpoint", run=run, kernel=self.kernel, hold=hold)
+        answer = self._ask("checkpoint", run=run, kernel=self.kernel, hold=hold)
         latest: Checkpoint | None = decode(answer, Checkpoint | None)
         return latest
 
@@ -110,9 +114,9 @@ class Connection:
     def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
         self._run(transfer.download(_Rpc(self.client), blobs, write))
 
-    def _ask(self, handler: str) -> bytes:
+    def _ask(self, handler: str, **arguments: Any) -> Any:
         """Dask's client finds a restarted scheduler by itself, and that answers with None."""
-        answer: bytes | None = self._call(handler)
+        answer = self._call(handler, **arguments)
         if answer is None:
             raise SchedulerLostError(
                 f"The scheduler at {self.address} has restarted. Run `%cluster connect` again."

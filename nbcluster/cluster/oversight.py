@@ -20,7 +20,7 @@ class Rules:
     @classmethod
     def from_settings(cls) -> "Rules":
         return cls(
-            settings.get("limits.most-workers"),
+            settings.count("limits.most-workers") if settings.get("limits.most-workers") else None,
             _length("limits.longest-run"),
             _length("limits.longest-pause"),
             settings.seconds("failure-grace"),

@@ -75,7 +75,7 @@ def expired(records: dict[str, Record]) -> list[str]:
     ended = {key: record for key, record in records.items() if record.ended_at is not None}
     order = sorted(ended, key=lambda key: (not ended[key].is_claimed, ended[key].ended_at))
     oldest = time.monotonic() - settings.seconds("runs-kept-for")
-    surplus = max(0, len(order) - max(1, settings.get("runs-kept")))
+    surplus = max(0, len(order) - max(1, settings.count("runs-kept")))
     size = sum(ended[key].size for key in order[surplus:])
     while surplus < len(order) - 1 and size > settings.size("runs-kept-size"):
         size -= ended[order[surplus]].size

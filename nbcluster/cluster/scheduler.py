@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
+from nbcluster import settings
 from nbcluster.cluster import versions
+from nbcluster.cluster.arrivals import Arrivals
 from nbcluster.cluster.depot import Depot
 from nbcluster.cluster.instructions import Instruction, Publish, Send
 from nbcluster.cluster.oversight import Rules
@@ -25,8 +26,6 @@ from nbcluster.protocol.summary import RecordHead
 POLL_SECONDS = 5
 EVENTS_PER_POLL = 500
 TICK_SECONDS = 0.5
-# From joining Dask to enlisting. A worker without nbcluster never does.
-ARRIVAL_SECONDS = 5
 
 
 class WorkerStatus(Message, frozen=True):
@@ -48,21 +47,26 @@ class RunScheduler(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._state = ClusterState(Rules.from_settings())
+        try:
+            settings.check()
+            self._state = ClusterState(Rules.from_settings())
+        except ClusterError as error:
+            raise ClusterError(f"On the scheduler: {error} Then restart the scheduler.") from None
         self._records: dict[str, Record] = {}
         self._depot = depot = Depot(self._needed_blobs)
         # For each busy worker: when it was last seen, and for how many ticks that has stood.
         self._silence: dict[str, tuple[float, int]] = {}
         # Given up for lost, though Dask still lists them. They may come back.
         self._absent: dict[str, float] = {}
-        self._arriving: dict[str, asyncio.Event] = {}
+        self._arrivals = arrivals = Arrivals()
         for worker in scheduler.workers:
             self.add_worker(scheduler, worker)
         self._chores: set[asyncio.Task[Any]] = set()
         for handler in (
             *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
             *(self.command, self.events, self.curves, self.checkpoint, self.claimed),
-            *(self.enlist, depot.missing, self.undertake, depot.read, depot.write),
+            *(self.enlist, arrivals.refusals),
+            *(depot.missing, self.undertake, depot.read, depot.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler
         scheduler.stream_handlers["nbcluster_report"] = self.report
@@ -74,11 +78,10 @@ class RunScheduler(SchedulerPlugin):
         self._depot.close()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._arriving.setdefault(worker, asyncio.Event())
-        asyncio.get_running_loop().call_later(ARRIVAL_SECONDS, self._stop_expecting, worker)
+        self._arrivals.expect(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._stop_expecting(worker)
+        self._arrivals.forget(worker)
         self._depot.release(worker)
         self._do(self._state.worker_left(worker))
 
@@ -93,8 +96,7 @@ class RunScheduler(SchedulerPlugin):
         self._do(self._state.kernel_left(kernel))
 
     async def workers(self) -> bytes:
-        for arrival in list(self._arriving.values()):
-            await arrival.wait()
+        await self._arrivals.settled()
         statuses = []
         for address, joined in self._state.workers.items():
             if worker := self._scheduler.workers.get(address):
@@ -144,13 +146,14 @@ class RunScheduler(SchedulerPlugin):
     def enlist(self, worker: str, packages: versions.Versions, joined: bytes) -> None:
         # Dask lists a worker under its host's number, and may have lost it meanwhile.
         address = self._scheduler.coerce_address(worker)
+        if address not in self._scheduler.workers:
+            return
         # A notebook can connect only if it fits the scheduler, so the worker then fits it too.
         if reasons := versions.misfit(packages, versions.installed()):
-            refusal = f"The worker {address} does not fit this cluster. {reasons}"
-            logging.getLogger("distributed.scheduler").warning(refusal)
-        elif address in self._scheduler.workers:
+            self._arrivals.refuse(address, reasons)
+        else:
             self.report(address, joined)
-        self._stop_expecting(address)
+            self._arrivals.forget(address)
 
     def report(self, worker: str, report: bytes, **kwargs: Any) -> None:
         message = decode(report, orders.Report)
@@ -203,10 +206,6 @@ class RunScheduler(SchedulerPlugin):
         if (record := self._records.get(run)) and record.end:
             record.is_claimed = True
         await self._depot.trim()
-
-    def _stop_expecting(self, worker: str) -> None:
-        if arrival := self._arriving.pop(worker, None):
-            arrival.set()
 
     def _needed_blobs(self) -> Iterator[Blob]:
         for record in self._records.values():

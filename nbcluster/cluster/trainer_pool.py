@@ -16,7 +16,7 @@ class TrainerPool:
     def __init__(self, spawn: Callable[[Framework], TrainerProcess], *, has_gpus: bool) -> None:
         self._spawn = spawn
         # An idle trainer would hold on to its GPU memory.
-        self._room = 1 if has_gpus else max(1, settings.get("idle-trainers"))
+        self._room = 1 if has_gpus else max(1, settings.count("idle-trainers"))
         self._alive: set[TrainerProcess] = set()
         # Least recently used first.
         self._warm: list[TrainerProcess] = []

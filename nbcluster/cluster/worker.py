@@ -5,11 +5,13 @@ import signal
 import socket
 import tempfile
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 from distributed import Worker, WorkerPlugin
+from distributed.utils_comm import retry
 
 from nbcluster.cluster import versions
 from nbcluster.cluster.devices import visible_gpus
@@ -43,11 +45,13 @@ class TrainerSupervisor(WorkerPlugin):
         if not getattr(worker, "closes_on_sigterm", False):
             self._put_off_sigterm()
         # A call, not a report, so that whoever waits for this plugin then finds the worker listed.
-        await worker.scheduler.nbcluster_enlist(
+        enlist = partial(
+            worker.scheduler.nbcluster_enlist,
             worker=worker.contact_address,
             packages=await asyncio.to_thread(versions.installed),
             joined=encode(self._joined),
         )
+        await retry(enlist, count=3, delay_min=0.5, delay_max=2, operation="enlisting")
 
     async def teardown(self, worker: Worker) -> None:
         await self._hand_over()

@@ -38,6 +38,7 @@ def start(kind: str, flags: dict[str, Any]) -> Cluster | str:
 
 
 def prepare(kind: str, flags: dict[str, Any]) -> Launcher:
+    settings.check()
     launcher = launcher_of(kind).from_flags(flags)
     try:
         is_installed = find_spec(launcher.library) is not None
@@ -209,7 +210,11 @@ class Launch:
 
         def arrived() -> bool | None:
             nonlocal present
-            return (present := self._present()) >= workers or None
+            if (present := self._present()) >= workers:
+                return True
+            if self._cluster and (refusals := self._cluster._connection.refusals()):
+                raise ClusterError("\n".join(refusals[: preflight.MOST_NAMED]))
+            return None
 
         self._wait(arrived, lambda: f"Waiting for workers: {present} of {workers}", on_progress)
 

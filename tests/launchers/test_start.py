@@ -1,4 +1,4 @@
-"""Flags, dry runs and the launcher core. No server is needed."""
+"""Flags, dry runs and the launcher core. No server but Dask's is needed."""
 
 import os
 import shlex
@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -18,12 +19,15 @@ from IPython.core.error import UsageError
 
 import nbcluster
 from nbcluster import ClusterError
+from nbcluster.cluster import arrivals
 from nbcluster.launch import starting
 from nbcluster.launch.launcher import Launcher
 from nbcluster.launch.ssh import Ssh
 from nbcluster.notebook import launching
 from nbcluster.notebook.arguments import HelpRequestedError, split_words
 from nbcluster.protocol import durations
+from tests.stock_dask import dask_command, old_keras
+from tests.support import wait_until
 
 
 def magic(line):
@@ -231,3 +235,44 @@ def test_a_failed_clean_up_is_told_with_the_failure_that_led_to_it():
     with pytest.raises(ClusterError, match=r"(?s)Out of quota.*Delete it by hand"):
         starting.Launch(Stuck()).open(print)
     assert nbcluster.current() is before
+
+
+def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeypatch):
+    variables, started = {}, []
+
+    class Stock(Unlucky):
+        def scale(self, workers):
+            while len(started) > workers:
+                started.pop().close()
+            while len(started) < workers:
+                started.append(stack := ExitStack())
+                worker = ("worker", self.scheduler(), "--no-nanny")
+                stack.enter_context(dask_command(*worker, cwd=tmp_path, **variables))
+
+        def waiting_reason(self):
+            return None
+
+        def close(self):
+            self.scale(0)
+            super().close()
+
+    launcher = Stock(workers=1)
+    with starting.Launch(launcher).open(print) as cluster:
+        handlers = launcher.dask.scheduler.handlers
+        enlist = handlers["nbcluster_enlist"]
+
+        def fail_once(**arguments):
+            handlers["nbcluster_enlist"] = enlist
+            raise ConnectionResetError
+
+        handlers["nbcluster_enlist"] = fail_once
+        variables = old_keras(tmp_path)
+        with pytest.raises(ClusterError, match=r"does not fit.*Keras 3\.1\.0.*pip install"):
+            cluster.scale(2)
+        wait_until(lambda: len(cluster.client.nthreads()) == 1)
+
+        monkeypatch.setattr(arrivals, "GIVE_UP_SECONDS", 1)
+        variables = {"DASK_NBCLUSTER__IDLE_TRAINERS": "many"}
+        with pytest.raises(ClusterError, match="joined Dask, but nbcluster did not start"):
+            cluster.scale(2)
+        assert len(started) == 1
