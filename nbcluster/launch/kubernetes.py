@@ -243,18 +243,20 @@ class Kubernetes(Launcher):
     def _delete_all(self) -> None:
         from nbcluster.launch.kubernetes_api import UnreachableError
 
-        began = time.monotonic()
+        began = last_costly = time.monotonic()
         while True:
             try:
                 left = self._delete_once()
                 # An operator that is off holds some objects for ever. Only these can cost anything.
                 costly = [each["metadata"]["name"] for each in left if _may_run(each)]
-                if not left or (not costly and time.monotonic() - began > SETTLE_SECONDS):
+                if costly:
+                    last_costly = time.monotonic()
+                elif not left or time.monotonic() - last_costly > SETTLE_SECONDS:
                     return
                 problem = f"After {EXIT_SECONDS} s, Kubernetes still has {', '.join(costly[:3])}."
             except UnreachableError as error:
-                problem = str(error)
-            if time.monotonic() - began > EXIT_SECONDS:
+                problem, last_costly = str(error), time.monotonic()
+            if last_costly - began > EXIT_SECONDS:
                 raise ClusterError(problem)
             time.sleep(_POLL_SECONDS)
 

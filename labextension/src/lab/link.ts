@@ -31,17 +31,24 @@ export class Link {
   state = DISCONNECTED;
   private comm: Kernel.IComm | null = null;
   private heard = false;
+  private restarting = false;
   private renewal: number | undefined;
 
   constructor(readonly context: NotebookPanel["context"]) {
     const session = context.sessionContext;
     session.kernelChanged.connect(() => this.reset());
     session.statusChanged.connect((_, status) => {
-      if (["restarting", "autorestarting", "dead"].includes(status)) this.reset();
-      else this.listen();
+      if (["restarting", "autorestarting", "dead"].includes(status)) {
+        this.restarting = true;
+        this.reset();
+      } else this.listen();
     });
     session.connectionStatusChanged.connect((_, status) => {
-      if (status === "connected") this.greet();
+      if (status !== "connected") return;
+      // The old kernel can still be heard between the start of a restart and the new socket.
+      if (this.restarting) this.reset();
+      this.restarting = false;
+      this.greet();
     });
     context.disposed.connect(() => window.clearInterval(this.renewal));
     void context.ready.then(() => this.greet());
