@@ -20,6 +20,7 @@ from tests.browser import (
     open_sidebar,
     start,
 )
+from tests.support import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -58,7 +59,9 @@ def notebook(warm_notebook):
     yield warm_notebook
     # A test that failed must not leave the next one waiting behind its run.
     warm_notebook.interrupt()
-    warm_notebook.evaluate("[run.stop() for run in getattr(nbcluster.current(), 'runs', list)()]")
+    runs = "getattr(nbcluster.current(), 'runs', list)()"
+    warm_notebook.evaluate(f"[run.stop() for run in {runs}]")
+    wait_until(lambda: warm_notebook.evaluate(f"all(run.state.ended for run in {runs})"))
     warm_notebook.command("apputils:dismiss-notification")
 
 

@@ -57,12 +57,15 @@ async def operate(folder):
     switch, kopf = folder / "operator-off", Path(sys.executable).with_name("kopf")
     operator = None
     while True:
-        if switch.exists() and operator:
-            operator.kill()
-            operator.wait()
-            operator = None
-            switch.write_text("off")
-        elif not switch.exists() and not operator:
+        if switch.exists():
+            if operator:
+                operator.kill()
+                operator.wait()
+                operator = None
+            # Opened so as not to make it again if the test has just removed it.
+            with contextlib.suppress(FileNotFoundError), switch.open("r+") as answer:
+                answer.write("off")
+        elif not operator:
             module = "dask_kubernetes.operator.controller"
             operator = start(folder, kopf, "run", "-m", module, "--all-namespaces", "--standalone")
         await asyncio.sleep(0.2)

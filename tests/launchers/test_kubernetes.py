@@ -102,10 +102,10 @@ def test_a_dead_kernels_cluster_stays_while_in_use_and_then_goes(space, tmp_path
 
 def test_the_deadline_needs_neither_kernel_nor_operator_and_spares_the_queue(bed, space, tmp_path):
     with cloud_kernel(tmp_path, KUBECONFIG=str(space.kubeconfig)) as doomed:
-        doomed.run("import nbcluster.launch.kubernetes as module; module.SPARE_SECONDS = 4")
+        doomed.run("import nbcluster.launch.kubernetes as module; module.SPARE_SECONDS = 12")
         # No worker ever joins, so the scheduler's own limit never starts to count.
         start_until(doomed, f"{START} --gpus 9 --time 2s", "Waiting for workers")
-        wait_until(lambda: space.list("jobs")[0]["spec"]["activeDeadlineSeconds"] > 12)
+        wait_until(lambda: space.list("jobs")[0]["spec"]["activeDeadlineSeconds"] > 28)
         with bed.operator_off():
             doomed.process.send_signal(signal.SIGKILL)
             wait_until(lambda: not space.list("pods") and not space.list("deployments"), 60)

@@ -12,7 +12,7 @@ from tests.launchers.ssh_slurm_bed import (
     port_of,
     start_slurm,
 )
-from tests.support import wait_until
+from tests.support import PATIENCE, wait_until
 
 pytestmark = pytest.mark.launchers
 
@@ -142,7 +142,7 @@ def test_a_kernel_that_shuts_down_leaves_nothing(site):
     with site.kernel() as kernel:
         kernel.run(f"{START} -n 1 --idle 1h")
         kernel.manager.request_shutdown()
-        kernel.manager.finish_shutdown()
+        kernel.manager.finish_shutdown(waittime=PATIENCE)
         wait_until(lambda: is_clean(site))
 
 

@@ -123,7 +123,7 @@ def test_an_interrupted_start_leaves_nothing(site, kernel, setup, sign):
 
 def test_python_starts_a_cluster_that_stops_at_its_time_limit(site, kernel):
     reply = kernel.run(
-        f"cluster = nbcluster.start('ssh', hosts='one', time='5s', python={sys.executable!r})"
+        f"cluster = nbcluster.start('ssh', hosts='one', time='12s', python={sys.executable!r})"
     )
     assert "Waiting for workers: 0 of 1" in reply.stderr
     wait_until(lambda: not site.launched())

@@ -1,8 +1,6 @@
 import dask.config
 import pytest
 
-from tests.support import Cells
-
 IMPORTS = """
 import os, nbcluster, numpy as np, torch, torch.distributed as dist
 from torch import nn
@@ -17,11 +15,10 @@ def gathered(value):
 
 
 @pytest.fixture
-def cells(cluster, folder):
+def cells(cells):
     """A notebook that has imported PyTorch."""
-    notebook = Cells(cluster)
-    notebook.local(IMPORTS)
-    return notebook
+    cells.local(IMPORTS)
+    return cells
 
 
 @pytest.fixture

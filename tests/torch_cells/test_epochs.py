@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from nbcluster.protocol.events import Refused
+from nbcluster.protocol.events import Checkpointed, Refused
 from tests.support import PATIENCE, events_of, notices, wait_until
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(900)]
@@ -39,7 +39,8 @@ def test_pause_learning_rate_and_stop(cells):
     run.set(learning_rate=8)
     run.step()
     is_paused(run, 2)
-    assert type(wait_until(run.checkpoint)).__name__ == "Linear"
+    wait_until(lambda: events_of(run, Checkpointed))
+    assert type(run.checkpoint()).__name__ == "Linear"
     run.stop()
     cells.finish(run)
     assert run.state == "stopped"
