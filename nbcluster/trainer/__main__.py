@@ -1,5 +1,6 @@
 """`python -m nbcluster.trainer SOCKET_FD BLOB_FOLDER FRAMEWORK`, started by a worker."""
 
+import gc
 import resource
 import socket
 import sys
@@ -19,11 +20,16 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    # Collecting takes a tenth of the imports' time, and finds next to nothing.
+    gc.disable()
     # The slow imports come after the channel is watched, so that a lost worker still ends us.
     from nbcluster.trainer.execution import Executor
 
     framework = cast(Framework, sys.argv[3])
     executor = Executor(channel, BlobStore(Path(sys.argv[2])), Path.cwd(), framework)
+    # TensorFlow's own objects need not be looked at again by every collection.
+    gc.freeze()
+    gc.enable()
     sys.argv[1:] = []
     while True:
         executor.execute(*channel.next_cell())

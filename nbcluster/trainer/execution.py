@@ -59,8 +59,6 @@ class Executor:
         self._has_entered = self._was_stopped = False
         self._cells = 0
         kept.store = self._kept
-        # TensorFlow's own objects need not be looked at again by every collection.
-        gc.freeze()
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def execute(self, order: Execute, inbox: Inbox) -> None:
