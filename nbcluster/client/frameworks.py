@@ -34,9 +34,15 @@ def framework_for(shipment: Shipment, options: RunOptions) -> Framework:
     used = _frameworks(shipment.packages)
     if len(used) > 1:
         return "torch" if shipment.code_names & _TRAINS_WITH_TORCH else "tensorflow"
-    # A cell that needs neither goes where its values are, or where the notebook's others will.
+    # A cell that names neither goes where its values are. Failing that, it may import one of its
+    # packages' other modules by a computed name. Or it goes where the notebook's other cells will.
     kept = (value for value in shipment.sent.values() if type(value) is KeptValue)
-    used = used or {v.origin.framework for v in kept} or _frameworks(shipment.notebook_packages)
+    used = (
+        used
+        or {value.origin.framework for value in kept}
+        or _frameworks(shipment.nearby_packages)
+        or _frameworks(shipment.notebook_packages)
+    )
     return "torch" if used == {"torch"} else "tensorflow"
 
 

@@ -16,6 +16,7 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
 from nbcluster.shipping import paths
 from nbcluster.shipping.inputs import InputPacker, over_limit
+from nbcluster.shipping.modules import Uses
 
 
 class Shipment:
@@ -37,8 +38,9 @@ class Shipment:
         modules = packer.own_modules
         self.import_paths = modules.import_paths
         # These tell which framework the cell is written for.
-        self.packages = _packages(packer.modules | modules.imports)
-        self.code_names = packer.code_names | modules.code_names
+        used = modules.reached_from(Uses(packer.modules, packer.code_names))
+        self.packages, self.code_names = _packages(used.imports), used.names
+        self.nearby_packages = {name for uses in modules.uses.values() for name in uses.imports}
         imported = (value for value in list(namespace.values()) if type(value) is ModuleType)
         self.notebook_packages = _packages(module.__name__ for module in imported)
         named, parents = paths.named_paths(packer.strings | modules.strings, self.folder)

@@ -20,6 +20,14 @@ _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+)(?:(?:\.\w+|\[[^\]\n]*\])* *[-+*/]?=(?!
 
 
 @dataclass
+class Uses:
+    """The packages that some code imports, and the globals and attributes that it names."""
+
+    imports: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)
+
+
+@dataclass
 class OwnModules:
     """Source files by their place in the trainer's folder, and the sys.path that finds them."""
 
@@ -27,9 +35,19 @@ class OwnModules:
     import_paths: list[str] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
-    # What they import, and the globals and attributes that they name.
-    imports: set[str] = field(default_factory=set)
-    code_names: set[str] = field(default_factory=set)
+    # By the parts of each module's name.
+    uses: dict[tuple[str, ...], Uses] = field(default_factory=dict)
+
+    def reached_from(self, start: Uses) -> Uses:
+        """A package travels whole, but a module runs only if something names each part of it."""
+        found, unreached = Uses(set(start.imports), set(start.names)), dict(self.uses)
+        while True:
+            words = {word for name in found.imports | found.names for word in name.split(".")}
+            if not (reached := [module for module in unreached if words.issuperset(module)]):
+                return found
+            for uses in map(unreached.pop, reached):
+                found.imports |= uses.imports
+                found.names |= uses.names
 
 
 def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
@@ -55,8 +73,9 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
                 except (SyntaxError, ValueError):
                     continue  # Importing it will say so, if the cell ever does.
                 todo += (imports := bytecode.imported_modules(code))
-                found.imports |= imports
-                found.code_names |= bytecode.names(code)
+                parts = source.relative_to(root).with_suffix("").parts
+                module = tuple(part for part in parts if part != "__init__")
+                found.uses[module] = Uses(imports, bytecode.names(code))
                 found.strings |= bytecode.strings(code)
     return found
 

@@ -1,6 +1,7 @@
 """Which framework a cell gets."""
 
 import ast
+import sys
 
 import pytest
 
@@ -41,6 +42,42 @@ def chosen(earlier, cell, **flags):
 def test_it_follows_what_the_cell_reaches(folder, earlier, cell, framework):
     (folder / "helpers.py").write_text("def net():\n    import torch.nn\n")
     assert chosen(earlier, cell) == framework
+
+
+LAB = {
+    "__init__.py": "",
+    "nets.py": "from .parts.dense import layer",
+    "parts/dense.py": "import keras\nlayer = keras.layers.Dense",
+    "port/__init__.py": "from . import loop",
+    "port/loop.py": "def run(loss):\n    import torch\n    loss.backward()",
+}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "cell", "framework"),
+    [
+        ("", "from lab import nets", "tensorflow"),
+        ("import lab.nets", "lab.nets.layer(1)", "tensorflow"),
+        ("from lab import nets as renamed", "import keras; renamed.layer(1)", "tensorflow"),
+        ("", "import lab.port", "torch"),
+        ("from lab.port.loop import run", "import keras; run(0)", "torch"),
+    ],
+)
+def test_a_module_counts_only_if_the_cell_reaches_it(folder, earlier, cell, framework):
+    for name, source in LAB.items():
+        (path := folder / "lab" / name).parent.mkdir(exist_ok=True)
+        path.write_text(source)
+    try:
+        assert chosen(earlier, cell) == framework
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
+            del sys.modules[name]
+
+
+def test_a_module_that_is_imported_by_a_computed_name_counts_if_nothing_else_does(folder):
+    (folder / "zoo").mkdir()
+    (folder / "zoo" / "resnet.py").write_text("import torch")
+    assert chosen("", "import importlib, zoo; importlib.import_module(f'zoo.{kind}')") == "torch"
 
 
 def test_a_tensorflow_strategy_decides_and_none_does_not(folder):
