@@ -7,6 +7,7 @@ run that saves only once, as a share of all cores.
 
 import os
 import tempfile
+import warnings
 
 import dask.config
 import psutil
@@ -21,17 +22,19 @@ from tests.support import events_of
 CASES = [("dense", 1, 120), ("conv", 1, 30), ("dense", 60, 1), ("conv", 1, 6)]
 ROWS = 20 * workload.BATCH
 CELL = """
-import keras, time
+import contextlib, keras, time
 from unittest import mock
 from nbcluster.trainer.checkpoints import SavedLoop
 
+@contextlib.contextmanager
+def stopwatch(spent):
+    began = time.perf_counter()
+    yield
+    spent.append(time.perf_counter() - began)
+
 def timed(name, spent):
-    original = getattr(SavedLoop, name)
-    def call(loop, *arguments):
-        began = time.perf_counter()
-        original(loop, *arguments)
-        spent.append(time.perf_counter() - began)
-    return mock.patch.object(SavedLoop, name, call)
+    # A wrapper written here would be a frame of the cell's, and the survey would cover its locals.
+    return mock.patch.object(SavedLoop, name, stopwatch(spent)(getattr(SavedLoop, name)))
 
 def train():
     model, spent = workload.build(keras, kind), []
@@ -42,7 +45,7 @@ def train():
     return sum(spent), time.perf_counter() - began
 
 held, seconds = train()
-del train, timed, SavedLoop
+del train, timed, stopwatch, SavedLoop
 """
 
 
@@ -61,6 +64,8 @@ def measure(cluster, names, folder):
 
 
 def main():
+    # The dense network is too small for two workers, and each run says so.
+    warnings.filterwarnings("ignore", ".*went on the network")
     x, y = workload.load()
     data = {"workload": workload, "x": x[:ROWS], "y": y[:ROWS]}
     with tempfile.TemporaryDirectory() as folder, nbcluster.connect(workers=2) as cluster:
