@@ -19,7 +19,7 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 SUITES := browser faults install launchers lessons torch workshop
 SPACE := $() $()
 
-.PHONY: setup demo lab test $(SUITES:%=test-%) soak lint bench
+.PHONY: setup demo lab test $(SUITES:%=test-%) soak lint docs bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -50,6 +50,9 @@ lint: $(PACKAGES) $(NODE_MODULES)
 	$(NPM) run typecheck
 	$(NPM) run lint
 
+docs: .venv/.docs
+	"$(BIN)/mkdocs" build --strict --site-dir build/site
+
 bench: setup
 	$(INSTALL_PROJECT) ".[bench]"
 	"$(BIN)/python" -m benchmarks.speed
@@ -60,6 +63,10 @@ bench: setup
 
 $(PACKAGES): pyproject.toml | .venv/bin/uv
 	$(INSTALL_PROJECT) ".[demo,dev,ssh,slurm,kubernetes,vertex,optuna]"
+	touch $@
+
+.venv/.docs: $(PACKAGES)
+	$(INSTALL_PROJECT) ".[docs]"
 	touch $@
 
 # With pip, which follows its own settings for where to find a CPU build.

@@ -13,7 +13,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from nbcluster.cluster.queue import FairQueue, Request
+from nbcluster.cluster.scheduler.queue import FairQueue, Request
 
 HOURS = 4
 TRIALS = 200

@@ -13,7 +13,7 @@ from pathlib import Path
 import dask.config
 
 from benchmarks import workload
-from tests.faults.bed import Bed
+from tests.cluster.faults.bed import Bed
 from tests.support import wait_until
 
 ROUNDS = 3

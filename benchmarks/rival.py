@@ -17,7 +17,7 @@ def main(kind, batch):
     if kind == "stock":
         import tf_keras as keras
 
-        from nbcluster.trainer.fence import admit_only
+        from nbcluster.trainer.core.port_filter import admit_only
 
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         resolver = strategy.cluster_resolver

@@ -9,7 +9,7 @@ from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError
 if TYPE_CHECKING:
     from nbcluster.client.cluster import Cluster
     from nbcluster.client.connecting import connect, current
-    from nbcluster.client.run import Run
+    from nbcluster.client.run.handle import Run
     from nbcluster.client.sweep import Sweep, Trial
     from nbcluster.launch import start
 
@@ -32,7 +32,7 @@ __all__ = [
 # Loaded on first use, so that importing nbcluster costs neither Dask nor IPython.
 _HOMES = {
     "Cluster": "client.cluster",
-    "Run": "client.run",
+    "Run": "client.run.handle",
     "Sweep": "client.sweep",
     "Trial": "client.sweep",
     "connect": "client.connecting",
@@ -52,4 +52,4 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(ipython: Any) -> None:
-    import_module("nbcluster.notebook.magics").load(ipython)
+    import_module("nbcluster.notebook.magics.extension").load(ipython)

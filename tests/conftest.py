@@ -9,7 +9,7 @@ import pytest
 import nbcluster
 import nbcluster.settings
 
-pytest.register_assert_rewrite("tests.support", "tests.parity.compare")
+pytest.register_assert_rewrite("tests.support", "tests.support.parity")
 
 from tests.support import Cells, Kernel  # noqa: E402
 

@@ -1,11 +1,11 @@
 """The manual's links."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 PAGES = [ROOT / "README.md", ROOT / "demo_notebooks" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

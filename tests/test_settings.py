@@ -6,8 +6,8 @@ from click.testing import CliRunner
 
 import nbcluster
 from nbcluster import ClusterError, cli, settings
-from tests.stock_dask import dask_command
 from tests.support import wait_until
+from tests.support.stock_dask import dask_command
 
 
 @pytest.mark.parametrize(

@@ -56,11 +56,11 @@ def serve(
     A run that passes a time limit is stopped, and has a minute to return its model.
     """
     from nbcluster import settings
-    from nbcluster.cli import serving
+    from nbcluster.cli import serve
 
     settings.check()
     given = {name.replace("_", "-"): value for name, value in limits.items() if value is not None}
-    asyncio.run(serving.serve(file, host, port, advertise, given))
+    asyncio.run(serve.serve(file, host, port, advertise, given))
 
 
 @main.command()
@@ -73,19 +73,19 @@ def join(file: Path, host: str | None, port: int) -> None:
     It waits for the scheduler, and joins again whenever it has been cut off.
     """
     from nbcluster import settings
-    from nbcluster.cli import joining
+    from nbcluster.cli import join
 
     settings.check()
-    joining.join(file, host, port)
+    join.join(file, host, port)
 
 
 @main.command()
 @click.argument("file", type=_FILE)
 def status(file: Path) -> None:
     """Show the workers, everyone's runs and the queue."""
-    from nbcluster.cli import looking
+    from nbcluster.cli import status
 
-    click.echo(looking.status(file))
+    click.echo(status.status(file))
 
 
 @main.command()
@@ -95,11 +95,11 @@ def doctor(file: Path | None) -> None:
 
     Each failure comes with its fix, and makes the exit status 1.
     """
-    from nbcluster.cli import looking
+    from nbcluster.cli import status
     from nbcluster.client.doctor import examine
 
     with ExitStack() as stack:
-        client = stack.enter_context(looking.client_for(file)) if file else None
+        client = stack.enter_context(status.client_for(file)) if file else None
         report = examine(client, here="this machine")
     click.echo(str(report))
     raise SystemExit(0 if report.ok else 1)

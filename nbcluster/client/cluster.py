@@ -13,9 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, overload
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client import attaching, logdirs
-from nbcluster.client.connection import Connection, SchedulerLostError
-from nbcluster.client.frameworks import framework_for
+from nbcluster.client.connect.connection import Connection, SchedulerLostError
 from nbcluster.client.options import (
     ONE_WORKER,
     SEEDS,
@@ -24,14 +22,17 @@ from nbcluster.client.options import (
     suggestion,
     whole_number,
 )
-from nbcluster.client.parsing import parse_cell
-from nbcluster.client.run import Keep, Run
-from nbcluster.client.shipment import Shipment
+from nbcluster.client.run import attaching
+from nbcluster.client.run.handle import Keep, Run
+from nbcluster.client.submit import logdirs
+from nbcluster.client.submit.frameworks import framework_for
+from nbcluster.client.submit.parsing import parse_cell
+from nbcluster.client.submit.shipment import Shipment
 from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
-from nbcluster.shipping import writers
-from nbcluster.shipping.kept import KeptValue
+from nbcluster.shipping.kinds import writers
+from nbcluster.shipping.remote_values import RemoteValue
 
 if TYPE_CHECKING:
     from nbcluster.client.sweep import Sweep
@@ -218,7 +219,7 @@ class Cluster:
         return run
 
     def _pull(self, name: str, value: object, namespace: dict[str, Any]) -> Any:
-        if not isinstance(value, KeptValue):
+        if not isinstance(value, RemoteValue):
             return value
         if not value.can_travel:
             raise ClusterError(
@@ -271,7 +272,7 @@ class Cluster:
         for run in self._runs:
             if not run._in_place and run._results:
                 latest |= run._results.values
-        kept = (value for value in (*values, *latest.values()) if type(value) is KeptValue)
+        kept = (value for value in (*values, *latest.values()) if type(value) is RemoteValue)
         return [(value.origin.run, value.name) for value in kept]
 
     def _names_in_use(self) -> set[str]:

@@ -14,10 +14,10 @@ from distributed import Client
 
 from nbcluster import settings
 from nbcluster.client.cluster import Cluster, Nodes
-from nbcluster.client.cluster_file import FORMAT_FIELD, ClusterFile, read_target
-from nbcluster.client.connection import SchedulerLostError
-from nbcluster.client.dialing import dial, wants_tls
-from nbcluster.client.local import LocalNodes
+from nbcluster.client.connect.cluster_file import FORMAT_FIELD, ClusterFile, read_target
+from nbcluster.client.connect.connection import SchedulerLostError
+from nbcluster.client.connect.dialing import dial, wants_tls
+from nbcluster.client.connect.local import LocalNodes
 from nbcluster.client.options import plain_name, whole_number
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 

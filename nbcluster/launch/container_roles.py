@@ -15,8 +15,8 @@ from distributed import Scheduler, Security, Worker
 from distributed.core import rpc
 
 from nbcluster.launch.container import HEALTH_PORT, HOST_VARIABLE, KEYS_VARIABLE, PORT, TOLD_TO_STOP
-from nbcluster.launch.limits import Limits
 from nbcluster.launch.node import HTTP_ADDRESS, Keys
+from nbcluster.launch.node.limits import Limits
 
 FIRST_ANSWER_SECONDS, SILENCE_SECONDS, _POLL_SECONDS = 1800, 120, 2
 

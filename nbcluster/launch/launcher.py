@@ -13,11 +13,11 @@ from nbcluster.protocol.errors import ClusterError
 
 # Each is `module.Class` in this package. A module imports its library only inside methods.
 KINDS = {
-    "ssh": "ssh.Ssh",
-    "slurm": "slurm.Slurm",
-    "kubernetes": "kubernetes.Kubernetes",
-    "gke": "gke.Gke",
-    "vertex": "vertex.Vertex",
+    "ssh": "ssh.launcher.Ssh",
+    "slurm": "slurm.launcher.Slurm",
+    "kubernetes": "kubernetes.launcher.Kubernetes",
+    "gke": "gcp.gke.Gke",
+    "vertex": "gcp.vertex.Vertex",
 }
 MOST_WORKERS = 1024
 # For the keys and logs of launches in progress.
@@ -121,6 +121,6 @@ def check_size(workers: int) -> None:
 def launcher_of(kind: object) -> type[Launcher]:
     if not (home := KINDS.get(str(kind).strip().lower())):
         raise ClusterError(f"Cannot start {kind!r}. {suggestion(str(kind), KINDS)}")
-    module, name = home.split(".")
+    module, name = home.rsplit(".", 1)
     found: type[Launcher] = getattr(import_module(f"nbcluster.launch.{module}"), name)
     return found

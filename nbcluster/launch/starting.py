@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client import preflight
 from nbcluster.client.cluster import Cluster
+from nbcluster.client.connect import preflight
 from nbcluster.client.connecting import adopt, connecting
 from nbcluster.launch.flags import switch
 from nbcluster.launch.launcher import Launcher, check_size, launcher_of
-from nbcluster.launch.limits import Limits
+from nbcluster.launch.node.limits import Limits
 from nbcluster.protocol.errors import ClusterError
 
 T = TypeVar("T")

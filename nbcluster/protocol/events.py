@@ -119,7 +119,7 @@ class Progress(Message, frozen=True):
     split: TimeSplit | None = None
 
 
-class Steered(Message, frozen=True):
+class Applied(Message, frozen=True, tag="Steered"):
     """A control that all ranks applied, on the axes of the epoch and batch series."""
 
     label: str
@@ -150,7 +150,7 @@ Event = (
     | Notice
     | Scalars
     | Progress
-    | Steered
+    | Applied
     | Refused
     | Ended
 )

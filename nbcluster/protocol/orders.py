@@ -1,13 +1,13 @@
 """The life of a run on its gang: orders go out from the scheduler, reports come back.
 
-Prepare, Ready, Start, any number of Steer, Emitted and Saved, then Finished. After a loss, the
-same again with a new gang.
+Prepare, Ready, Start, any number of ApplyControl, Emitted and Saved, then Finished. After a loss,
+the same again with a new gang.
 """
 
 from typing import Literal
 
 from nbcluster.protocol.checkpoint import Checkpoint, Part, Position
-from nbcluster.protocol.commands import Control
+from nbcluster.protocol.controls import Control
 from nbcluster.protocol.events import Event
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Blob, Outcome, Parcel, RunSpec
@@ -16,7 +16,7 @@ from nbcluster.protocol.spec import Blob, Outcome, Parcel, RunSpec
 Blame = Literal["cell", "loss", "echo"]
 
 
-class Seat(Message, frozen=True):
+class Placement(Message, frozen=True):
     """A rank's place. A worker has one rank, or under PyTorch one for each GPU."""
 
     worker: str
@@ -41,7 +41,7 @@ class Prepare(Message, frozen=True):
     spec: RunSpec
     gang: str
     attempt: int
-    seat: Seat
+    placement: Placement
     fresh: bool = False
     resumption: Resumption | None = None
 
@@ -49,7 +49,7 @@ class Prepare(Message, frozen=True):
     def blobs(self) -> list[Blob]:
         checkpoint = self.resumption.checkpoint if self.resumption else None
         snapshots = checkpoint.snapshots if checkpoint else []
-        parts = (saved.parts[self.seat.rank % len(saved.parts)] for saved in snapshots)
+        parts = (saved.parts[self.placement.rank % len(saved.parts)] for saved in snapshots)
         return [*self.spec.blobs, *(blob for part in parts for blob in part.blobs)]
 
 
@@ -59,7 +59,7 @@ class Start(Message, frozen=True):
     peers: list[str]
 
 
-class Steer(Message, frozen=True):
+class ApplyControl(Message, frozen=True):
     run: str
     control: Control
 
@@ -105,7 +105,7 @@ class WarmUp(Message, frozen=True):
     """A kernel has connected: start a spare trainer."""
 
 
-Order = Prepare | Start | Steer | Regroup | Stored | Abort | Retire | Rejoin | Rest | WarmUp
+Order = Prepare | Start | ApplyControl | Regroup | Stored | Abort | Retire | Rejoin | Rest | WarmUp
 
 
 class Joined(Message, frozen=True):
@@ -202,22 +202,22 @@ class Execute(Message, frozen=True):
     """From a worker to its trainer. The inputs are in the worker's blob folder."""
 
     spec: RunSpec
-    seat: Seat
+    placement: Placement
     peers: list[str]
     resumption: Resumption | None = None
 
     @property
     def rank(self) -> int:
-        return self.seat.rank
+        return self.placement.rank
 
     @property
     def workers(self) -> int:
-        return len(self.peers) // self.seat.local_ranks
+        return len(self.peers) // self.placement.local_ranks
 
 
 class Pulse(Message, frozen=True):
     """A trainer is not frozen."""
 
 
-ToTrainer = Execute | Steer | Regroup | Stored | Abort
+ToTrainer = Execute | ApplyControl | Regroup | Stored | Abort
 FromTrainer = Emitted | Waiting | Saved | Unsaved | Signalled | Finished | Pulse

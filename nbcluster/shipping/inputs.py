@@ -14,9 +14,9 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Blob, Parcel
 from nbcluster.shipping import kinds, modules, paths, registry
 from nbcluster.shipping.diagnosis import culprit
-from nbcluster.shipping.kept import KeptValue
 from nbcluster.shipping.packing import Packer
 from nbcluster.shipping.reads import CellReads
+from nbcluster.shipping.remote_values import RemoteValue
 from nbcluster.shipping.unpacking import Unpacker, apply_settings, settle
 from nbcluster.shipping.verbosity import Verbosity
 
@@ -81,7 +81,7 @@ class InputPacker(Packer):
 
     def _check_kept_values(self) -> None:
         for name, value in self.sent.items():
-            if isinstance(value, KeptValue) and (both := self.sent.keys() & set(value.copies)):
+            if isinstance(value, RemoteValue) and (both := self.sent.keys() & set(value.copies)):
                 raise ClusterError(
                     f"`{name}` stayed on the workers with its own copy of `{min(both)}`, so "
                     f"training one would not change the other. Create `{name}` in this cell."
@@ -103,7 +103,7 @@ class InputPacker(Packer):
         self.sent[wanted.name] = value
         self.anchor(value)
         self.strings.update(paths.strings_in(value))
-        if isinstance(value, KeptValue):
+        if isinstance(value, RemoteValue):
             self.globals_read.update(dict.fromkeys(value.needs, wanted.name))
         self._add_checked(wanted, "name", wanted.name, value)
 

@@ -10,7 +10,7 @@ _LOOK_UP_BY_NAME = {"load_model", "from_config", "model_from_json", "deserialize
 
 
 def _keras_kinds() -> Any:
-    return import_module("nbcluster.shipping.keras_kinds")
+    return import_module("nbcluster.shipping.kinds.keras")
 
 
 def add_registrations(packer: Packer) -> None:

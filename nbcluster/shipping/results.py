@@ -15,8 +15,8 @@ from nbcluster.protocol.spec import Blob, Parcel, RunSpec
 from nbcluster.shipping import kinds, modules, registry
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.diagnosis import culprit, models_inside
-from nbcluster.shipping.kept import KeptValue, Origin
 from nbcluster.shipping.packing import Packer
+from nbcluster.shipping.remote_values import Origin, RemoteValue
 from nbcluster.shipping.unpacking import Unpacker, apply_settings, refill, settle
 
 # The cell's last expression travels under this name.
@@ -67,7 +67,7 @@ class ResultPacker(Packer):
         # Unchanged ones would only make the notebook import TensorFlow.
         self.sends_settings = kinds.settings() != watch.settings_before
         self.notices: list[str] = []
-        self.kept: dict[str, KeptValue] = {}
+        self.kept: dict[str, RemoteValue] = {}
 
         values = assigned_names(inputs, namespace)
         unchanged_names = {n: v for n, v in inputs.items() if n in namespace and n not in values}
@@ -156,7 +156,7 @@ class ResultPacker(Packer):
                 description += f"; it keeps its own copy of {', '.join(copies)}"
             needs = tuple(trial.globals_read)
             origin = _origin(self._spec, self._workers)
-            self.kept[name] = KeptValue(origin, name, description, not error, needs, copies)
+            self.kept[name] = RemoteValue(origin, name, description, not error, needs, copies)
             self.add("name", name, self.kept[name])
 
 

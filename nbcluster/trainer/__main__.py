@@ -9,7 +9,7 @@ from typing import cast
 
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.spec import Framework
-from nbcluster.trainer.channel import Channel
+from nbcluster.trainer.core.channel import Channel
 
 # The most that macOS allows.
 _DESCRIPTORS = 10240

@@ -17,24 +17,25 @@ from nbcluster.protocol.events import State, StateChanged
 from nbcluster.protocol.frames import NATIVE_LOGS
 from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
 from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel
-from nbcluster.shipping import kept
+from nbcluster.shipping import remote_values
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import LAST_EXPRESSION, ResultPacker, assigned_names
-from nbcluster.trainer import runtime, tracebacks
-from nbcluster.trainer.capture import CapturedStream
-from nbcluster.trainer.channel import Channel, Inbox
-from nbcluster.trainer.checkpoints import Checkpoints
-from nbcluster.trainer.outbox import Outbox
+from nbcluster.trainer import backend
+from nbcluster.trainer.backend import Scene
+from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
+from nbcluster.trainer.checkpoint.saved_loops import Checkpoints
+from nbcluster.trainer.core import tracebacks
+from nbcluster.trainer.core.capture import CapturedStream
+from nbcluster.trainer.core.channel import Channel, Inbox
+from nbcluster.trainer.core.controls import Controls
+from nbcluster.trainer.core.outbox import Outbox
+from nbcluster.trainer.core.reporting import Reporter
+from nbcluster.trainer.core.shell import Shell
+from nbcluster.trainer.core.workspace import Workspace
 from nbcluster.trainer.own_epochs import own_epochs
-from nbcluster.trainer.pace import Pace
-from nbcluster.trainer.reporting import Reporter
-from nbcluster.trainer.runtime import Scene
-from nbcluster.trainer.shell import Shell
 from nbcluster.trainer.stalls import StallWatch
-from nbcluster.trainer.steering import Steering
-from nbcluster.trainer.workspace import Workspace
 
 # TensorFlow keeps every call stack that has made an op, for good: 1 MB or so for each cell.
 MOST_CELLS = 100
@@ -53,12 +54,12 @@ class Executor:
             CapturedStream("stderr", 2, scratch / NATIVE_LOGS["stderr"]),
         )
         sys.stdout, sys.stderr = self._streams
-        self._runtime = runtime.load(framework)
+        self._backend = backend.load(framework)
         self._kept: dict[tuple[str, str], object] = {}
         # Until then, the workspace still holds an earlier cell's files.
         self._has_entered = self._was_stopped = False
         self._cells = 0
-        kept.store = self._kept
+        remote_values.store = self._kept
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def execute(self, order: Execute, inbox: Inbox) -> None:
@@ -71,7 +72,7 @@ class Executor:
             values = self._run(order, inbox, outbox)
         except BaseException as error:
             failure = tracebacks.describe(error, self._workspace.folder)
-            is_echo = self._runtime.is_echo(error)
+            is_echo = self._backend.is_echo(error)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._channel.on_abort = lambda: None
         outbox.close()
@@ -83,7 +84,7 @@ class Executor:
         except OSError as error:
             values, failure = None, failure or tracebacks.describe(error, self._workspace.folder)
         outcome = Outcome(values, files, failure, self._was_stopped)
-        tally = None if is_echo else self._runtime.tally()
+        tally = None if is_echo else self._backend.tally()
         self._cells += 1
         is_worn = order.rank == 0 and self._cells >= MOST_CELLS and not self._kept
         blame: Blame = "echo" if is_echo else "cell"
@@ -103,26 +104,31 @@ class Executor:
         threading.Thread(target=self._channel.send, args=[Signalled(order.spec.id)]).start()
 
     def _set_scene(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Scene:
-        framework, pace = self._runtime, Pace(order.spec.limits)
-        self._channel.on_stored = pace.note_stored
+        framework, policy = self._backend, CheckpointPolicy(order.spec.limits)
+        self._channel.on_stored = policy.note_stored
         reporter = Reporter(outbox, framework.devices())
-        steering = Steering(
-            inbox, framework.broadcast, reporter, pace, leads=order.rank == 0, step=order.spec.step
+        controls = Controls(
+            inbox,
+            framework.broadcast,
+            reporter,
+            policy,
+            leads=order.rank == 0,
+            step=order.spec.step,
         )
         checkpoints = Checkpoints(
             *(order, self._channel, self._blobs, self._workspace, self._shell.namespace),
-            *(framework.keeper, steering, reporter, pace),
+            *(framework.checkpoint_state, controls, reporter, policy),
         )
-        scene = Scene(order, outbox, reporter, steering, checkpoints)
+        scene = Scene(order, outbox, reporter, controls, checkpoints)
         epochs = partial(own_epochs, framework, scene)
         incell.membership = incell.Membership(order.rank, len(order.peers), epochs)
         return scene
 
     def _run(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Parcel | None:
         spec, namespace = order.spec, self._shell.namespace
-        if order.seat.gpus is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order.seat.gpus)
-        self._runtime.join(order)
+        if order.placement.gpus is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order.placement.gpus)
+        self._backend.join(order)
         for stream in self._streams:
             stream.attach(outbox)
         for key in self._kept.keys() - set(spec.kept):
@@ -132,9 +138,9 @@ class Executor:
         register_source(spec.filename, spec.source)
 
         scene = self._set_scene(order, inbox, outbox)
-        with self._runtime.cell(scene), warnings.catch_warnings():
-            outbox.pollers.append(StallWatch(self._channel, self._runtime, order, self._workspace))
-            if not scene.steering.is_catching_up:
+        with self._backend.cell(scene), warnings.catch_warnings():
+            outbox.pollers.append(StallWatch(self._channel, self._backend, order, self._workspace))
+            if not scene.controls.is_catching_up:
                 outbox.add(StateChanged(State.RUNNING))
             anchors = open_inputs(spec.inputs, self._blobs.open, namespace, namespace)
             inputs = dict(namespace)
@@ -142,8 +148,8 @@ class Executor:
                 ChangeWatch(anchors, namespace, self._kept.values()) if order.rank == 0 else None
             )
             last = self._shell.run(spec.source, spec.filename, outbox)
-        self._was_stopped = scene.steering.stopped
-        scene.steering.refuse_leftovers()
+        self._was_stopped = scene.controls.stopped
+        scene.controls.refuse_leftovers()
         scene.reporter.advise(len(order.peers), spec.sync_every)
 
         assigned = assigned_names(inputs, namespace)

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from nbcluster.trainer.checkpoints import SavedLoop
-from nbcluster.trainer.runtime import Runtime, Scene
-from nbcluster.trainer.tracebacks import is_the_users
+from nbcluster.trainer.backend import Backend, Scene
+from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
+from nbcluster.trainer.core.tracebacks import is_the_users
 
 
-def own_epochs(runtime: Runtime, scene: Scene, count: int, state: Any) -> Iterator[int]:
+def own_epochs(backend: Backend, scene: Scene, count: int, state: Any) -> Iterator[int]:
     caller = sys._getframe(1)
     while caller.f_back and not is_the_users(caller.f_code.co_filename):
         caller = caller.f_back
-    return _epochs(runtime, scene, count, state, caller, _next_operations(caller))
+    return _epochs(backend, scene, count, state, caller, _next_operations(caller))
 
 
 def _next_operations(frame: FrameType) -> str:
@@ -38,15 +38,15 @@ def _can_skip(consumer: FrameType, caller: FrameType, operations: str) -> bool:
 
 
 def _epochs(
-    runtime: Runtime, scene: Scene, count: int, state: Any, caller: FrameType, operations: str
+    backend: Backend, scene: Scene, count: int, state: Any, caller: FrameType, operations: str
 ) -> Iterator[int]:
-    loop, reporter = runtime.steerable_loop(count, state), scene.reporter
+    loop, reporter = backend.controlled_loop(count, state), scene.reporter
     saved: SavedLoop | None = None
     if state is not None and _can_skip(sys._getframe(1), caller, operations):
-        models = runtime.keeper.models_in(state)
+        models = backend.checkpoint_state.models_in(state)
         saved = scene.checkpoints.begin(loop, state, models[0] if len(models) == 1 else state)
     reporter.begin_loop()
-    with scene.steering.within(loop):
+    with scene.controls.within(loop):
         if saved and saved.resumes_at:
             if not saved.restore():
                 # One epoch builds what is missing, and is then overwritten.
@@ -59,7 +59,7 @@ def _epochs(
                     "size depends on their number, as PyTorch's does, that has changed."
                 )
             saved.resume()
-        for epoch in scene.steering.epochs(loop):
-            reporter.begin_epoch(epoch, loop.epochs, None, runtime.rate_of(state))
+        for epoch in scene.controls.epochs(loop):
+            reporter.begin_epoch(epoch, loop.epochs, None, backend.rate_of(state))
             yield epoch
             reporter.end_epoch({})

@@ -7,10 +7,10 @@ import time
 import traceback
 
 from nbcluster.protocol.orders import Execute, Waiting
-from nbcluster.trainer import tracebacks
-from nbcluster.trainer.channel import Channel
-from nbcluster.trainer.runtime import Runtime
-from nbcluster.trainer.workspace import Workspace
+from nbcluster.trainer.backend import Backend
+from nbcluster.trainer.core import tracebacks
+from nbcluster.trainer.core.channel import Channel
+from nbcluster.trainer.core.workspace import Workspace
 
 # How long a rank stays at one collective before it tells the scheduler which.
 STALL_SECONDS = 1.0
@@ -20,11 +20,11 @@ _BUSY = 0.1
 
 class StallWatch:
     def __init__(
-        self, channel: Channel, runtime: Runtime, order: Execute, workspace: Workspace
+        self, channel: Channel, backend: Backend, order: Execute, workspace: Workspace
     ) -> None:
-        self._channel, self._runtime, self._run = channel, runtime, order.spec.id
+        self._channel, self._backend, self._run = channel, backend, order.spec.id
         self._folder, self._limit = workspace.folder, order.spec.limits.stall_seconds
-        self._seen = runtime.last_collective()
+        self._seen = backend.last_collective()
         self._reported = (self._seen, False)
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds = 0
@@ -33,7 +33,7 @@ class StallWatch:
         elapsed = time.monotonic() - self._looked
         if elapsed < STALL_SECONDS:
             return
-        before, self._seen = self._seen, self._runtime.last_collective()
+        before, self._seen = self._seen, self._backend.last_collective()
         is_idle = self._seen == before and time.process_time() - self._used < _BUSY * elapsed
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds = self._idle_rounds + 1 if is_idle else 0

@@ -1,4 +1,4 @@
-/** What crosses between this extension and nbcluster/notebook/sidebar.py. */
+/** What crosses between this extension and nbcluster/notebook/lab/sidebar.py. */
 import type { IMimeBundle, OutputMetadata } from "@jupyterlab/nbformat";
 import type { Control, Standing } from "../panel/protocol";
 

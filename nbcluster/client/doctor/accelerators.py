@@ -9,8 +9,8 @@ from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.basics import Survey, unanswered
 from nbcluster.client.doctor.report import Finding
 from nbcluster.client.tables import counted
-from nbcluster.cluster import devices
 from nbcluster.cluster.versions import TITLES, Fault
+from nbcluster.cluster.worker import devices
 from nbcluster.protocol.tested import TESTED
 
 LOAD_SECONDS = 120.0

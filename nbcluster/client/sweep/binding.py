@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbcluster.client.parsing import parse_cell
+from nbcluster.client.submit.parsing import parse_cell
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.bytecode import global_paths
 from nbcluster.shipping.reads import CellReads

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any, Protocol
 
-from nbcluster.client.record import Series
+from nbcluster.client.run.record import Series
 from nbcluster.client.sweep.metric import Metric
 from nbcluster.client.sweep.values import Range, Space
 

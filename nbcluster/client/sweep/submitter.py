@@ -8,12 +8,12 @@ import uuid
 from typing import TYPE_CHECKING, Any
 
 from nbcluster import settings
-from nbcluster.client import logdirs
-from nbcluster.client.eventfiles import write_hparams
 from nbcluster.client.options import SEEDS, RunOptions, suggestion
-from nbcluster.client.shipment import Shipment
+from nbcluster.client.run.eventfiles import write_hparams
+from nbcluster.client.submit import logdirs
+from nbcluster.client.submit.shipment import Shipment
 from nbcluster.client.sweep.definition import Definition
-from nbcluster.client.sweep.keeping import Keeper, Shelf
+from nbcluster.client.sweep.result_store import ResultStore, Shelf
 from nbcluster.client.sweep.trial import Trial
 from nbcluster.client.sweep.values import Range
 from nbcluster.cluster.transfer import OnProgress
@@ -44,7 +44,7 @@ class Submitter:
 
     def new_trial(self, number: int, params: dict[str, Any]) -> Trial:
         name = f"{self.name}.{number}"
-        keeper = Keeper(self._cluster._connection, self._shelf, self.logdir / name)
+        keeper = ResultStore(self._cluster._connection, self._shelf, self.logdir / name)
         return Trial(number, name, params, keeper)
 
     def slots(self) -> int:

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from nbcluster.client.sweep.definition import Definition
-from nbcluster.client.sweep.keeping import deliver_files
 from nbcluster.client.sweep.plans import Grid, Plan, Search
+from nbcluster.client.sweep.result_store import deliver_files
 from nbcluster.client.sweep.standings import Standings
 from nbcluster.client.sweep.submitter import Submitter
 from nbcluster.client.sweep.trial import Trial

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from nbcluster.client.record import RunRecord, Series
-from nbcluster.client.run import Run
-from nbcluster.client.sweep.keeping import Keeper
+from nbcluster.client.run.handle import Run
+from nbcluster.client.run.record import RunRecord, Series
 from nbcluster.client.sweep.metric import Metric
+from nbcluster.client.sweep.result_store import ResultStore
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure
 
@@ -15,7 +15,7 @@ from nbcluster.protocol.spec import Failure
 class Trial:
     """One of a sweep's runs. A `Sweep` makes it."""
 
-    def __init__(self, number: int, name: str, params: dict[str, Any], keeper: Keeper) -> None:
+    def __init__(self, number: int, name: str, params: dict[str, Any], keeper: ResultStore) -> None:
         self._number, self._params, self._keeper = number, params, keeper
         self._run: Run | None = None
         # The sweep's own, and so under the sweep's lock.

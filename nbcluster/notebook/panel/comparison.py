@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbcluster.client.record import RunRecord, Series
+from nbcluster.client.run.record import RunRecord, Series
 from nbcluster.client.tables import Table
 from nbcluster.notebook.panel import curves, saved
 from nbcluster.notebook.panel.widget import PanelWidget

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nbcluster.client.record import Series
+from nbcluster.client.run.record import Series
 
 # A row for each point: step, value, the mean of its bucket, and how many points it stands for.
 Points = NDArray[np.float64]

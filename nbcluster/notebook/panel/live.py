@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.display import DisplayHandle
 
-from nbcluster.client.record import Series
+from nbcluster.client.run.record import Series
 from nbcluster.notebook.panel import curves, outputs
 from nbcluster.notebook.panel.terminal import screen_text
 from nbcluster.notebook.panel.widget import PanelWidget

@@ -5,12 +5,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbcluster.client.record import RunRecord, Series
+from nbcluster.client.run.record import RunRecord, Series
+from nbcluster.notebook.follow.controls import Controls, apply_request
 from nbcluster.notebook.panel import curves, saved, status
 from nbcluster.notebook.panel.live import LivePanel
-from nbcluster.notebook.steering import Controls, apply_request
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import (
+    Applied,
     Event,
     Formed,
     Notice,
@@ -20,7 +21,6 @@ from nbcluster.protocol.events import (
     Scalars,
     State,
     StateChanged,
-    Steered,
 )
 
 STATUS_SECONDS = 0.2
@@ -64,7 +64,7 @@ class Panel(LivePanel):
             case Notice(text):
                 self._notice = text
                 self._status_due = 0
-            case StateChanged() | Steered() | Queued() | Formed():
+            case StateChanged() | Applied() | Queued() | Formed():
                 self._status_due = 0
 
     def _status(self) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from nbcluster.client.record import Series
+from nbcluster.client.run.record import Series
 from nbcluster.notebook.panel.curves import POINTS_PER_LINE, Chart, Points, thin
-from nbcluster.protocol.events import Steered
+from nbcluster.protocol.events import Applied
 
 MAX_CHARTS = 12
 
@@ -33,7 +33,7 @@ _INK, _MUTED, _GRID, _ALARM = "#212529", "#667079", "#e9ecef", "#d1242f"
 
 
 def draw(
-    charts: list[Chart], series: Mapping[str, Series], marks: Sequence[Steered]
+    charts: list[Chart], series: Mapping[str, Series], marks: Sequence[Applied]
 ) -> tuple[bytes, int]:
     """The PNG, and the width at which to show it."""
     charts = charts[:MAX_CHARTS]
@@ -100,7 +100,7 @@ class _Scale:
 
 
 def _draw_chart(
-    chart: Chart, series: Mapping[str, Series], marks: Sequence[Steered]
+    chart: Chart, series: Mapping[str, Series], marks: Sequence[Applied]
 ) -> Image.Image:
     lines = {
         name: thin(series[key], chart.axis, POINTS_PER_LINE)[:, :2]

@@ -5,11 +5,11 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbcluster.client.record import RunRecord, Series
+from nbcluster.client.run.record import RunRecord, Series
 from nbcluster.notebook.panel import picture
 from nbcluster.notebook.panel.curves import MAX_CHARTS, Chart, group
 from nbcluster.notebook.panel.status import headline
-from nbcluster.protocol.events import Steered
+from nbcluster.protocol.events import Applied
 
 
 def final_output(record: RunRecord, panel_id: str) -> tuple[dict[str, str], dict[str, Any]]:
@@ -23,7 +23,7 @@ def static_output(
     summary: str,
     charts: list[Chart],
     series: Mapping[str, Series],
-    marks: Sequence[Steered] = (),
+    marks: Sequence[Applied] = (),
     table_html: str = "",
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """A MIME bundle that needs no kernel, and its metadata. `summary` begins with a headline.

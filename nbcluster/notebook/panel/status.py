@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from nbcluster.client.record import RunRecord
+from nbcluster.client.run.record import RunRecord
 from nbcluster.protocol.events import Progress, RankStatus, State
 
 # A rank is a straggler below this share of the other ranks' median speed.

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from nbcluster.client.record import Series
+from nbcluster.client.run.record import Series
 from nbcluster.client.sweep import Sweep, Trial
 from nbcluster.client.sweep.trial import shown
 from nbcluster.notebook.panel import curves, saved

@@ -1,0 +1,1 @@
+"""Reaching a scheduler, or starting a local one."""

@@ -1,0 +1,193 @@
+"""Our calls to a scheduler, over a Dask client. Any thread may make them."""
+
+import asyncio
+import contextlib
+import errno
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import CancelledError, wait
+from typing import Any, TypeVar
+
+from distributed import Client
+
+from nbcluster import settings
+from nbcluster.client.connect import preflight
+from nbcluster.cluster import transfer
+from nbcluster.cluster.scheduler.plugin import RunScheduler, WorkerStatus
+from nbcluster.cluster.worker.plugin import TrainerSupervisor
+from nbcluster.protocol.blobs import Bytes, Span
+from nbcluster.protocol.checkpoint import Checkpoint
+from nbcluster.protocol.controls import Control
+from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
+from nbcluster.protocol.events import Event, Scalars
+from nbcluster.protocol.message import decode, encode
+from nbcluster.protocol.spec import Blob, RunSpec
+from nbcluster.protocol.summary import RecordHead, RunSummary
+
+T = TypeVar("T")
+
+
+class SchedulerLostError(ClusterError):
+    """The scheduler has stopped answering."""
+
+
+class Connection:
+    def __init__(self, client: Any, *, joins: bool = True) -> None:
+        """One that only looks need not join, which would make every worker start a trainer."""
+        self.client = client
+        self.kernel: str = client.id
+        self.address: str = client.scheduler.address
+        preflight.check(client)
+        client.register_plugin(RunScheduler())
+        # It waits for every worker, and one that is frozen gets the plugin if it ever wakes.
+        with contextlib.suppress(TimeoutError):
+            client.sync(_register_with_workers, client)
+        if joins:
+            self.join()
+
+    def join(self) -> None:
+        self._call("join", kernel=self.kernel)
+
+    def leave(self) -> None:
+        self._call("leave", kernel=self.kernel)
+
+    def workers(self) -> list[WorkerStatus]:
+        statuses: list[WorkerStatus] = decode(self._ask("workers"), list[WorkerStatus])
+        return statuses
+
+    def refusals(self) -> list[str]:
+        """Why some of Dask's workers are not among `workers`."""
+        return list(self._ask("refusals"))
+
+    def submit(self, spec: RunSpec) -> None:
+        if refusal := self._call("submit", spec=encode(spec)):
+            raise ClusterError(refusal)
+
+    def control(self, run: str, control: Control) -> None:
+        self._call("control", run=run, control=encode(control))
+
+    def summaries(self) -> list[RunSummary]:
+        """Of every run that the scheduler holds, oldest first."""
+        summaries: list[RunSummary] = decode(self._ask("summaries"), list[RunSummary])
+        return summaries
+
+    def head(self, run: str) -> RecordHead:
+        head: RecordHead = decode(_held(self._call("head", run=run)), RecordHead)
+        return head
+
+    def events(self, run: str, since: int) -> list[Event]:
+        return [decode(event, Event) for event in _held(self._call("events", run=run, since=since))]
+
+    def curves(self, cursors: dict[str, int]) -> dict[str, tuple[int, list[Scalars]]]:
+        """For each run that is still held: a new cursor, and its points since the old one."""
+        return {
+            run: (cursor, [decode(event, Scalars) for event in added])
+            for run, (cursor, added) in self._ask("curves", cursors=cursors).items()
+        }
+
+    def checkpoint(self, run: str, *, hold: bool) -> Checkpoint | None:
+        """With `hold`, the scheduler keeps its model until the next call."""
+        answer = self._ask("checkpoint", run=run, kernel=self.kernel, hold=hold)
+        latest: Checkpoint | None = decode(answer, Checkpoint | None)
+        return latest
+
+    def claimed(self, run: str) -> None:
+        self._call("claimed", run=run)
+
+    def upload(
+        self,
+        blobs: list[Blob],
+        read: Callable[[list[Span]], bytes],
+        on_progress: transfer.OnProgress,
+    ) -> None:
+        """`on_progress` is called in the caller's thread, whose output belongs to the cell."""
+        latest: list[tuple[int, int]] = []
+
+        def note(sent: int, total: int) -> None:
+            latest[:] = [(sent, total)]
+
+        def show() -> None:
+            if latest:
+                on_progress(*latest[0])
+
+        self._run(transfer.upload(_Rpc(self.client), self.kernel, blobs, read, note), show)
+
+    def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
+        self._run(transfer.download(_Rpc(self.client), blobs, write))
+
+    def _ask(self, handler: str, **arguments: Any) -> Any:
+        """Dask's client finds a restarted scheduler by itself, and that answers with None."""
+        answer = self._call(handler, **arguments)
+        if answer is None:
+            raise SchedulerLostError(
+                f"The scheduler at {self.address} has restarted. Run `%cluster connect` again."
+            )
+        return answer
+
+    def _call(self, handler: str, **arguments: Any) -> Any:
+        return self._run(getattr(_Rpc(self.client), f"nbcluster_{handler}")(**arguments))
+
+    def _run(self, work: Coroutine[Any, Any, T], tick: Callable[[], None] = lambda: None) -> T:
+        lost = SchedulerLostError(
+            f"The scheduler at {self.address} is not answering. Check that it is still running, "
+            "then `%cluster connect` again."
+        )
+        if self.client.status != "running":
+            work.close()
+            raise lost
+        future = asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
+        try:
+            while not wait([future], timeout=0.1).done:
+                if self.client.status != "running":
+                    raise lost
+                tick()
+            tick()
+            return future.result()
+        except (_UnreachableError, CancelledError):
+            raise lost from None
+        finally:
+            future.cancel()
+
+
+def _held(answer: Any) -> Any:
+    if answer is None:
+        raise ClusterError(
+            "The scheduler no longer holds this run: it has restarted, or the run is older than "
+            "its settings nbcluster.runs-kept, runs-kept-size and runs-kept-for allow."
+        )
+    return answer
+
+
+async def _register_with_workers(client: Any) -> None:
+    registering = client.register_plugin(TrainerSupervisor())
+    await asyncio.wait_for(registering, settings.seconds("stall-timeout"))
+
+
+class _UnreachableError(Exception):
+    pass
+
+
+class _Rpc:
+    """The scheduler's handlers, with a limit on how long each may stay silent."""
+
+    def __init__(self, client: Client) -> None:
+        self._scheduler = client.scheduler
+
+    def __getattr__(self, handler: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        async def call(**arguments: Any) -> Any:
+            limit = settings.seconds("silence-timeout")
+            try:
+                return await asyncio.wait_for(getattr(self._scheduler, handler)(**arguments), limit)
+            except OSError as error:
+                # Dask's own have no number; one with a number was raised by the handler.
+                if error.errno is None or isinstance(error, ConnectionError):
+                    raise _UnreachableError from error
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise ClusterError(f"The scheduler's disk is full. {DISK_ADVICE}") from None
+                if error.errno == errno.ENOENT:
+                    raise ClusterError(
+                        "The scheduler has dropped these values from its cache, since a notebook "
+                        "had fetched them. Run the cell again."
+                    ) from None
+                raise ClusterError(f"The scheduler could not do it: {error}") from None
+
+        return call

@@ -1,0 +1,1 @@
+"""Following a run, and fetching what it hands back."""

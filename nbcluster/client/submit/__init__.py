@@ -1,0 +1,1 @@
+"""Turning a cell and its namespace into a run's spec."""

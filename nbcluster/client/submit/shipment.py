@@ -1,0 +1,116 @@
+"""Everything that one cell takes to the workers: values, files and the user's modules."""
+
+import ast
+import os
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from nbcluster.client.connect.cluster_file import looks_like_cluster_file
+from nbcluster.client.submit.logdirs import LOG_ROOT
+from nbcluster.protocol.blobs import Bytes, Span, blob_of, blob_of_file, read_span
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
+from nbcluster.shipping import paths
+from nbcluster.shipping.inputs import InputPacker, over_limit
+from nbcluster.shipping.modules import Uses
+
+
+class Shipment:
+    def __init__(
+        self,
+        tree: ast.Module,
+        namespace: Mapping[str, Any],
+        inputs: Sequence[str],
+        uploads: Sequence[str],
+        limit: int,
+    ) -> None:
+        self.folder = Path.cwd()
+        self._sources: dict[Blob, memoryview | Path] = {}
+        packer = InputPacker(tree, namespace, inputs, limit)
+        self.anchors = list(packer.anchors.values())
+        self.sent, self.reached = packer.sent, packer.reached
+        self._limit, self._size = limit, packer.size
+
+        modules = packer.own_modules
+        self.import_paths = modules.import_paths
+        # These tell which framework the cell is written for.
+        used = modules.reached_from(Uses(packer.modules, packer.code_names))
+        self.packages, self.code_names = _packages(used.imports), used.names
+        self.nearby_packages = {name for uses in modules.uses.values() for name in uses.imports}
+        imported = (value for value in list(namespace.values()) if type(value) is ModuleType)
+        self.notebook_packages = _packages(module.__name__ for module in imported)
+        named, parents = paths.named_paths(packer.strings | modules.strings, self.folder)
+        self._places = {parent: self.folder / parent for parent in parents} | modules.files
+        # It lies beside the notebook, where f"{name}.json" would match it.
+        named = {path for path in named if not looks_like_cluster_file(self.folder / path)}
+        for root in sorted(named | {self._upload_path(upload) for upload in uploads}):
+            self._add_tree(root)
+
+        # Hashing is the slow part, so it comes after every check.
+        self.parcel = packer.seal(self._hold)
+        self.files = [
+            self._file(place, source)
+            for place, source in sorted(self._places.items())
+            if Path(place).parts.count(os.pardir) <= MOST_LEVELS_UP
+        ]
+
+    def read(self, spans: list[Span]) -> bytes:
+        return b"".join(map(self._read, spans))
+
+    def _read(self, span: Span) -> Bytes:
+        source = self._sources[span.blob]
+        if isinstance(source, Path):
+            return read_span(source, span)
+        return source[span.offset : span.offset + span.length]
+
+    def _hold(self, data: Bytes) -> Blob:
+        self._sources[blob := blob_of(data)] = memoryview(data)
+        return blob
+
+    def _upload_path(self, upload: str) -> str:
+        given = Path(upload).expanduser()
+        path = self.folder / given
+        if not path.exists():
+            raise ClusterError(f"--upload: there is no {upload!r} in {self.folder}.")
+        place = os.path.relpath(path, self.folder)
+        if given.is_absolute() and place.startswith(os.pardir):
+            raise ClusterError(
+                f"--upload: {upload!r} is outside the notebook's folder, and the workers look "
+                "for an absolute path on their own disks. Give it, and read it, by a relative path."
+            )
+        return place
+
+    def _add_tree(self, root: str) -> None:
+        for place in paths.files_under(root, self.folder, excluded=self.folder / LOG_ROOT):
+            source = self.folder / place
+            # A broken link, a socket or a device is left out.
+            if place in self._places or not (source.is_file() or source.is_dir()):
+                continue
+            self._places[place] = source
+            self._size += source.stat().st_size if source.is_file() else 0
+            if self._size > self._limit:
+                raise over_limit(f"The path {root!r}", self._size, self._limit)
+
+    def _file(self, place: str, source: Path) -> File:
+        status = source.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return File(place, None)
+        try:
+            blob = _hash_file(source, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        except OSError as error:
+            raise ClusterError(f"The cell names {place!r}, which cannot be read: {error}") from None
+        self._sources[blob] = source
+        return File(place, blob, executable=bool(status.st_mode & stat.S_IXUSR))
+
+
+def _packages(modules: Iterable[str]) -> set[str]:
+    return {module.partition(".")[0] for module in modules}
+
+
+@lru_cache(maxsize=500_000)
+def _hash_file(path: Path, *version: int) -> Blob:
+    return blob_of_file(path)

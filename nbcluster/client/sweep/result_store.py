@@ -1,0 +1,120 @@
+"""What trials hand back. It waits on disk, since memory would hold only so many models."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from nbcluster import settings
+from nbcluster.client.connect.connection import Connection
+from nbcluster.client.run.delivery import FileDelivery
+from nbcluster.protocol.blobs import BlobStore, Bytes, Span, batches, read_span
+from nbcluster.protocol.spec import Blob, File, Outcome, Parcel
+
+_MOST_FILES_NAMED = 3
+
+
+class Shelf:
+    """A temporary folder of pickled values, which lasts as long as any of its trials."""
+
+    def __init__(self) -> None:
+        folder = tempfile.mkdtemp(prefix="nbcluster-sweep-", dir=settings.scratch_folder())
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        self.blobs = BlobStore(Path(folder))
+
+
+class _ShelvedValues:
+    def __init__(self, shelf: Shelf, parcel: Parcel) -> None:
+        self._shelf, self.parcel = shelf, parcel
+
+    def open(self, blob: Blob) -> Bytes:
+        data = bytearray(blob.size)
+        with self._shelf.blobs.path(blob).open("rb") as file:
+            file.readinto(data)
+        return data
+
+
+class ResultStore:
+    """Takes one trial's outcome: its values to the shelf, its files to its own log folder."""
+
+    def __init__(self, connection: Connection, shelf: Shelf, logdir: Path) -> None:
+        self._connection, self._shelf = connection, shelf
+        self.logdir = logdir
+        self.files: list[File] = []
+
+    def __call__(self, outcome: Outcome) -> _ShelvedValues | None:
+        for file in outcome.files:
+            if file.content:
+                self._save(file, file.content)
+        self.files = outcome.files
+        if not outcome.values:
+            return None
+        blobs = self._shelf.blobs
+        write = partial(blobs.write, str(self.logdir))
+        self._connection.download(blobs.missing(outcome.values.blobs), write)
+        return _ShelvedValues(self._shelf, outcome.values)
+
+    def place_of(self, file: File) -> Path:
+        parts = ("parent" if part == os.pardir else part for part in file.path.split("/"))
+        return self.logdir.joinpath("files", *parts)
+
+    def _save(self, file: File, content: Blob) -> None:
+        (place := self.place_of(file)).parent.mkdir(parents=True, exist_ok=True)
+        with place.open("wb") as stream:
+            self._connection.download([content], lambda spans, data: stream.write(data))
+
+
+class _SavedFiles:
+    """Stands in for the scheduler, which may have dropped an early trial's files by now."""
+
+    def __init__(self, keepers: Sequence[ResultStore]) -> None:
+        self._places = {
+            file.content: keeper.place_of(file) for keeper in keepers for file in keeper.files
+        }
+
+    def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
+        for spans in batches(blobs):
+            write(spans, b"".join(read_span(self._places[span.blob], span) for span in spans))
+
+
+def deliver_files(
+    keepers: Sequence[ResultStore],
+    best: ResultStore | None,
+    folder: Path,
+    sent: list[File],
+    logdir: Path,
+) -> Iterator[str]:
+    """To the notebook's folder: all that the best trial did, and others' files that have no rival.
+
+    Yields what the user should know.
+    """
+    versions: defaultdict[str, set[File]] = defaultdict(set)
+    for file in (file for keeper in keepers for file in keeper.files if not file.deleted):
+        versions[file.path].add(file)
+    # The notebook's own file is a rival too.
+    inputs = {file.path for file in sent if file.content}
+    lone = (next(iter(files)) for files in versions.values() if len(files) == 1)
+    chosen = {file.path: file for file in lone if file.path not in inputs}
+    rivalled = sorted(versions.keys() - chosen.keys())
+    for file in best.files if best else []:
+        # Deletions stay last, and in their order.
+        chosen.pop(file.path, None)
+        chosen[file.path] = file
+    delivery = FileDelivery(cast(Connection, _SavedFiles(keepers)), folder, sent, logdir)
+    yield from delivery.deliver(list(chosen.values()))
+
+    everyones = f"Each trial's own is under {logdir / '*' / 'files'}."
+    if won := [path for path in rivalled if path in chosen and len(versions[path]) > 1]:
+        yield f"Several trials wrote {_some(won)}; the notebook has the best trial's. {everyones}"
+    if lost := [path for path in rivalled if path not in chosen]:
+        yield f"Other trials wrote {_some(lost)}, but no best trial did. {everyones}"
+
+
+def _some(paths: list[str]) -> str:
+    more = len(paths) - _MOST_FILES_NAMED
+    return ", ".join(paths[:_MOST_FILES_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,0 +1,1 @@
+"""The scheduler's side: the life cycle of runs, the queue, recovery and records."""

@@ -1,0 +1,1 @@
+"""A worker's side: its devices, its trainers, and watching over them."""

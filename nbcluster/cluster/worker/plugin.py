@@ -1,0 +1,161 @@
+"""The worker plugin: it caches blobs and supervises trainers, and never unpickles user values."""
+
+import asyncio
+import signal
+import socket
+import tempfile
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+from distributed import Worker, WorkerPlugin
+from distributed.utils_comm import retry
+
+from nbcluster.cluster import versions
+from nbcluster.cluster.scheduler.recovery import NOTICE_SECONDS
+from nbcluster.cluster.worker.devices import visible_gpus
+from nbcluster.cluster.worker.rank_task import RankTask
+from nbcluster.cluster.worker.trainer_pool import TrainerPool
+from nbcluster.cluster.worker.trainer_process import TrainerProcess
+from nbcluster.protocol import orders
+from nbcluster.protocol.blobs import BlobStore
+from nbcluster.protocol.message import decode, encode
+from nbcluster.protocol.spec import Framework
+
+_POLL_SECONDS = 0.05
+
+
+class TrainerSupervisor(WorkerPlugin):
+    name = "nbcluster"
+    idempotent = True
+
+    async def setup(self, worker: Worker) -> None:
+        self._worker = worker
+        self._folder = tempfile.TemporaryDirectory(prefix="nbcluster-", dir=worker.local_directory)
+        self._blobs = BlobStore(Path(self._folder.name, "blobs"))
+        gpus = await asyncio.to_thread(visible_gpus)
+        self._pool = TrainerPool(self._spawn, has_gpus=bool(gpus))
+        # By rank, all of one run.
+        self._tasks: dict[int, RankTask] = {}
+        self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
+        worker.stream_handlers["nbcluster_order"] = self._obey
+        worker.metrics["nbcluster"] = _machine_load
+        if not getattr(worker, "closes_on_sigterm", False):
+            self._put_off_sigterm()
+        # A call, not a report, so that whoever waits for this plugin then finds the worker listed.
+        enlist = partial(
+            worker.scheduler.nbcluster_enlist,
+            worker=worker.contact_address,
+            packages=await asyncio.to_thread(versions.installed),
+            joined=encode(self._joined),
+        )
+        await retry(enlist, count=3, delay_min=0.5, delay_max=2, operation="enlisting")
+
+    async def teardown(self, worker: Worker) -> None:
+        await self._hand_over()
+        self._drop_tasks()
+        await self._pool.close()
+        self._folder.cleanup()
+
+    def _put_off_sigterm(self) -> None:
+        """Hand the run over first, then do whatever the signal would have done."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        loop, previous = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM)
+
+        async def leave() -> None:
+            await self._hand_over()
+            signal.raise_signal(signal.SIGTERM)
+
+        def on_sigterm(*_: object) -> None:
+            signal.signal(signal.SIGTERM, previous)
+            asyncio.run_coroutine_threadsafe(leave(), loop)
+
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+    async def _hand_over(self) -> None:
+        self._pool.rest()
+        self._report(orders.Leaving())
+        for _ in range(int(NOTICE_SECONDS / _POLL_SECONDS)):
+            if not self._tasks or self._worker.batched_stream.closed():
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _report(self, report: orders.Report) -> None:
+        self._worker.batched_send({"op": "nbcluster_report", "report": encode(report)})
+
+    def _obey(self, order: bytes, **kwargs: Any) -> None:
+        message = decode(order, orders.Order)
+        tasks = [task for task in self._tasks.values() if task.run == getattr(message, "run", 0)]
+        match message:
+            case orders.Prepare():
+                self._prepare(message)
+            case orders.Start():
+                for task in tasks:
+                    task.start(message.peers)
+            case orders.ApplyControl() | orders.Regroup() | orders.Stored() if (
+                self._tasks.get(0) in tasks
+            ):
+                self._tasks[0].trainer.send(message)
+            case orders.Abort(rank=rank) if self._tasks.get(rank) in tasks:
+                self._tasks[rank].abort(message)
+            case orders.Retire(kernel, gang):
+                busy = [task.trainer for task in self._tasks.values()]
+                for trainer in self._pool.of_kernel(kernel, gang):
+                    if trainer not in busy:
+                        self._pool.retire(trainer)
+            case orders.Rejoin():
+                self._drop_tasks()
+                self._report(self._joined)
+            case orders.WarmUp():
+                self._pool.wake()
+            case orders.Rest():
+                self._pool.rest()
+
+    def _prepare(self, order: orders.Prepare) -> None:
+        if earlier := self._tasks.get(order.placement.rank):
+            earlier.cancel()
+        trainer = self._pool.take(order)
+        task = RankTask(self._worker, self._blobs, order, trainer, self._report_for)
+        self._tasks[order.placement.rank] = task
+
+    def _report_for(self, task: RankTask, report: orders.RankReport) -> None:
+        self._report(orders.FromRank(task.order.placement.rank, report))
+        if isinstance(report, orders.Emitted) and not task.has_spoken:
+            # Only now has its own import ended. A recovery will then not have to wait for one.
+            task.has_spoken = True
+            self._pool.keep_a_spare()
+        if isinstance(report, orders.Finished):
+            del self._tasks[task.order.placement.rank]
+            if report.tally is None:
+                self._pool.retire(task.trainer)
+            self._pool.keep_a_spare(at_once=report.tally is None)
+
+    def _drop_tasks(self) -> None:
+        while self._tasks:
+            _, task = self._tasks.popitem()
+            task.cancel()
+            self._pool.retire(task.trainer)
+
+    def _spawn(self, framework: Framework) -> TrainerProcess:
+        scratch = Path(self._folder.name)
+        return TrainerProcess(framework, scratch, self._blobs.folder, self._relay, self._exited)
+
+    def _task_of(self, trainer: TrainerProcess) -> RankTask | None:
+        return next((task for task in self._tasks.values() if task.trainer is trainer), None)
+
+    def _relay(self, trainer: TrainerProcess, report: orders.RankReport) -> None:
+        if (task := self._task_of(trainer)) and task.run == report.run:
+            task.relay(report)
+
+    def _exited(self, trainer: TrainerProcess, obituary: str) -> None:
+        self._pool.forget(trainer)
+        if task := self._task_of(trainer):
+            task.trainer_exited(obituary)
+
+
+def _machine_load(worker: Worker) -> tuple[float, int]:
+    memory = psutil.virtual_memory()
+    return psutil.cpu_percent(), memory.total - memory.available

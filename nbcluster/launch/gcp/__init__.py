@@ -1,0 +1,1 @@
+"""Google Cloud: GKE and Vertex AI."""

@@ -1,0 +1,247 @@
+"""Workers as the replicas of a Vertex AI custom job, with the scheduler beside the notebook.
+
+A job does not tell its replicas' addresses, so they dial out, over a private network.
+"""
+
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nbcluster.launch import container, node
+from nbcluster.launch.cloud_flags import image_flag, matching
+from nbcluster.launch.flags import flag, port_number, text
+from nbcluster.launch.gcp import vertex_jobs
+from nbcluster.launch.gcp.machines import LONGEST_FLEX_START, GoogleMachines, Machine
+from nbcluster.launch.node.sidecar import CLUSTER_FILE, Beside, private_folder
+from nbcluster.protocol.errors import ClusterError
+
+# The job's own timeout is this much later than the scheduler's, which stops more gently.
+SPARE_SECONDS = 120
+JOIN_SECONDS = 120
+_PROJECT = r"(?:[a-z0-9.-]+:)?[a-z][a-z0-9-]{4,28}[a-z0-9]|[0-9]+"
+_REGION = r"[a-z]+-[a-z]+[0-9]+"
+_NAME = r"[a-z](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_ATTACHMENT = rf"projects/(?:{_PROJECT})/regions/({_REGION})/networkAttachments/{_NAME}"
+
+
+def _region(name: str, value: Any) -> str:
+    typed = text(name, value).lower()
+    if zone := re.fullmatch(rf"({_REGION})-[a-z]", typed):
+        raise ClusterError(f"{name} {typed} is a zone. Its region is {zone[1]}.")
+    return str(matching(_REGION, "like us-central1")(name, typed))
+
+
+def _network(name: str, value: Any) -> str:
+    path = re.sub(r"^https://\S+?/(?=projects/)", "", text(name, value))
+    network = rf"(?:projects/(?:{_PROJECT})/global/networks/)?{_NAME}"
+    what = "a network's name or path, or a network attachment's path"
+    return str(matching(f"{network}|{_ATTACHMENT}", what)(name, path))
+
+
+_project = matching(_PROJECT, "a project's ID or number, not its display name")
+_zone = matching(rf"{_REGION}-[a-z]", "like us-central1-a")
+_email = matching(r"[\w.+-]+@[\w.-]+", "an email address")
+
+
+@dataclass(kw_only=True)
+class Vertex(GoogleMachines):
+    """Run workers as a Vertex AI custom job. The notebook must run in --network."""
+
+    extra = "vertex"
+    library = "google.cloud.aiplatform_v1"
+    service = "vertex"
+
+    machine_type: str = flag("such as g2-standard-8", "TYPE", default="n1-standard-4")
+    project: str = flag("the project's ID", "ID", _project, required=True)
+    region: str = flag("where the job runs, such as us-central1", "NAME", _region, required=True)
+    image: str = image_flag()
+    network: str = flag(
+        "this machine's VPC network, peered with Vertex AI, or a network attachment in it",
+        "NAME",
+        _network,
+        required=True,
+    )
+    zone: str | None = flag("the zone of --reservation", "NAME", _zone)
+    service_account: str | None = flag("the workers' identity", "EMAIL", _email)
+    interface: str | None = flag("where the scheduler listens; default: the main one", "NAME")
+    scheduler_port: int | None = flag("default: any free port", "PORT", port_number)
+
+    def __post_init__(self) -> None:
+        self.check_machines()
+        self._check_network()
+        self._check_zone()
+        self._name = f"nbcluster-{uuid.uuid4().hex[:8]}"
+        self._job: vertex_jobs.Job | None = None
+        self._scheduler: Beside | None = None
+        self._folder: Path | None = None
+
+    def dry_run(self) -> str:
+        network = self._network_path(lambda project: f"(the number of {project})")
+        job = self._describe("tls://SCHEDULER", container.HIDDEN, network)
+        return (
+            "# A scheduler starts on this machine. Then this custom job is made in "
+            f"projects/{self.project}/locations/{self.region}\n"
+            + yaml.safe_dump(job, sort_keys=False).rstrip()
+        )
+
+    def start(self) -> None:
+        self._job = job = vertex_jobs.Job(self.project, self.region, self._name)
+        network = self._network_path(job.project_number)
+        self._keys = node.Keys.temporary()
+        self._folder = private_folder(self._name)
+        cancel = (vertex_jobs.__name__, self.project, self.region, self._name, str(self._mark))
+        orders = node.BeScheduler(
+            self._keys,
+            self.time,
+            self.idle,
+            self.interface,
+            port=self.scheduler_port or 0,
+            last_command=(sys.executable, "-P", "-m", *cancel),
+            folder=str(self._folder),
+        )
+        self._scheduler = Beside("scheduler", node.MODULE, node.line_of(orders), self._folder)
+        self._keys.cluster_file(self._scheduler.address).write(self._folder / CLUSTER_FILE)
+        self._mark.touch()
+        try:
+            job.submit(self._describe(self._scheduler.address, container.pack(self._keys), network))
+        except ClusterError as error:
+            if not isinstance(error, vertex_jobs.UnreachableError):
+                self._mark.unlink()
+            raise
+
+    def scheduler(self) -> Any:
+        assert self._scheduler
+        return self._scheduler.address, self._keys.security()
+
+    def rejoin_file(self) -> Path | None:
+        return self._folder and self._folder / CLUSTER_FILE
+
+    def scale(self, workers: int) -> None:
+        if workers != self.workers:
+            raise ClusterError(
+                f"Vertex AI cannot resize a job, and this one has {self.workers} workers. "
+                f"`%cluster disconnect`, then start again with -n {workers}. A cell can use "
+                "fewer with `%%cluster -n N`."
+            )
+
+    def waiting_reason(self) -> str | None:
+        assert self._job
+        return self._job.waiting_reason()
+
+    def close(self) -> None:
+        try:
+            if self._job and self._folder and self._mark.exists():
+                self._job.cancel()
+                self._mark.unlink(missing_ok=True)
+        finally:
+            if self._job:
+                self._job.close()
+            if self._scheduler:
+                self._scheduler.close()
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    @property
+    def _mark(self) -> Path:
+        assert self._folder
+        return self._folder / "job-may-be-live"
+
+    @property
+    def _machine(self) -> Machine:
+        assert self.machine
+        return self.machine
+
+    def _check_network(self) -> None:
+        attachment = re.fullmatch(_ATTACHMENT, self.network)
+        if attachment and attachment[1] != self.region:
+            raise ClusterError(
+                f"The network attachment is in {attachment[1]}, and the job must be too. Use "
+                f"--region {attachment[1]}."
+            )
+        if not attachment and self._machine.name == "a3-megagpu-8g":
+            raise ClusterError(
+                "On Vertex AI, a3-megagpu-8g cannot use a peered network. Give --network "
+                f"projects/{self.project}/regions/{self.region}/networkAttachments/NAME, or use "
+                "the nearest type that can: a3-highgpu-8g."
+            )
+
+    def _check_zone(self) -> None:
+        if not self.reservation:
+            if self.zone:
+                raise ClusterError("Vertex AI chooses the zone. --zone is only for --reservation.")
+            return
+        zone = self.reservation.zone or self.zone
+        if not zone:
+            raise ClusterError(
+                f"Vertex AI needs the reservation's zone. Add, say, --zone {self.region}-a; "
+                "`gcloud compute reservations list` shows it."
+            )
+        if self.zone not in (None, zone):
+            raise ClusterError(f"The reservation's path says {zone}. Leave --zone out.")
+        if (region := zone.rpartition("-")[0]) != self.region:
+            raise ClusterError(
+                f"The reservation is in {zone}, and the job must be too. Use --region {region}."
+            )
+
+    def _network_path(self, number_of: Callable[[str], str]) -> str:
+        """Peering takes a project's number, and not its ID."""
+        if re.fullmatch(_ATTACHMENT, self.network):
+            return self.network
+        parts = self.network.split("/")
+        project = parts[1] if len(parts) > 1 else self.project
+        number = project if project.isdigit() else number_of(project)
+        return f"projects/{number}/global/networks/{parts[-1]}"
+
+    def _describe(self, scheduler: str, keys: str, network: str) -> dict[str, Any]:
+        def pool(replicas: int) -> dict[str, Any]:
+            worker = {
+                "imageUri": self.image,
+                "command": container.command("worker", scheduler, JOIN_SECONDS),
+                "env": [{"name": container.KEYS_VARIABLE, "value": keys}],
+            }
+            machine = self._machine_spec()
+            return {"replicaCount": replicas, "machineSpec": machine, "containerSpec": worker}
+
+        timeout = self.time + SPARE_SECONDS
+        if self.flex_start:
+            timeout = min(timeout, LONGEST_FLEX_START)
+        strategy = "SPOT" if self.spot else "FLEX_START" if self.flex_start else "STANDARD"
+        spec: dict[str, Any] = {
+            # The first pool must have exactly one replica.
+            "workerPoolSpecs": [pool(size) for size in (1, self.workers - 1) if size],
+            "scheduling": {"strategy": strategy, "timeout": f"{timeout}s"},
+        }
+        if re.fullmatch(_ATTACHMENT, network):
+            spec["pscInterfaceConfig"] = {"networkAttachment": network}
+        else:
+            spec["network"] = network
+        if self.service_account:
+            spec["serviceAccount"] = self.service_account
+        labels = {vertex_jobs.LABEL: self._name}
+        return {"displayName": self._name, "labels": labels, "jobSpec": spec}
+
+    def _machine_spec(self) -> dict[str, Any]:
+        machine = self._machine
+        spec: dict[str, Any] = {"machineType": machine.name}
+        if machine.topology:
+            spec["tpuTopology"] = machine.topology
+        if machine.gpus:
+            spec |= {
+                "acceleratorType": machine.vertex_accelerator,
+                "acceleratorCount": machine.gpus,
+            }
+        if kept := self.reservation:
+            place = f"projects/{kept.project or self.project}/zones/{kept.zone or self.zone}"
+            spec["reservationAffinity"] = {
+                "reservationAffinityType": "SPECIFIC_RESERVATION",
+                "key": "compute.googleapis.com/reservation-name",
+                "values": [f"{place}/reservations/{kept.name}"],
+            }
+        return spec

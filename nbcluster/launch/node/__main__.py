@@ -1,0 +1,3 @@
+from nbcluster.launch.node import main
+
+main()

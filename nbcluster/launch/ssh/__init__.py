@@ -1,0 +1,1 @@
+"""Workers on machines that SSH reaches."""

@@ -1,0 +1,1 @@
+"""Following a run or a sweep from its cell."""

@@ -1,0 +1,169 @@
+"""The kernel's end of the JupyterLab extension; see labextension/src/lab/protocol.ts."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import comm
+import msgspec
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbcluster.client.cluster import Cluster
+from nbcluster.client.connecting import connect, connecting, current
+from nbcluster.client.run.handle import Run
+from nbcluster.notebook.follow.controls import apply_request
+from nbcluster.notebook.lab import overview
+from nbcluster.notebook.panel import outputs
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.events import Refused
+
+# Both ends know the comm's id, so neither opens it. A reloaded page could not ask for the id while
+# a cell runs, and a frontend without the extension would report an unknown target.
+COMM_ID = "nbcluster-sidebar"
+UPDATE_SECONDS = 0.3
+WORKERS_SECONDS = 1.0
+# The workers' figures never stop changing, and traffic keeps an idle kernel from being culled. So
+# they are sent only for this long after a page last said that they are in view.
+WORKERS_LEASE_SECONDS = 90
+
+
+class Sidebar:
+    """Sends the cluster's state whenever it changes, from a thread, so also while a cell blocks."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self._comm = comm.create_comm(target_name="nbcluster", comm_id=COMM_ID, primary=False)
+        self._watched = False
+        self._wake = threading.Event()
+        self._resend = False
+        self._activity = self._error = ""
+        self._workers: list[Any] | None = None
+        self._workers_due = self._lease_ends = 0.0
+        # For runs steered from the sidebar: events read so far, and why the last control failed.
+        self._seen: dict[str, int] = {}
+        self._refusals: dict[str, str] = {}
+
+    def open(self) -> None:
+        self._comm.on_msg(lambda message: self._answer(message["content"]["data"]))
+        comm.get_comm_manager().register_comm(self._comm)
+        self._shell.events.register("pre_run_cell", outputs.forget_cell)
+        self._comm.send({"type": "loaded"})
+
+    def _answer(self, request: dict[str, Any]) -> None:
+        match request:
+            case {"type": "watch", "workers": bool(in_view)}:
+                self._lease_ends = time.monotonic() + WORKERS_LEASE_SECONDS * in_view
+                self._resend = True
+                if not self._watched:
+                    self._watched = True
+                    _in_thread(self._send_changes)
+            case {"type": "connect", "target": str(target), "workers": str(workers)}:
+                self._begin("Connecting", lambda: self._connect(target, workers))
+            case {"type": "disconnect"} if cluster := current():
+                self._begin("Disconnecting", cluster.close)
+            case {"type": "control" | "set", "run": str(run_id)} if cluster := current():
+                for run in cluster.runs():
+                    if run._id == run_id:
+                        self._steer(run, request)
+            case {"type": "output", "panel": str(panel)} if output := outputs.kept.get(panel):
+                self._comm.send({"type": "output", "panel": panel, **vars(output)})
+        self._wake.set()
+
+    def _begin(self, activity: str, work: Callable[[], None]) -> None:
+        """This takes seconds, for which the kernel should not be held up."""
+
+        def finish() -> None:
+            try:
+                with connecting:
+                    work()
+            except Exception as error:
+                # No cell is there to show it.
+                self._error = str(error) or repr(error)
+            finally:
+                self._activity = ""
+                self._wake.set()
+
+        if not self._activity:
+            self._activity, self._error = activity, ""
+            _in_thread(finish)
+
+    def _connect(self, target: str, workers: str) -> None:
+        if workers and not workers.isdecimal():
+            raise ClusterError(f"Workers must be a whole number, not {workers!r}.")
+        named = self._shell.user_ns.get(target, target) if target else None
+        connect(named, int(workers) if workers else None)
+
+    def _steer(self, run: Run, request: dict[str, Any]) -> None:
+        self._seen[run._id] = len(run._events_from(0))
+        self._refusals[run._id] = ""
+        try:
+            apply_request(run, request)
+        except ClusterError as error:
+            self._refusals[run._id] = str(error)
+
+    def _send_changes(self) -> None:
+        sent = b""
+        while True:
+            self._wake.clear()
+            resend, self._resend = self._resend, False
+            # This encoder turns NaN into null; Jupyter's own would refuse it.
+            state = msgspec.json.encode(self._state())
+            if resend or state != sent:
+                self._comm.send(msgspec.json.decode(sent := state))
+            self._wake.wait(UPDATE_SECONDS)
+
+    def _state(self) -> dict[str, Any]:
+        # In this order, so that the end of "Connecting" is never seen without its result.
+        activity, error, cluster = self._activity, self._error, current()
+        folder = self._shell.starting_dir
+        if cluster:
+            self._error = error = ""
+            try:
+                self._refresh_workers(cluster)
+            except ClusterError as lost:
+                self._workers, error = None, str(lost)
+        else:
+            self._workers = None
+        return {
+            "type": "state",
+            "activity": activity,
+            "error": error,
+            "cluster": cluster and overview.describe_cluster(cluster, folder),
+            "workers": self._workers,
+            "runs": [
+                overview.describe_run(run, folder) | {"refusal": self._refusal(run)}
+                for run in (overview.listed_runs(cluster) if cluster else [])
+            ],
+            "panels": [
+                {"id": panel, "cell": output.cell, "final": output.final}
+                for panel, output in outputs.kept.copy().items()
+            ],
+        }
+
+    def _refresh_workers(self, cluster: Cluster) -> None:
+        now = time.monotonic()
+        if now >= self._lease_ends:
+            self._workers = None
+        elif self._workers is None or now >= self._workers_due:
+            self._workers = cluster._connection.workers()
+            self._workers_due = now + WORKERS_SECONDS
+
+    def _refusal(self, run: Run) -> str:
+        if run.state.ended or run._id not in self._seen:
+            return ""
+        events = run._events_from(seen := self._seen[run._id])
+        self._seen[run._id] = seen + len(events)
+        for event in events:
+            if isinstance(event, Refused):
+                self._refusals[run._id] = event.reason
+        return self._refusals.get(run._id, "")
+
+
+def _in_thread(work: Callable[[], None]) -> None:
+    # ipykernel routes a comm's messages to the subshell of its last sender, taken from the context.
+    context = contextvars.copy_context()
+    threading.Thread(
+        target=context.run, args=(work,), name="nbcluster sidebar", daemon=True
+    ).start()

@@ -1,0 +1,1 @@
+"""`%cluster` and `%%cluster`: their flags, subcommands and completion."""

@@ -1,0 +1,268 @@
+"""`%cluster` and `%%cluster`."""
+
+import ast
+import inspect
+import re
+import signal
+import threading
+from importlib.metadata import version
+from typing import Any, Protocol
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from nbcluster.client.cluster import Cluster
+from nbcluster.client.connecting import connect, connecting, current
+from nbcluster.client.options import RunOptions, is_sweep, suggestion
+from nbcluster.client.run.handle import Run
+from nbcluster.notebook.follow import sweeping
+from nbcluster.notebook.follow.background import BackgroundCell
+from nbcluster.notebook.follow.waiting import WaitingCell, in_kernel, on_interrupt
+from nbcluster.notebook.magics import arguments
+from nbcluster.notebook.magics.completion import cluster_matcher
+from nbcluster.notebook.magics.subcommands import Subcommands, all_parsers
+from nbcluster.notebook.magics.sweep_line import take_sweeps
+from nbcluster.notebook.views.tables import workers_table
+from nbcluster.notebook.views.text import UploadProgress
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.shipping.kinds import writers
+
+_BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
+_ATTACH_CALL = re.compile(r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"]attach\b.*)\)$")
+_AWAITED = "await get_ipython().magics_manager.registry['ClusterMagics']."
+# Earlier kernels hold back the panel's clicks even while a cell awaits.
+_FIRST_GOOD_IPYKERNEL = (7, 4)
+
+
+class Waiter(Protocol):
+    """Follows a cell's work to its end, and returns the cell's value."""
+
+    def block(self) -> object: ...
+
+    async def wait(self) -> object: ...
+
+
+class _Nesting(threading.local):
+    """Cells in progress. A subshell, which is a thread, has its own."""
+
+    depth = 0
+
+    def enter(self) -> None:
+        self.depth += 1
+
+    def leave(self) -> None:
+        # We did not see the start of the cell that loaded us.
+        self.depth = max(0, self.depth - 1)
+
+
+@magics_class
+class ClusterMagics(Magics):
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        self._cell_parser = arguments.cell_parser()
+        self._parsers = all_parsers()
+        self.nesting = _Nesting()
+
+    # IPython's types for these decorators do not cover giving a name.
+    @line_magic("cluster")  # type: ignore[arg-type]
+    def cluster_line(self, line: str) -> Any:
+        """Connect to workers, and look at or steer runs.
+
+        ::
+
+          %cluster connect                    start local workers
+          %cluster connect tcp://head:8786    join a Dask cluster
+          %cluster connect FILE --user NAME   join a shared cluster
+          %cluster start KIND [--dry-run]     launch workers: ssh, slurm, kubernetes, gke, vertex
+          %cluster scale N                    resize a cluster that this notebook started
+          %cluster doctor [TARGET]            check versions, devices, disks and the network
+          %cluster status                     workers and runs in progress; also bare %cluster
+          %cluster status --all               everyone's runs and curves
+          %cluster runs                       your runs
+          %cluster attach [RUN]               rejoin a run that an earlier kernel started
+          %cluster logs [RUN] [--rank R]      what a rank printed
+          %cluster compare [RUN...]           the runs' curves, laid over each other
+          %cluster pull NAME...               fetch values that stayed on the workers
+          %cluster pause|resume|step|stop [RUN]
+          %cluster stop --all                 stop everyone's runs
+          %cluster set [RUN] epochs=20 learning_rate=1e-3
+          %cluster disconnect
+
+        `%cluster connect --help` shows a subcommand's flags, and `%%cluster?` the cell's.
+        """
+        if waiter := self._run_subcommand(line, awaits=False):
+            return waiter.block()
+        return None
+
+    async def run_line(self, line: str) -> Any:
+        """The same, for a line that `await_in_kernel` has rewritten."""
+        with on_interrupt(signal.default_int_handler):
+            waiter = self._run_subcommand(self.shell.var_expand(line), awaits=_clicks_arrive())
+        return await waiter.wait() if waiter else None
+
+    def _run_subcommand(self, line: str, *, awaits: bool) -> Waiter | None:
+        name, *words = arguments.split_words(line) or ["status"]
+        if name in ("-h", "--help", "help"):
+            self.shell.run_line_magic("pinfo", "%cluster")
+            return None
+        if name not in self._parsers:
+            hint = (
+                "To run a cell, write %%cluster."
+                if name[0] == "-"
+                else suggestion(name, self._parsers)
+            )
+            raise UsageError(f"%cluster has no subcommand {name!r}. {hint}")
+        try:
+            given = self._parsers[name].parse_words(words)
+        except arguments.HelpRequestedError as text:
+            print(text)
+            return None
+        if name == "attach":
+            return WaitingCell(self.shell, _attach(given.run, self.shell.user_ns), awaits=awaits)
+        if "handler" in given:
+            given.handler(self.shell, given)
+        else:
+            getattr(Subcommands(self.shell), name)(given)
+        return None
+
+    @no_var_expand
+    @cell_magic("cluster")  # type: ignore[arg-type]
+    def cluster_cell(self, line: str, cell: str) -> Any:
+        """Run this cell on the workers, as if it ran here.
+
+        ::
+
+          %%cluster
+          model = keras.Sequential([...])
+          model.compile("adam", "sparse_categorical_crossentropy")
+          history = model.fit(x, y, batch_size=64, epochs=5)
+
+        What the cell reads is sent, and what it assigns comes back. `batch_size` is the global
+        batch. Interrupt once to stop training and keep the model, twice to kill the run.
+        """
+        waiter = self._start(line, cell, awaits=False)
+        return waiter.block() if waiter else None
+
+    async def run_cell(self, line: str, cell: str) -> Any:
+        """The same, for a cell that `await_in_kernel` has rewritten."""
+        with on_interrupt(signal.default_int_handler):
+            waiter = self._start(line, cell, awaits=_clicks_arrive())
+        return await waiter.wait() if waiter else None
+
+    def _start(self, line: str, cell: str, *, awaits: bool) -> Waiter | None:
+        """Returns what the cell is to wait for, if anything."""
+        rest, sweeps = take_sweeps(line)
+        words = arguments.split_words(self.shell.var_expand(rest))
+        if words and words[0] in self._parsers:
+            raise UsageError(f"`{words[0]}` is a subcommand: write `%cluster {line}`, with one %.")
+        try:
+            flags = vars(self._cell_parser.parse_words(words))
+        except arguments.HelpRequestedError as text:
+            print(text)
+            return None
+        background = flags.pop("background")
+        flags["sweep"] = [*sweeps, *(flags["sweep"] or [])] or None
+        # The line of the magic, so that line numbers are those in the editor.
+        source = f"\n{cell}"
+        if is_sweep(flags):
+            return sweeping.start(
+                self.shell, _cluster, source, flags, background=background, awaits=awaits
+            )
+        # A wrong flag should not have to wait for workers to start.
+        cluster = _cluster(RunOptions.from_flags(flags).most_workers)
+        progress = UploadProgress()
+        try:
+            run = cluster._submit(
+                source, self.shell.user_ns, flags, in_place=True, on_progress=progress
+            )
+        finally:
+            progress.close()
+        if background:
+            BackgroundCell(self.shell, run).start()
+            return None
+        return WaitingCell(self.shell, run, awaits=awaits)
+
+    def await_in_kernel(self, lines: list[str]) -> list[str]:
+        """A magic cannot await, so the cell is rewritten to. Not inside `%%time` and the like,
+        which run their body without an event loop."""
+        if self.nesting.depth or not self.shell.autoawait:
+            return lines
+        if len(lines) == 1 and _is_whole_magic_call(lines[0]):
+            return [f"{_AWAITED}run_cell({lines[0].removeprefix(_BLOCKING_CALL)}"]
+        return [_ATTACH_CALL.sub(lambda call: f"{_AWAITED}run_line({call[1]})", s) for s in lines]
+
+
+ClusterMagics.cluster_cell.__doc__ = "\n\n".join(  # type: ignore[assignment]
+    [
+        inspect.cleandoc(ClusterMagics.cluster_cell.__doc__ or ""),
+        arguments.cell_parser().format_help(),
+    ]
+)
+
+
+def _cluster(workers: int | None) -> Cluster:
+    """The current one, or else a new one."""
+    with connecting:
+        if (cluster := current()) is None:
+            cluster = connect(workers=workers)
+            display(workers_table(cluster))
+    return cluster
+
+
+def _attach(name: str | None, namespace: dict[str, Any]) -> Run:
+    if (cluster := current()) is None:
+        raise ClusterError("Not connected. First `%cluster connect` to the run's cluster.")
+    return cluster._attach(name, namespace, in_place=True)
+
+
+def _is_whole_magic_call(line: str) -> bool:
+    """A user's own call may begin as IPython's does, and then go on to use the result."""
+    if not line.startswith(_BLOCKING_CALL):
+        return False
+    try:
+        ast.literal_eval(f"({line.removeprefix(_BLOCKING_CALL)}")
+    except (SyntaxError, ValueError):
+        return False
+    return True
+
+
+def _put_magic_first(lines: list[str]) -> list[str]:
+    """Above any comments, which IPython would take for code. The lines below keep their numbers."""
+    at = next((n for n, line in enumerate(lines) if line.strip()[:1] not in ("", "#")), 0)
+    if at and re.match(r"%%cluster(\s|$)", lines[at]):
+        return [lines[at].rstrip("\n") + "\n", *lines[:at], *lines[at + 1 :]]
+    return lines
+
+
+def _misplaced(line: str) -> None:
+    raise UsageError(
+        "%%cluster must be the first line of its cell. Move what is above it to a cell of its own."
+    )
+
+
+def _clicks_arrive() -> bool:
+    return tuple(map(int, version("ipykernel").split(".")[:2])) >= _FIRST_GOOD_IPYKERNEL
+
+
+def load(shell: InteractiveShell) -> None:
+    if "ClusterMagics" in shell.magics_manager.registry:
+        return
+    writers.remember_folders()
+    magics = ClusterMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_cleanup.append(_put_magic_first)
+    # Below other code, IPython takes it for a line magic of this name.
+    shell.register_magic_function(_misplaced, "line", "%cluster")
+    shell.Completer.custom_matchers.append(cluster_matcher)
+    if in_kernel(shell):
+        # Here, because a terminal never needs the widget libraries.
+        from nbcluster.notebook.lab.sidebar import Sidebar
+
+        shell.input_transformers_post.append(magics.await_in_kernel)
+        shell.events.register("pre_execute", magics.nesting.enter)
+        shell.events.register("post_execute", magics.nesting.leave)
+        Sidebar(shell).open()

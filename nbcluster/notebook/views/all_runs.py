@@ -1,0 +1,75 @@
+"""Everyone's runs in one table: `%cluster status --all` and `nbcluster status`."""
+
+from collections.abc import Sequence
+
+from nbcluster.client.connect.connection import Connection
+from nbcluster.client.run.all_runs import labels
+from nbcluster.client.tables import Table, counted
+from nbcluster.notebook.views.sparklines import Sparkline
+from nbcluster.notebook.views.tables import clock
+from nbcluster.protocol.summary import RunSummary
+
+# Every run that holds workers is always shown.
+MOST_WAITING = 40
+MOST_ENDED = 30
+# A view that opens on long runs catches up over several refreshes.
+MOST_FETCHES = 10
+
+_HEADER = ("run", "state", "workers", "epoch", "waited", "ran", "loss", "val_loss", "curve")
+
+
+class Room:
+    """A refresh fetches only the points that are new, and none of the runs' output."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._curves: dict[str, Sparkline] = {}
+        self._cursors: dict[str, int] = {}
+
+    def table(self) -> Table:
+        workers, runs = self._connection.workers(), self._connection.summaries()
+        ended = [run for run in runs if run.state.ended]
+        ended.sort(key=lambda run: run.seconds_since_end or 0)
+        live = [run for run in runs if not run.state.ended]
+        waiting = sorted((run for run in live if run.place), key=lambda run: run.place or 0)
+        started = [run for run in live if not run.place]
+        shown = [*started, *waiting[:MOST_WAITING], *ended[:MOST_ENDED]]
+        self._follow([run for run in shown if not run.place])
+
+        busy = sum(worker.run is not None for worker in workers)
+        caption = (
+            f"{busy} of {counted(len(workers), 'worker')} busy. "
+            f"{counted(len(started), 'run')} in progress, {len(waiting)} in line, "
+            f"{len(ended)} ended."
+        )
+        if left_out := len(runs) - len(shown):
+            caption += f" {left_out} not shown."
+        label = labels(runs)
+        return Table(caption, _HEADER, [self._row(label[run.id], run) for run in shown])
+
+    def _follow(self, runs: Sequence[RunSummary]) -> None:
+        self._curves = {run.id: self._curves.get(run.id) or Sparkline() for run in runs}
+        self._cursors = {run.id: self._cursors.get(run.id, 0) for run in runs}
+        behind = dict(self._cursors)
+        for _ in range(MOST_FETCHES):
+            if not behind:
+                break
+            fetched = self._connection.curves(behind)
+            behind = {run: cursor for run, (cursor, added) in fetched.items() if added}
+            self._cursors |= behind
+            for run, (_, added) in fetched.items():
+                for scalars in added:
+                    self._curves[run].add(scalars)
+
+    def _row(self, label: str, run: RunSummary) -> Sequence[object]:
+        curve, progress = self._curves.get(run.id) or Sparkline(), run.progress
+        return (
+            label,
+            f"queued ({run.place})" if run.place else run.state,
+            run.workers or "",
+            f"{progress.epoch}/{progress.epochs}" if progress.epochs else progress.epoch or "",
+            clock(run.seconds_waited),
+            clock(run.seconds_run),
+            *curve.latest(),
+            curve,
+        )

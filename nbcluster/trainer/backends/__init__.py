@@ -1,0 +1,1 @@
+"""A package for each framework. Each provides `trainer/backend.py`'s `Backend`."""

@@ -1,0 +1,166 @@
+"""Keras's losses on part of a batch.
+
+Keras divides a mean loss by the number of replicas. That is wrong for uneven parts, masks and
+weighted means, and halves a loss that the cell computes outside any step.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.tensorflow.ops import nn
+from keras.src.backend.tensorflow.trainer import Trainer
+from keras.src.losses import loss as loss_module
+
+from nbcluster.trainer.backends.tensorflow.context import current
+from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.backends.tensorflow.patching import overrides, overrides_everywhere
+from nbcluster.trainer.backends.tensorflow.plan import Rule
+from nbcluster.trainer.backends.tensorflow.step import Step, inside, splitting_step
+
+_MEANS = ("sum_over_batch_size", "mean")
+
+
+@overrides(loss_module, "scale_loss_for_distribution", "unscale_loss_for_distribution")
+def _unscaled(original: Any, value: Tensor) -> Tensor:
+    return value
+
+
+@overrides_everywhere(loss_module.reduce_weighted_values)
+def _reduce(
+    original: Any,
+    values: Tensor,
+    sample_weight: Tensor = None,
+    mask: Tensor = None,
+    reduction: str | None = "sum_over_batch_size",
+    dtype: Any = None,
+) -> Tensor:
+    step = splitting_step()
+    if step is None or reduction in (None, "none"):
+        return original(values, sample_weight, mask, reduction, dtype)
+    if reduction == "mean_with_sample_weight" and (mask is not None or sample_weight is not None):
+        ones = tf.ones_like(values)
+        weights = loss_module.apply_mask(sample_weight, mask, dtype or ones.dtype, "sum")
+        divisor = tf.reduce_sum(weights)
+    elif reduction in _MEANS and mask is not None:
+        divisor = tf.math.count_nonzero(mask)
+    else:
+        # Keras leaves the losses of an empty batch unreduced.
+        value = tf.reduce_sum(original(values, sample_weight, mask, reduction, dtype))
+        return step.convert(value, Rule.SUM if reduction == "sum" else Rule.MEAN, step.plan.default)
+    # The divisor depends on the data, so this replica's weight is its part of the divisors' sum.
+    value = tf.reduce_sum(original(values, sample_weight, mask, reduction, dtype))
+    divisor = tf.cast(divisor, tf.float32)
+    (total,) = step.sum_now([step.weighted(divisor, Rule.SUM)])
+    part = value * tf.cast(tf.math.divide_no_nan(divisor, total), value.dtype)
+    return step.convert(part, Rule.SUM, step.plan.default)
+
+
+def loss_name(loss: Any) -> str:
+    function = getattr(loss, "fn", None)
+    return str(getattr(function, "__name__", type(loss).__name__))
+
+
+@overrides(keras.losses.Loss, "__call__")
+def _call_loss(
+    original: Any, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> Any:
+    step = splitting_step()
+    if step is None:
+        return original(self, y_true, y_pred, sample_weight)
+    slot = step.slot("loss", loss_name(self))
+    if step.rule(slot) is Rule.GATHER:
+        arguments = gather_arguments(step, (y_true, y_pred, sample_weight))
+        with inside(None):
+            whole = original(self, *arguments)
+        value = _as_default(step, whole)
+    else:
+        value = original(self, y_true, y_pred, sample_weight)
+    if value.shape.rank == 0:
+        step.observe(slot, [value])
+    return value
+
+
+def _as_default(step: Step, whole: Tensor) -> Tensor:
+    """The whole batch's loss as this replica's term, with the gradient left as it is."""
+    held = tf.stop_gradient(whole)
+    return step.convert(held, Rule.MEAN, step.plan.default) + (whole - held)
+
+
+def gather_arguments(step: Step, arguments: Any) -> Any:
+    """The same structure with every replica's rows in each tensor, and in its mask."""
+    leaves = keras.tree.flatten(arguments)
+    batched = {
+        index: leaf
+        for index, leaf in enumerate(leaves)
+        if isinstance(leaf, tf.Tensor) and leaf.shape.rank and leaf.dtype != tf.string
+    }
+    masks = {i: mask for i, leaf in batched.items() if (mask := get_keras_mask(leaf)) is not None}
+    wholes = iter(step.gather([*batched.values(), *masks.values()]) if batched else [])
+    for index in batched:
+        leaves[index] = next(wholes)
+    for index in masks:
+        set_keras_mask(leaves[index], next(wholes))
+    return keras.tree.pack_sequence_as(arguments, leaves)
+
+
+@overrides(Trainer, "_aggregate_additional_loss")
+def _additional_loss(original: Any, self: Any, loss: Tensor) -> Tensor:
+    """A regulariser is the same on every replica; `add_loss` may be a mean or a sum."""
+    value = original(self, loss)
+    if step := splitting_step():
+        slot = step.slot("added loss", "add_loss", [value])
+        return step.convert(value, step.rule(slot, Rule.MEAN), step.plan.default)
+    return value
+
+
+@overrides_everywhere(tf.nn.compute_average_loss)
+def _average_loss(
+    original: Any,
+    per_example_loss: Tensor,
+    sample_weight: Any = None,
+    global_batch_size: Any = None,
+) -> Tensor:
+    """TensorFlow takes the global batch to be the replica's times the number of replicas."""
+    if global_batch_size is None:
+        global_batch_size = tf.shape(per_example_loss)[0]
+        if step := splitting_step():
+            mean = original(per_example_loss, sample_weight, global_batch_size)
+            return step.convert(mean, Rule.MEAN, step.plan.default)
+    return original(per_example_loss, sample_weight, global_batch_size)
+
+
+@overrides_everywhere(tf.nn.scale_regularization_loss)
+def _regularization_loss(original: Any, regularization_loss: Tensor) -> Tensor:
+    value, step = tf.reduce_sum(regularization_loss), splitting_step()
+    return step.convert(value, Rule.MEAN, step.plan.default) if step else value
+
+
+@overrides(nn, "_compute_moments_sync")
+def _synchronized_moments(original: Any, x: Tensor, axes: Any, keepdims: bool) -> Any:
+    """For `BatchNormalization(synchronized=True)`: one collective, with the right gradient."""
+    step = splitting_step()
+    if step is None:
+        return nn._compute_moments(x, axes, keepdims)
+
+    @tf.custom_gradient
+    def over_batch(local: Tensor) -> Any:
+        def gradient(upstream: Tensor) -> Tensor:
+            (total,) = step.sum_now([step.weighted(upstream, step.plan.default)])
+            return step.convert(total, Rule.MEAN, step.plan.default)
+
+        return step.sum_now([step.weighted(local, Rule.MEAN)])[0], gradient
+
+    local = [tf.reduce_mean(power, axes, keepdims=keepdims) for power in (x, tf.square(x))]
+    mean, mean_square = tf.unstack(over_batch(tf.stack(local)))
+    return mean, tf.maximum(mean_square - tf.square(mean), 0)
+
+
+@overrides(keras.layers.BatchNormalization, "call")
+def _normalize(
+    original: Any, self: Any, inputs: Tensor, training: Any = None, mask: Any = None
+) -> Any:
+    """Per-replica statistics are a documented difference, which the probe should not report."""
+    is_held = current.probing and not self.synchronized
+    return original(self, inputs, training=False if is_held else training, mask=mask)

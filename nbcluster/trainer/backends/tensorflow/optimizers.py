@@ -1,0 +1,148 @@
+"""Keras's optimizers on part of a batch.
+
+Keras sums gradients only after it has clipped, accumulated and checked them for overflow, each
+replica by itself. Here the sum comes first, and the optimizer then runs as in one process.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.tensorflow.optimizer import TFOptimizer
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from tensorflow.python.autograph.impl.api import autograph_artifact
+
+from nbcluster.trainer.backends.tensorflow.bucket import Arrival, Cargo, Ticket, place_rows
+from nbcluster.trainer.backends.tensorflow.context import current, running_cell
+from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.backends.tensorflow.patching import overrides
+from nbcluster.trainer.backends.tensorflow.plan import Rule
+from nbcluster.trainer.backends.tensorflow.step import Step, inside
+
+# Indices travel as two digits in this base, since float32 holds only 24 bits.
+_INDEX_BASE = 2**12
+
+# These exist only to go through the strategy.
+for _name in (
+    "add_variable_from_reference",
+    "_apply_weight_decay",
+    "_backend_update_step",
+    "_backend_maybe_overwrite_model_variables",
+    "_backend_increment_gradient_accumulators",
+    "_overwrite_model_variables_with_average_value",
+):
+    delattr(TFOptimizer, _name)
+
+
+@overrides(keras.optimizers.LossScaleOptimizer, "_tf_apply")
+def _apply_scaled(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    self._common_apply(*args, **kwargs)
+
+
+@overrides(keras.optimizers.LossScaleOptimizer, "scale_loss")
+def _scale_loss(original: Any, self: Any, loss: Tensor) -> Tensor:
+    """An overflow, which is normal at first, would leave the probe nothing to compare."""
+    return loss if current.probing else original(self, loss)
+
+
+def _get_attribute(optimizer: Any, name: str) -> Any:
+    """At look-up, because subclasses such as LossScaleOptimizer have an `apply` of their own."""
+    found = object.__getattribute__(optimizer, name)
+    if name != "apply" or (step := current.thread.step) is None:
+        return found
+
+    def apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        variables = None if trainable_variables is None else list(trainable_variables)
+        _apply(step, optimizer, lambda summed: found(summed, variables), list(grads), variables)
+
+    return autograph_artifact(apply)
+
+
+BaseOptimizer.__getattribute__ = _get_attribute
+
+
+def _apply(
+    step: Step, optimizer: Any, apply: Callable[[Any], None], gradients: list[Any], variables: Any
+) -> None:
+    if variables and not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(variables)
+        optimizer.built = True
+    slot = step.slot("gradient", optimizer.name, [g for g in gradients if g is not None])
+    rule = step.rule(slot)
+    gradients = [_dense_if_needed(step, optimizer, gradient) for gradient in gradients]
+    if current.probing:
+        return
+
+    def finish(summed: list[Any]) -> None:
+        with inside(None):
+            apply(summed)
+
+    spec = running_cell().spec
+    if step.gang.replicas == 1 and not step.defers_gradients:
+        finish(gradients)
+    elif spec.sync_every > 1 and step.plan.default is Rule.MEAN:
+        finish([_map_values(g, lambda v: step.convert(v, rule, Rule.MEAN)) for g in gradients])
+    else:
+        cargo = step.cargo if step.defers_gradients else Cargo()
+        pairs = zip(gradients, variables or optimizer._trainable_variables, strict=True)
+        tickets = [_load(step, cargo, g, list(variable.shape), rule) for g, variable in pairs]
+
+        def arrive(arrival: Arrival) -> None:
+            finish([ticket(arrival) for ticket in tickets])
+
+        if step.defers_gradients:
+            step.on_arrival.append(arrive)
+        else:
+            arrive(step.send(cargo))
+
+
+def _map_values(gradient: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+    return None if gradient is None else function(tf.convert_to_tensor(gradient))
+
+
+def _dense_if_needed(step: Step, optimizer: Any, gradient: Any) -> Any:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rule = step.rule(step.slot("rows", optimizer.name, [gradient]))
+    return tf.convert_to_tensor(gradient) if rule is Rule.DENSE else gradient
+
+
+def _load(step: Step, cargo: Cargo, gradient: Any, shape: list[int], rule: Rule) -> Ticket:
+    wire = tf.float16 if running_cell().spec.compress else None
+    if gradient is None:
+        return lambda arrival: None
+    gradient = _map_values(gradient, lambda values: step.weighted(values, rule))
+    if not isinstance(gradient, tf.IndexedSlices):
+        return cargo.load(tf.reshape(gradient, shape), wire)
+
+    # It stays sparse, rows repeated and all: optimizers square and clip it row by row.
+    values, index_dtype = gradient.values, gradient.indices.dtype
+    digits = tf.stack([gradient.indices // _INDEX_BASE, gradient.indices % _INDEX_BASE], 1)
+    digits = tf.cast(digits, tf.float32)
+    if step.plan.whole:
+        digits /= step.gang.replicas
+    else:
+        start, total = _place_among_replicas(step, tf.shape(values)[0])
+        values = place_rows(values, start, total)
+        digits = place_rows(step.weighted(digits, Rule.SUM), start, total)
+    tickets = cargo.load(values, wire), cargo.load(digits)
+
+    def unload(arrival: Arrival) -> Any:
+        values, digits = (ticket(arrival) for ticket in tickets)
+        high, low = tf.unstack(tf.cast(tf.round(digits), index_dtype), num=2, axis=1)
+        values = tf.ensure_shape(values, [None, *shape[1:]])
+        return tf.IndexedSlices(values, high * _INDEX_BASE + low, tf.constant(shape))
+
+    return unload
+
+
+def _place_among_replicas(step: Step, rows: Tensor) -> tuple[Tensor, Tensor]:
+    if step.plan.is_plain:
+        per_sample = rows // step.share.rows
+        return step.share.start * per_sample, step.share.total * per_sample
+    starts, totals = step.places(rows[None])
+    return starts[0], totals[0]

@@ -1,0 +1,166 @@
+"""One replica's pass through a training or test step, and what it owes to the others.
+
+The step function is Keras's or the user's, unchanged. The overrides of losses, metrics and
+optimizers find the `Step` in `current.thread` and hand it the values that must be combined.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from nbcluster.trainer.backends.tensorflow.bucket import (
+    Arrival,
+    Cargo,
+    Holds,
+    place_rows,
+    wire_dtype,
+)
+from nbcluster.trainer.backends.tensorflow.context import current
+from nbcluster.trainer.backends.tensorflow.gang import Gang, Tensor
+from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share, Slot, factor
+
+Observer = Callable[["Step", Slot, Sequence[Any]], None]
+
+
+class NeedsCollectiveError(Exception):
+    """The step communicates before its end, so XLA cannot compile it as one piece."""
+
+
+class Step:
+    def __init__(
+        self,
+        gang: Gang,
+        plan: Plan,
+        share: Callable[[], Share],
+        *,
+        defers_gradients: bool = False,
+        observer: Observer | None = None,
+    ) -> None:
+        self.gang, self.plan = gang, plan
+        self._share = share
+        self.defers_gradients = defers_gradients
+        self.observer = observer
+        self.in_xla = False
+        # What travels at the end of the step, and what is then done with it, in order.
+        self.cargo = Cargo()
+        self.on_arrival: list[Callable[[Arrival], object]] = []
+        # Each metric updated so far, with its variables' earlier values.
+        self.metrics: dict[int, tuple[Any, list[Tensor]]] = {}
+        # Each tensor that came from a metric's `result`, and how to get it afresh.
+        self.results: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self.network_seconds: list[Tensor] = []
+        self._slots: Counter[tuple[str, str]] = Counter()
+        self.move_to_current_graph()
+
+    def move_to_current_graph(self) -> None:
+        self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    @cached_property
+    def share(self) -> Share:
+        with self.at_top_level():
+            return self._share()
+
+    @contextmanager
+    def at_top_level(self) -> Iterator[None]:
+        """Tensors made here can be used after the `tf.cond` or loop that is being traced."""
+        if self._graph is None or self._graph is tf.compat.v1.get_default_graph():
+            yield
+        else:
+            with self._graph.as_default():
+                yield
+
+    def slot(self, kind: str, name: str, values: Sequence[Any] = ()) -> Slot:
+        slot = Slot(kind, name, self._slots[kind, name])
+        self._slots[kind, name] += 1
+        if values:
+            self.observe(slot, values)
+        return slot
+
+    def observe(self, slot: Slot, values: Sequence[Any]) -> None:
+        if self.observer:
+            self.observer(self, slot, values)
+
+    def rule(self, slot: Slot, default: Rule | None = None) -> Rule:
+        return self.plan.rules.get(slot, default or self.plan.default)
+
+    def factor(self, rule: Rule, dtype: Any) -> Tensor:
+        if rule is Rule.SUM and self.plan.default is Rule.SUM and not self.plan.whole:
+            # In `strategy.run`, finding out the share would cost a collective.
+            return tf.ones([], dtype)
+        return factor(Rule.MEAN if self.plan.whole else rule, self.share, self.gang.replicas, dtype)
+
+    def weighted(self, value: Tensor, rule: Rule) -> Tensor:
+        """This replica's term in the sum that gives the whole batch's value."""
+        return tf.math.multiply_no_nan(value, self.factor(rule, value.dtype))
+
+    def convert(self, value: Tensor, given: Rule, wanted: Rule) -> Tensor:
+        if given is wanted:
+            return value
+        return tf.math.divide_no_nan(self.weighted(value, given), self.factor(wanted, value.dtype))
+
+    def exchange(self, holds: Holds) -> Holds:
+        if self.in_xla and self.gang.replicas > 1:
+            raise NeedsCollectiveError
+        if self.gang.replicas == 1 or self._graph is not tf.compat.v1.get_default_graph():
+            return {name: self.gang.sum(hold) for name, hold in holds.items()}
+        with tf.control_dependencies(list(holds.values())):
+            before = tf.timestamp()
+        summed = {name: self.gang.sum(hold) for name, hold in holds.items()}
+        with tf.control_dependencies(list(summed.values())):
+            self.network_seconds.append(tf.timestamp() - before)
+        return summed
+
+    def send(self, cargo: Cargo) -> Arrival:
+        holds, layout = cargo.seal()
+        return cargo.arrive(self.exchange(holds), layout)
+
+    def sum_now(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """An extra collective, for what the step cannot go on without."""
+        cargo = Cargo()
+        tickets = [cargo.load(tf.stop_gradient(value)) for value in values]
+        arrival = self.send(cargo)
+        return [ticket(arrival) for ticket in tickets]
+
+    def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For tensors with these numbers of rows: where each starts among all, and the totals."""
+        replica = self.gang.first_replica + self.gang.local_replica()
+        (table,) = self.sum_now([place_rows(rows[None], replica, self.gang.replicas)])
+        is_copy = self.share.copies > 1
+        starts = tf.where(is_copy, 0, tf.reduce_sum(table[:replica], 0))
+        return starts, tf.where(is_copy, rows, tf.reduce_sum(table, 0))
+
+    def gather(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """Each value with every replica's rows. Gradients flow back to this replica's."""
+        starts, totals = self.places(tf.stack([tf.shape(value)[0] for value in values]))
+        placed = [
+            place_rows(tf.cast(value, wire_dtype(value.dtype)), starts[i], totals[i])
+            for i, value in enumerate(values)
+        ]
+        wholes = self.sum_now([self.weighted(part, Rule.SUM) for part in placed])
+        gathered = []
+        for value, part, whole in zip(values, placed, wholes, strict=True):
+            # Zero, but with a gradient that makes up for the factor that gradients get later.
+            path = self.convert(part - tf.stop_gradient(part), Rule.SUM, self.plan.default)
+            result = whole + path if value.dtype.is_floating else tf.round(whole)
+            gathered.append(tf.ensure_shape(tf.cast(result, value.dtype), [None, *value.shape[1:]]))
+        return gathered
+
+
+@contextmanager
+def inside(step: Step | None) -> Iterator[None]:
+    """With None, Keras's losses, metrics and optimizers act as in one process."""
+    outer, current.thread.step = current.thread.step, step
+    try:
+        yield
+    finally:
+        current.thread.step = outer
+
+
+def splitting_step() -> Step | None:
+    """The step being run, if it has only part of the batch."""
+    step = current.thread.step
+    return step if step and step.gang.replicas > 1 else None

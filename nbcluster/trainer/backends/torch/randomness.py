@@ -1,0 +1,110 @@
+"""All ranks draw the same numbers, except while they work on their own share of a batch.
+
+That is inside DistributedDataParallel's forward pass, and while a loader with a DistributedSampler
+fetches. The numbers there follow from the rank and the shared generators' state. So they heed
+`torch.manual_seed`, need no place in a checkpoint, and however many a rank draws, the ranks agree
+again afterwards.
+"""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler, dataloader
+
+from nbcluster.trainer.backends.torch.context import Current, overrides, running_cell
+from nbcluster.trainer.core.seeds import seed_python
+
+
+def seed_everything(seed: int) -> None:
+    seed_python(seed)
+    torch.manual_seed(seed)
+
+
+def generators() -> list[Any]:
+    device = running_cell().gang.device
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
+
+
+def _digest(generator: Any, salt: int = 0) -> int:
+    return xxhash.xxh3_64_intdigest(generator.get_state().numpy(), salt) >> 1
+
+
+@torch.compiler.disable
+def _part() -> list[tuple[Any, Any, int]]:
+    if (cell := Current.cell) is None or cell.gang.ranks == 1:
+        return []
+    parted = []
+    for generator in generators():
+        shared = generator.get_state()
+        generator.manual_seed(_digest(generator, 1 + cell.gang.rank))
+        parted.append((generator, shared, _digest(generator)))
+    return parted
+
+
+@torch.compiler.disable
+def _rejoin(parted: list[tuple[Any, Any, int]]) -> None:
+    for generator, shared, untouched in parted:
+        # A model that draws nothing leaves the shared numbers as they are in one process.
+        has_drawn = _digest(generator) != untouched
+        generator.set_state(shared)
+        if has_drawn:
+            torch.rand((), generator=generator, device=generator.device)
+
+
+@overrides(DistributedDataParallel, "_run_ddp_forward")
+def _forward(original: Any, *args: Any, **kwargs: Any) -> Any:
+    parted = _part()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _rejoin(parted)
+
+
+def _is_sharded(loader: Any) -> bool:
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    is_sharded = any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
+    return is_sharded and Current.cell is not None
+
+
+@overrides(dataloader._BaseDataLoaderIter, "__init__")
+def _start_loading(original: Any, iterator: Any, loader: Any) -> None:
+    original(iterator, loader)
+    iterator.own_numbers = None
+    if _is_sharded(loader):
+        # The loader's processes take their seeds from this, adding their own number.
+        iterator._base_seed = (iterator._base_seed + (running_cell().gang.rank << 16)) % 2**63
+        iterator.own_numbers = _OwnNumbers(iterator._base_seed)
+
+
+class _OwnNumbers:
+    """What a loader's own process would have, for a loader that has none."""
+
+    def __init__(self, seed: int) -> None:
+        self._states = (
+            torch.Generator("cpu").manual_seed(seed).get_state(),
+            random.Random(seed).getstate(),
+            np.random.RandomState(seed % 2**32).get_state(),
+        )
+
+    def swap(self) -> None:
+        others = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        torch.set_rng_state(self._states[0])
+        random.setstate(self._states[1])
+        np.random.set_state(self._states[2])
+        self._states = others
+
+
+@overrides(dataloader._SingleProcessDataLoaderIter, "_next_data")
+def _fetch(original: Any, iterator: Any) -> Any:
+    if iterator.own_numbers is None:
+        return original(iterator)
+    iterator.own_numbers.swap()
+    try:
+        return original(iterator)
+    finally:
+        iterator.own_numbers.swap()

@@ -1,0 +1,123 @@
+"""Choosing this rank's device, and making the process group."""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.orders import Execute
+from nbcluster.trainer.backends.torch.context import overrides
+from nbcluster.trainer.backends.torch.gang import Gang
+from nbcluster.trainer.core import peers, port_filter
+
+# The scheduler watches the ranks, so a long wait is no fault. Milliseconds must fit in 31 bits.
+_PATIENCE = timedelta(days=24)
+_GLOO_THREADS = 2
+
+
+def backend_for(has_gpu: bool) -> str:
+    """Gloo too beside NCCL, which takes no tensor that is on the CPU."""
+    return "cpu:gloo,cuda:nccl" if has_gpu else "gloo"
+
+
+def environment(order: Execute) -> dict[str, str]:
+    """What torchrun would set."""
+    placement, (host, port) = order.placement, peers.addresses(order)[0]
+    variables = {
+        "RANK": placement.rank,
+        "WORLD_SIZE": len(order.peers),
+        "LOCAL_RANK": placement.local_rank,
+        "LOCAL_WORLD_SIZE": placement.local_ranks,
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def form_gang(order: Execute) -> Gang:
+    """Once in a process's life."""
+    rank, ranks = order.rank, len(order.peers)
+    hosts = [host for host, _ in peers.addresses(order)]
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(peers.own_cores(order))
+    device = torch.device("cpu")
+    if has_gpu := torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", order.placement.local_rank))
+        if set(hosts) <= {"127.0.0.1", "::1"}:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    _confine_gloo(hosts[rank], hosts)
+    store = _store(order)
+    try:
+        _require_equal_devices(store, rank, ranks, device.type)
+    except dist.DistStoreError:
+        absent = (other for other in range(ranks) if not store.check([f"device/{other}"]))
+        raise peers.unreachable(order, next(absent, 0), "it never came to rank 0") from None
+    store.set_timeout(_PATIENCE)
+    dist.init_process_group(
+        backend_for(has_gpu),
+        store=dist.PrefixStore("default", store),
+        rank=rank,
+        world_size=ranks,
+        timeout=_PATIENCE,
+    )
+    own = dist.ProcessGroupGloo(dist.PrefixStore("own", store), rank, ranks, timeout=_PATIENCE)
+    return Gang(rank, ranks, device, store, own)
+
+
+def _store(order: Execute) -> Any:
+    addresses = peers.addresses(order)
+    host, port = addresses[0]
+    descriptor = None
+    if order.rank == 0:
+        # By itself, the store would listen on every interface.
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port_filter.guard(listener, [host for host, _ in addresses])
+        # The worker holds the port for it.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        descriptor = listener.detach()
+    try:
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=order.rank == 0,
+            timeout=timedelta(seconds=order.spec.limits.start_seconds),
+            wait_for_workers=False,
+            # A library that opens MASTER_PORT for itself then shares this server.
+            multi_tenant=True,
+            master_listen_fd=descriptor,
+        )
+    except dist.DistError as error:
+        raise peers.unreachable(order, 0, str(error).partition("\n")[0]) from None
+
+
+def _require_equal_devices(store: Any, rank: int, ranks: int, kind: str) -> None:
+    store.set(f"device/{rank}", kind)
+    kinds = [value.decode() for value in store.multi_get([f"device/{r}" for r in range(ranks)])]
+    if len(set(kinds)) > 1:
+        raise ClusterError(
+            f"Every rank needs the same kind of device, but they have {', '.join(kinds)}. "
+            "`%cluster doctor` shows which workers can use their GPUs."
+        )
+
+
+def _confine_gloo(host: str, hosts: list[str]) -> None:
+    """Each Gloo group would open a port of its own, at whatever the host's name resolves to.
+    Here all share one, at the worker's address, which is fenced before any group waits on it."""
+    before = set(port_filter.listeners().values())
+    device = dist.ProcessGroupGloo.create_device(hostname=host)
+    for port in set(port_filter.listeners().values()) - before:
+        port_filter.admit_only(port, hosts)
+
+    @overrides(dist.ProcessGroupGloo, "__init__")
+    def _init(original: Any, group: Any, store: Any, rank: int, size: int, timeout: Any) -> None:
+        options = timeout
+        if isinstance(timeout, timedelta):
+            options = dist.ProcessGroupGloo._Options()
+            options._timeout, options._threads = timeout, _GLOO_THREADS
+        options._devices = [device]
+        original(group, store, rank, size, options)

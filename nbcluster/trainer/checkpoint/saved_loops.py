@@ -1,0 +1,220 @@
+"""Saving a cell's training loops as they go, and skipping to that point in a later pass."""
+
+import errno
+import pickle
+import random
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from nbcluster.protocol.blobs import BlobStore
+from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Part, Position, Snapshot
+from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
+from nbcluster.protocol.events import Notice, State, StateChanged
+from nbcluster.protocol.frames import checkpoint_folder
+from nbcluster.protocol.orders import Execute, Finished, Saved, Unsaved
+from nbcluster.protocol.spec import Failure, Outcome, Parcel
+from nbcluster.shipping.standalone import pack_alone
+from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
+from nbcluster.trainer.checkpoint.snapshot import CheckpointState, Snapshotter
+from nbcluster.trainer.core.channel import Channel
+from nbcluster.trainer.core.controls import Controls, Loop
+from nbcluster.trainer.core.reporting import Reporter
+from nbcluster.trainer.core.tracebacks import is_the_users
+from nbcluster.trainer.core.workspace import Workspace
+
+
+class Checkpoints:
+    """One for each cell. A loop inside one that saves is part of that loop's epoch."""
+
+    def __init__(
+        self,
+        order: Execute,
+        channel: Channel,
+        blobs: BlobStore,
+        workspace: Workspace,
+        namespace: dict[str, Any],
+        checkpoint_state: CheckpointState,
+        controls: Controls,
+        reporter: Reporter,
+        policy: CheckpointPolicy,
+    ) -> None:
+        self.order, self.channel, self.blobs, self.workspace = order, channel, blobs, workspace
+        self.namespace, self.checkpoint_state = namespace, checkpoint_state
+        self.controls, self.reporter, self.policy = controls, reporter, policy
+        checkpoint = order.resumption.checkpoint if order.resumption else None
+        if checkpoint and checkpoint.format != CHECKPOINT_FORMAT:
+            raise ClusterError(f"The checkpoint has format {checkpoint.format}. Upgrade nbcluster.")
+        self._earlier = {s.position.loop: s for s in checkpoint.snapshots} if checkpoint else {}
+        self.last_loop = max(self._earlier, default=None)
+        controls.is_catching_up = checkpoint is not None
+        self._loops = self.saves = 0
+
+    def begin(self, loop: Loop, state: object, model: object) -> "SavedLoop | None":
+        if self.controls.is_in_saved_loop:
+            return None
+        number, self._loops = self._loops, self._loops + 1
+        return SavedLoop(self, number, loop, state, model, self._earlier.get(number))
+
+
+class SavedLoop:
+    def __init__(
+        self,
+        cell: Checkpoints,
+        number: int,
+        loop: Loop,
+        state: object,
+        model: object,
+        earlier: Snapshot | None,
+    ) -> None:
+        self._cell, self._number, self._loop, self._model = cell, number, loop, model
+        frames = _users_frames()
+        self._lines = [frame.f_lineno for frame in frames]
+        functions = [frame for frame in frames if frame.f_locals is not frame.f_globals]
+        self._snapshotter = Snapshotter(cell.checkpoint_state, cell.namespace, functions, state)
+        self._files_before = cell.workspace.stamps()
+        # The loop's own state: its steps into the epoch, and anything else as plain data.
+        self.describe: Callable[[], tuple[int, object]] = lambda: (0, None)
+        loop.save = self._save
+        self.resumes_at = earlier.position if earlier else None
+        self.earlier_ranks = len(earlier.parts) if earlier else None
+        if earlier:
+            self._part = earlier.parts[cell.order.rank % len(earlier.parts)]
+            self._extras = pickle.loads(cell.blobs.open(self._part.extras))
+            if self._extras["lines"] != self._lines:
+                raise self.refusal("the cell reached its training loops in another order")
+
+    @property
+    def own_state(self) -> Any:
+        """What `describe` gave when the checkpoint was saved."""
+        return self._extras["own"]
+
+    def refusal(self, difference: str) -> ClusterError:
+        return ClusterError(
+            f"The run cannot go on from its checkpoint: on running the cell again, {difference}. "
+            "Keep what comes before a training loop free of the time, the machine and the number "
+            "of workers."
+        )
+
+    def restore(self) -> bool:
+        """False if a model or optimizer must first be used, so that it has its variables."""
+        cell, extras = self._cell, self._extras
+        try:
+            if not self._snapshotter.restore(self._part.state, cell.blobs.open):
+                return False
+        except KeyError as error:
+            raise self.refusal(f"it did not make the same variables ({error} is gone)") from None
+        cell.workspace.restore(self._part.files)
+        cell.reporter.load(extras["reporter"])
+        self._loop.begun, total = extras["loop"]
+        if total != self._loop.epochs:
+            self._loop.epochs = total
+            self._loop.on_new_total(total)
+        random.setstate(extras["random"][0])
+        np.random.set_state(extras["random"][1])
+        if entropy := _entropy():
+            entropy.setstate(extras["random"][2])
+        return True
+
+    def resume(self, wound: Collection[object] = ()) -> None:
+        """The loop is at its checkpoint. If that was the run's latest, the run is going again."""
+        cell, ids = self._cell, set(map(id, wound))
+        behind = [
+            name for name, value in self._snapshotter.iterators.items() if id(value) not in ids
+        ]
+        if names := ", ".join(f"`{name}`" for name in (*behind, *self._extras["unsaved"])):
+            cell.reporter.outbox.notice(
+                f"The checkpoint could not hold {names}, which is as it was when the loop began. "
+                "If the loop depends on it, the result will differ from an undisturbed run's."
+            )
+        if self._number == cell.last_loop:
+            cell.reporter.outbox.add(StateChanged(State.RUNNING))
+            cell.controls.catch_up(self._extras["controls"])
+
+    def _save(self, is_last: bool) -> None:
+        cell, began = self._cell, time.monotonic()
+        cell.saves += 1
+        report: Saved | Unsaved
+        try:
+            report = self._write(is_last)
+        except Exception as error:
+            report = Unsaved(cell.order.spec.id, cell.saves)
+            self._report_failure(error, is_last)
+        cell.policy.note_written(began)
+        cell.channel.send(report)
+        if is_last:
+            # The worker ends this process. Unwinding would run the cell's `finally` blocks.
+            threading.Event().wait()
+        if cell.order.rank == 0:
+            cell.policy.keep_up()
+
+    def _write(self, is_last: bool) -> Saved:
+        cell, loop = self._cell, self._loop
+        steps, own = self.describe()
+        entropy = _entropy()
+        extras = {
+            "lines": self._lines,
+            "own": own,
+            "loop": (loop.begun, loop.epochs),
+            # This also sends the scalars so far, which a later pass will not make again.
+            "reporter": cell.reporter.save(),
+            "controls": cell.controls.save(),
+            "random": (random.getstate(), np.random.get_state(), entropy and entropy.getstate()),
+        }
+        store = BlobStore(checkpoint_folder(cell.workspace.scratch, cell.saves))
+        state = self._snapshotter.pack(store.add)
+        extras["unsaved"] = self._snapshotter.unsaved
+        files = cell.workspace.save_changes(self._files_before, store)
+        return Saved(
+            cell.order.spec.id,
+            cell.saves,
+            Position(self._number, loop.begun - bool(steps), steps),
+            Part(state, store.add(pickle.dumps(extras)), files),
+            self._pack_model(store) if cell.order.rank == 0 else None,
+            cell.controls.controls_taken,
+            is_last,
+        )
+
+    def _pack_model(self, store: BlobStore) -> Parcel | None:
+        try:
+            return pack_alone(self._model, self._cell.namespace, store.add)
+        except OSError:
+            raise
+        except Exception:
+            # The run can still recover. Why the model cannot travel is said at the cell's end.
+            return None
+
+    def _report_failure(self, error: Exception, is_last: bool) -> None:
+        cell, reason = self._cell, repr(error)
+        shutil.rmtree(checkpoint_folder(cell.workspace.scratch, cell.saves), ignore_errors=True)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            reason = f"the disk of {socket.gethostname()} is full. {DISK_ADVICE}"
+        text = f"A checkpoint could not be written. Training goes on without it: {reason}"
+        cell.reporter.outbox.add(Notice(text), from_any_rank=True)
+        if is_last:
+            outcome = Outcome(failure=Failure("", f"It could not save a checkpoint: {reason}"))
+            cell.channel.send(Finished(cell.order.spec.id, outcome, blame="loss"))
+
+
+def _entropy() -> random.Random | None:
+    """What seeds `np.random.default_rng()`, if the run has made that repeatable."""
+    source = getattr(np.random.bit_generator.randbits, "__self__", None)  # type: ignore[attr-defined]
+    return source if type(source) is random.Random else None
+
+
+def _users_frames() -> list[FrameType]:
+    """Outermost first."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if is_the_users(frame.f_code.co_filename):
+            frames.insert(0, frame)
+        frame = frame.f_back
+    return frames

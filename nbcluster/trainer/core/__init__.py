@@ -1,0 +1,1 @@
+"""What every cell has, whatever its framework: shell, output, files, controls, reports."""

@@ -1,0 +1,57 @@
+"""Catching what a cell prints, from Python and from below it."""
+
+import codecs
+import io
+import os
+from pathlib import Path
+from typing import Literal
+
+from nbcluster.trainer.core.outbox import Outbox
+
+
+class CapturedStream(io.TextIOBase):
+    """Stands for sys.stdout or sys.stderr for the trainer's life, since loggers hold on to it."""
+
+    encoding = "utf-8"
+
+    def __init__(self, name: Literal["stdout", "stderr"], descriptor: int, log: Path) -> None:
+        self._name: Literal["stdout", "stderr"] = name
+        self._descriptor = descriptor
+        self._outbox: Outbox | None = None
+        self._pid = os.getpid()
+        # The worker pointed the descriptor at this file, which still speaks after a crash.
+        self._log = log.open("rb", buffering=0)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.buffer = io.FileIO(descriptor, "w", closefd=False)
+
+    def attach(self, outbox: Outbox) -> None:
+        os.ftruncate(self._descriptor, 0)
+        self._log.seek(0)
+        self._outbox = outbox
+        outbox.pollers.append(self._poll)
+
+    def detach_outbox(self) -> None:
+        self._outbox = None
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if self._outbox and os.getpid() == self._pid:
+            self._outbox.write(self._name, text)
+        else:
+            self.buffer.write(text.encode(errors="replace"))
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def isatty(self) -> bool:
+        # Keras redraws its progress bar in place only on a terminal or in a kernel.
+        return self._name == "stdout"
+
+    def _poll(self) -> None:
+        if self._outbox and (text := self._decoder.decode(self._log.readall())):
+            self._outbox.write(self._name, text)

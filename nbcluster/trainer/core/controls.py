@@ -1,0 +1,245 @@
+"""Applying the user's controls. All ranks apply each one, in the same order, at the same step."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from queue import Empty
+
+from nbcluster.protocol import controls
+from nbcluster.protocol.controls import Control
+from nbcluster.protocol.events import Applied, Refused, State, StateChanged
+from nbcluster.protocol.orders import Regroup
+from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
+from nbcluster.trainer.core.channel import Inbox
+from nbcluster.trainer.core.outbox import Outbox
+from nbcluster.trainer.core.reporting import Reporter
+
+# Returns rank 0's argument on every rank.
+Broadcast = Callable[[list[float]], list[float]]
+
+
+class _Save:
+    """Rank 0's own control: save a checkpoint here."""
+
+
+class _SaveLast(_Save):
+    """And then wait to be ended."""
+
+
+_KINDS = (
+    *(controls.Pause, controls.Resume, controls.Step, controls.Stop, controls.Set),
+    *(_Save, _SaveLast),
+)
+_UNSET = -1
+
+
+@dataclass(eq=False)
+class Loop:
+    """A training loop: a call of `fit` or of `nbcluster.epochs`."""
+
+    epochs: int
+    set_learning_rate: Callable[[float], None]
+    why_rate_is_fixed: str | None = None
+    on_new_total: Callable[[int], None] = lambda epochs: None
+    # Epochs that have begun, counted from the loop's epoch 0.
+    begun: int = 0
+    # Saves a checkpoint, given whether it is this gang's last. None if the loop has none.
+    save: Callable[[bool], None] | None = None
+
+
+class Controls:
+    def __init__(
+        self,
+        inbox: Inbox,
+        broadcast: Broadcast,
+        reporter: Reporter,
+        policy: CheckpointPolicy,
+        *,
+        leads: bool,
+        step: bool,
+    ) -> None:
+        self._inbox = inbox
+        self._broadcast = broadcast
+        self._reporter = reporter
+        self._outbox: Outbox = reporter.outbox
+        self._policy = policy
+        self._leads = leads
+        self._pause_each_epoch = step
+        self._paused = False
+        self._loops: list[Loop] = []
+        self._regroup: Regroup | None = None
+        # A control must not be applied at another step in a later pass.
+        self._owes_checkpoint = False
+        self.controls_taken = 0
+        self.stopped = False
+        # Until a later pass reaches the checkpoint, controls wait and nothing is saved.
+        self.is_catching_up = False
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether to call `exchange`. It rides in each step's collective, so all ranks know."""
+        return self._leads and not self.is_catching_up and not self._inbox.empty()
+
+    @property
+    def is_in_saved_loop(self) -> bool:
+        return any(loop.save for loop in self._loops)
+
+    def wants_to_save(self, loop: Loop) -> bool:
+        """Within an epoch. This too is news."""
+        return self._leads and self._save_due(loop, at_epoch_end=False) is not None
+
+    @contextlib.contextmanager
+    def within(self, loop: Loop) -> Iterator[None]:
+        self._loops.append(loop)
+        try:
+            yield
+        finally:
+            self._loops.remove(loop)
+
+    def epochs(self, loop: Loop) -> Iterator[int]:
+        """The loop's epochs from `loop.begun`, up to a total that may change as it goes."""
+        self.exchange()
+        while not self.stopped and loop.begun < loop.epochs:
+            loop.begun += 1
+            yield loop.begun - 1
+            self.end_epoch(loop)
+
+    def end_epoch(self, loop: Loop) -> None:
+        goes_on = loop.begun < loop.epochs and not self.stopped
+        if self._pause_each_epoch and goes_on and not self.is_catching_up:
+            self._set_paused(True, "paused")
+        self.exchange(loop, at_epoch_end=True)
+
+    def exchange(self, saving: Loop | None = None, *, at_epoch_end: bool = False) -> None:
+        """Apply the controls that rank 0 has received, and wait here while paused.
+
+        `saving` is a loop that is between two steps, and so can save a checkpoint.
+        """
+        has_saved = False
+        while not self.is_catching_up:
+            began = time.perf_counter()
+            mine = self._decide(saving, at_epoch_end, has_saved) if self._leads else None
+            control = _from_numbers(self._broadcast(_to_numbers(mine)))
+            self._reporter.skip_time(time.perf_counter() - began)
+            if control is None:
+                return
+            if isinstance(control, _Save):
+                assert saving
+                assert saving.save
+                self._owes_checkpoint, has_saved = False, True
+                saving.save(isinstance(control, _SaveLast))
+            else:
+                self.controls_taken += 1
+                self._apply(control)
+
+    def save(self) -> tuple[int, bool, bool]:
+        return self.controls_taken, self._paused, self._pause_each_epoch
+
+    def catch_up(self, saved: tuple[int, bool, bool]) -> None:
+        self.controls_taken, paused, self._pause_each_epoch = saved
+        self.is_catching_up = False
+        self._mark("recovered")
+        self._set_paused(paused, None)
+        self._owes_checkpoint = False
+
+    def refuse_leftovers(self) -> None:
+        while self._leads and not self._inbox.empty():
+            control = self._inbox.get()
+            if not isinstance(control, controls.Stop | controls.Resume | Regroup):
+                name = type(control).__name__
+                self._outbox.add(
+                    Refused(f"{name} had no effect: no training loop was left to run.")
+                )
+
+    def _decide(
+        self, saving: Loop | None, at_epoch_end: bool, has_saved: bool
+    ) -> Control | _Save | None:
+        while True:
+            save = self._save_due(saving, at_epoch_end, by_the_clock=not has_saved)
+            try:
+                news = self._inbox.get(block=self._paused and not save)
+            except Empty:
+                return save
+            if not isinstance(news, Regroup):
+                return news
+            self._regroup = news
+
+    def _save_due(
+        self, loop: Loop | None, at_epoch_end: bool, *, by_the_clock: bool = True
+    ) -> _Save | None:
+        if not loop or not loop.save or self.stopped or self.is_catching_up:
+            return None
+        can_grow = at_epoch_end and loop.begun < loop.epochs
+        if self._regroup and (self._regroup.at_once or can_grow):
+            return _SaveLast()
+        is_time = by_the_clock and self._policy.is_due(at_epoch_end=at_epoch_end)
+        return _Save() if self._owes_checkpoint or is_time else None
+
+    def _apply(self, control: Control) -> None:
+        match control:
+            case controls.Pause():
+                self._set_paused(not self.stopped, "paused")
+            case controls.Resume() | controls.Step():
+                self._pause_each_epoch = isinstance(control, controls.Step)
+                self._set_paused(False, None)
+            case controls.Stop() if not self.stopped:
+                self.stopped = True
+                self._set_paused(False, None)
+                self._mark("stopped")
+            case controls.Set() if not self._loops:
+                self._outbox.add(
+                    Refused("No training loop is running, so there is nothing to set.")
+                )
+            case controls.Set(epochs, learning_rate):
+                self._owes_checkpoint = True
+                if epochs is not None:
+                    self._set_epochs(self._loops[-1], epochs)
+                if learning_rate is not None:
+                    self._set_learning_rate(self._loops[-1], learning_rate)
+
+    def _set_paused(self, paused: bool, label: str | None) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            self._owes_checkpoint |= paused
+            self._reporter.publish()
+            if label:
+                self._mark(label)
+            self._outbox.add(StateChanged(State.PAUSED if paused else State.RUNNING))
+
+    def _set_epochs(self, loop: Loop, epochs: int) -> None:
+        if epochs < loop.begun:
+            reason = f"Epoch {loop.begun} has begun, so the total cannot be {epochs}."
+            self._outbox.add(Refused(f"{reason} Use {loop.begun} or more, or Stop."))
+            return
+        loop.epochs = epochs
+        loop.on_new_total(epochs)
+        self._reporter.set_epochs(epochs)
+        self._mark(f"epochs = {epochs}")
+
+    def _set_learning_rate(self, loop: Loop, learning_rate: float) -> None:
+        if reason := loop.why_rate_is_fixed:
+            self._outbox.add(Refused(f"The learning rate cannot be set: {reason}."))
+            return
+        loop.set_learning_rate(learning_rate)
+        self._reporter.set_learning_rate(learning_rate)
+        self._mark(f"learning rate = {learning_rate:g}")
+
+    def _mark(self, label: str) -> None:
+        self._outbox.add(Applied(label, *self._reporter.position))
+
+
+def _to_numbers(control: Control | _Save | None) -> list[float]:
+    if control is None:
+        return [_UNSET] * 3
+    values = (getattr(control, name, None) for name in ("epochs", "learning_rate"))
+    return [_KINDS.index(type(control)), *(_UNSET if value is None else value for value in values)]
+
+
+def _from_numbers(numbers: list[float]) -> Control | _Save | None:
+    kind, epochs, rate = (None if number == _UNSET else number for number in numbers)
+    if kind is None:
+        return None
+    if _KINDS[int(kind)] is controls.Set:
+        return controls.Set(None if epochs is None else int(epochs), rate)
+    return _KINDS[int(kind)]()

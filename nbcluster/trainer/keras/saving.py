@@ -1,0 +1,77 @@
+"""Keras's own writes to an absolute path or URL, which all ranks may share.
+
+Keras has no chief, so the ranks would race. Relative paths need none of this: each rank has its
+own folder.
+"""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras.src.saving import saving_api
+from keras.src.utils.file_utils import get_file, is_remote_path, makedirs
+
+from nbcluster.incell import rank, world_size
+from nbcluster.trainer.backends.tensorflow.patching import overrides, overrides_everywhere
+
+
+def _is_shared(path: Any) -> bool:
+    is_path = isinstance(path, str | os.PathLike)
+    return is_path and world_size() > 1 and (os.path.isabs(path) or bool(is_remote_path(path)))
+
+
+@overrides_everywhere(saving_api.save_model, saving_api.save_weights)
+def _save(original: Any, model: Any, filepath: Any, overwrite: bool = True, **options: Any) -> Any:
+    if not _is_shared(filepath) or not overwrite or options.get("zipped") is False:
+        return original(model, filepath, overwrite, **options)
+    if is_remote_path(filepath):
+        return original(model, filepath, overwrite, **options) if rank() == 0 else None
+    # Every rank writes, since the disk may be its own, and renames, since it may not be.
+    target = Path(filepath)
+    with tempfile.TemporaryDirectory(prefix=".nbcluster-", dir=target.parent) as folder:
+        result = original(model, Path(folder, target.name), overwrite, **options)
+        for written in Path(folder).iterdir():
+            written.replace(target.parent / written.name)
+    return result
+
+
+@overrides_everywhere(makedirs)
+def _make_folder(original: Any, path: Any) -> None:
+    """Keras looks first and then makes it, by which time another rank may have."""
+    with contextlib.suppress(FileExistsError):
+        original(path)
+
+
+@overrides(keras.callbacks.CSVLogger, "on_train_begin")
+def _open_csv(original: Any, logger: Any, logs: Any = None) -> None:
+    filename = logger.filename
+    if rank() and _is_shared(filename):
+        logger.filename = os.devnull
+    try:
+        original(logger, logs)
+    finally:
+        logger.filename = filename
+
+
+@overrides(keras.callbacks.BackupAndRestore, "on_train_begin")
+def _own_backup(original: Any, callback: Any, logs: Any = None) -> None:
+    """Each rank restores from, and in the end deletes, a folder of its own."""
+    folder, suffix = str(callback.backup_dir).rstrip("/"), f"-rank{rank()}"
+    if rank() and _is_shared(folder) and not folder.endswith(suffix):
+        for name, value in list(vars(callback).items()):
+            if isinstance(value, str) and value.startswith(folder):
+                setattr(callback, name, value.replace(folder, folder + suffix, 1))
+    original(callback, logs)
+
+
+@overrides_everywhere(get_file)
+def _download(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras downloads straight into its cache, which the ranks of one machine share."""
+    lock = Path(tempfile.gettempdir(), f"nbcluster-downloads-{os.getuid()}.lock")
+    with lock.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return original(*args, **kwargs)

@@ -1,0 +1,86 @@
+"""Which framework a cell gets."""
+
+import ast
+import sys
+
+import pytest
+
+from nbcluster.client.options import RunOptions
+from nbcluster.client.submit.frameworks import framework_for
+from nbcluster.client.submit.shipment import Shipment
+from tests.support import Cells
+
+pytestmark = pytest.mark.torch
+
+BOTH = "import keras, torch"
+CASES = [
+    ("", "import torch", "torch"),
+    ("", "from transformers import Trainer", "torch"),
+    ("", "import accelerate", "torch"),
+    ("", "import helpers", "torch"),
+    ("import keras; from torch import nn", "nn.Linear(1, 1)", "torch"),
+    (f"{BOTH}; x = [torch.ones(1)]", "print(x)", "torch"),
+    (f"{BOTH}\nclass Net(torch.nn.Module): pass", "Net()", "torch"),
+    (f"{BOTH}\ndef f(): return torch.ones(1)", "f()", "torch"),
+    (f"{BOTH}\ndef f(loss): loss.backward()", "keras.datasets; f(torch.ones(1))", "torch"),
+    (f"{BOTH}; rows = torch.utils.data.DataLoader([1])", "keras.Model().fit(rows)", "tensorflow"),
+    (BOTH, "from transformers import AutoTokenizer; keras.Model().fit()", "tensorflow"),
+    (BOTH, "keras.Model()", "tensorflow"),
+    (BOTH, "import numpy", "tensorflow"),
+    ("import torch", "import numpy", "torch"),
+    ("", "torch_like = 1", "tensorflow"),
+]
+
+
+def chosen(earlier, cell, **flags):
+    notebook = Cells(None)
+    notebook.local(earlier)
+    return framework_for(Shipment(ast.parse(cell), notebook, [], [], 2**30), RunOptions(**flags))
+
+
+@pytest.mark.parametrize(("earlier", "cell", "framework"), CASES)
+def test_it_follows_what_the_cell_reaches(folder, earlier, cell, framework):
+    (folder / "helpers.py").write_text("def net():\n    import torch.nn\n")
+    assert chosen(earlier, cell) == framework
+
+
+LAB = {
+    "__init__.py": "",
+    "nets.py": "from .parts.dense import layer",
+    "parts/dense.py": "import keras\nlayer = keras.layers.Dense",
+    "port/__init__.py": "from . import loop",
+    "port/loop.py": "def run(loss):\n    import torch\n    loss.backward()",
+}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "cell", "framework"),
+    [
+        ("", "from lab import nets", "tensorflow"),
+        ("import lab.nets", "lab.nets.layer(1)", "tensorflow"),
+        ("from lab import nets as renamed", "import keras; renamed.layer(1)", "tensorflow"),
+        ("", "import lab.port", "torch"),
+        ("from lab.port.loop import run", "import keras; run(0)", "torch"),
+    ],
+)
+def test_a_module_counts_only_if_the_cell_reaches_it(folder, earlier, cell, framework):
+    for name, source in LAB.items():
+        (path := folder / "lab" / name).parent.mkdir(exist_ok=True)
+        path.write_text(source)
+    try:
+        assert chosen(earlier, cell) == framework
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "lab"]:
+            del sys.modules[name]
+
+
+def test_a_module_that_is_imported_by_a_computed_name_counts_if_nothing_else_does(folder):
+    (folder / "zoo").mkdir()
+    (folder / "zoo" / "resnet.py").write_text("import torch")
+    assert chosen("", "import importlib, zoo; importlib.import_module(f'zoo.{kind}')") == "torch"
+
+
+def test_a_tensorflow_strategy_decides_and_none_does_not(folder):
+    assert chosen("", "import torch", strategy="multiworker") == "tensorflow"
+    assert chosen("", "import torch", strategy="none") == "torch"
+    assert chosen("", "import keras", strategy="none") == "tensorflow"

@@ -1,0 +1,24 @@
+"""A run's advice on its speed."""
+
+from unittest.mock import Mock
+
+import pytest
+
+from nbcluster.trainer.core.reporting import Reporter
+
+
+@pytest.mark.parametrize(
+    ("waiting", "steps", "sync_every", "advice"),
+    [
+        (15, None, 1, "a larger batch, `--sync-every 8`, `--compress fp16`"),
+        (15, 20, 8, "`--sync-every 20`"),
+        (15, 8, 8, "a larger batch, `--compress fp16`"),
+        (5, None, 1, None),
+    ],
+)
+def test_a_run_says_when_the_network_dominates(waiting, steps, sync_every, advice):
+    reporter = Reporter(outbox := Mock(), [])
+    reporter.begin_epoch(0, 1, steps, None)
+    reporter.time_step(samples=8, own=4, fetch=0, call=20, wait=waiting)
+    reporter.advise(ranks=2, sync_every=sync_every)
+    assert advice in outbox.notice.call_args.args[0] if advice else not outbox.notice.called
