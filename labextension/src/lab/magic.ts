@@ -3,8 +3,8 @@ import { type EditorState, RangeSet } from "@codemirror/state";
 import { Decoration, EditorView } from "@codemirror/view";
 import type { ICellModel } from "@jupyterlab/cells";
 
-/** Blank lines and other cell magics, such as %%time, may come first. */
-const MAGIC = /^((?:[ \t]*\n|%%.*\n)*?)(%%cluster(?:[ \t].*)?)(\n|$)/;
+/** Blank lines, comments and other cell magics, such as %%time, may come first. */
+const MAGIC = /^((?:[ \t]*(?:#.*)?\n|%%.*\n)*?)(%%cluster(?:[ \t].*)?)(\n|$)/;
 const SEARCHED_CHARACTERS = 2000;
 
 /** So that switching a cell off and on again keeps its flags. */
