@@ -3,7 +3,7 @@ import { defineConfig, globalIgnores } from "eslint/config";
 import typescript from "typescript-eslint";
 
 export default defineConfig(globalIgnores(["dist", "lib"]), js.configs.recommended, {
-  files: ["src/**/*.ts"],
+  files: ["src/**/*.ts", "tests/**/*.ts"],
   extends: [typescript.configs.strictTypeChecked],
   languageOptions: { parserOptions: { projectService: true } },
   rules: {

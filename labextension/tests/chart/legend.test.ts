@@ -1,0 +1,22 @@
+import { expect, test } from "vitest";
+import { legend, legendEntry } from "../../src/chart/legend";
+import { expectOnlyText, MARKUP, point } from "../support";
+
+test("the legend has each line's last value, and each kind of flag once", () => {
+  const entries = legend([
+    { name: "train", color: 0, points: [point(0, NaN), point(1, NaN), point(2, 0.25)] },
+    { name: "empty", color: 1, points: [] },
+    { name: "validation", color: 2, points: [point(0, Infinity)] },
+  ]);
+  const words = entries.map((entry) => entry.textContent);
+  expect(words).toEqual(["train0.25", "validation∞", "▲ NaN, ∞"]);
+});
+
+test("a smoothed value shows only if it reads differently", () => {
+  expect(legendEntry(0, "", 0.5, 0.500001).textContent).toBe("0.5");
+  expect(legendEntry(0, "", 0.5, 0.6).textContent).toBe("0.5smoothed 0.6");
+});
+
+test("a scalar's name stays text", () => {
+  expectOnlyText(legendEntry(0, MARKUP, 1));
+});
