@@ -24,7 +24,7 @@ ROWS = 20 * workload.BATCH
 CELL = """
 import contextlib, keras, time
 from unittest import mock
-from nbcluster.trainer.checkpoints import SavedLoop
+from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
 
 @contextlib.contextmanager
 def stopwatch(spent):
@@ -69,7 +69,7 @@ def main():
     x, y = workload.load()
     data = {"workload": workload, "x": x[:ROWS], "y": y[:ROWS]}
     with tempfile.TemporaryDirectory() as folder, nbcluster.connect(workers=2) as cluster:
-        # Long enough for the trainers and their spares to have started.
+        # Long enough for the trainers to have started.
         measure(cluster, data | {"kind": "dense", "fits": 1, "epochs": 60}, folder)
         for kind, fits, epochs in CASES:
             names = data | {"kind": kind, "fits": fits, "epochs": epochs}

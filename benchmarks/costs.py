@@ -16,20 +16,20 @@ GB = 10**9
 # Streaming and control in a trainer: the outbox's thread, and what each step does for them.
 STREAMING = """
 import keras, threading, time
-from nbcluster.trainer.tf.context import current
-spent = [0.0]
+import tensorflow as tf
+cell, spent = tf.distribute.get_strategy().extended.context.cell, [0.0]
 def timed(function):
     def call(*arguments):
         began = time.thread_time()
         function(*arguments)
         spent[0] += time.thread_time() - began
     return call
-reporter = current.cell.reporter
+reporter = cell.reporter
 reporter.end_batch, reporter.time_step = timed(reporter.end_batch), timed(reporter.time_step)
-outbox = time.pthread_getcpuclockid(current.cell.outbox._thread.ident)
+outbox = time.pthread_getcpuclockid(cell.outbox._thread.ident)
 workload.build(keras, name).fit(x, y, batch_size=workload.BATCH, epochs=epochs, verbose=0)
 cpu = spent[0] + time.clock_gettime(outbox)
-del keras, current, reporter, timed
+del keras, tf, cell, reporter, timed
 """
 GROWTH = """
 import keras, time

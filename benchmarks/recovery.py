@@ -25,10 +25,9 @@ model.fit(x, y, batch_size=workload.BATCH, epochs=10**6, verbose=0)
 """
 
 
-def spares_are_ready(bed):
-    trainers = [child for host in bed.workers for child in bed.processes_on(host)[1:]]
-    idle = [child for child in trainers if child.cpu_percent(0.3) < 5]
-    return len(idle) >= len(bed.workers)
+def servers_are_idle(bed):
+    servers = [child for host in bed.workers for child in bed.processes_on(host)[0].children()]
+    return all(server.cpu_percent(0.3) < 5 for server in servers)
 
 
 def faults(bed):
@@ -66,7 +65,7 @@ def recovery(bed, names):
 
 
 def one_fault(bed, run, rank, strike, mend):
-    wait_until(lambda: run.scalars and spares_are_ready(bed))
+    wait_until(lambda: run.scalars and servers_are_idle(bed))
     host, trainer = bed.trainer_of(run, rank)
     began = time.monotonic()
     strike(host, trainer)

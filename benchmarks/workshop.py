@@ -15,6 +15,7 @@ import psutil
 
 import nbcluster
 from benchmarks.harness import CORES, python
+from tests.support import trainers_of
 
 CELL = """
 import keras
@@ -57,7 +58,7 @@ def main():
         ]
         while not all(run.state.ended for run in runs):
             peak = max(peak, megabytes(scheduler))
-            most_trainers = max(most_trainers, *(len(worker.children()) for worker in workers))
+            most_trainers = max(most_trainers, *(len(trainers_of(worker)) for worker in workers))
             time.sleep(0.5)
         seconds = time.monotonic() - began
 

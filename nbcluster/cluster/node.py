@@ -13,7 +13,7 @@ import sys
 import dask.config
 from distributed import Scheduler, Worker
 
-from nbcluster.cluster.scheduler.recovery import NOTICE_SECONDS
+from nbcluster.protocol.orders import NOTICE_SECONDS
 
 LOOPBACK = "127.0.0.1"
 CLOSE_SECONDS = 3

@@ -12,6 +12,8 @@ from nbcluster.protocol.events import Event
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Blob, Outcome, Parcel, RunSpec
 
+# How long a worker that is told to end waits for a checkpoint. Spot machines get 15 s.
+NOTICE_SECONDS = 12
 # For a failure. A `loss` is no fault of the cell's; an `echo` only reflects another rank's failure.
 Blame = Literal["cell", "loss", "echo"]
 
@@ -98,11 +100,11 @@ class Rejoin(Message, frozen=True):
 
 
 class Rest(Message, frozen=True):
-    """No kernel is connected: end the spare trainer too."""
+    """No kernel is connected: end the fork servers too."""
 
 
 class WarmUp(Message, frozen=True):
-    """A kernel has connected: start a spare trainer."""
+    """A kernel has connected: start a fork server."""
 
 
 Order = Prepare | Start | ApplyControl | Regroup | Stored | Abort | Retire | Rejoin | Rest | WarmUp
@@ -216,7 +218,7 @@ class Execute(Message, frozen=True):
 
 
 class Pulse(Message, frozen=True):
-    """A trainer is not frozen."""
+    """A trainer or a fork server is not frozen."""
 
 
 ToTrainer = Execute | ApplyControl | Regroup | Stored | Abort

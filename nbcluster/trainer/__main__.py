@@ -1,4 +1,4 @@
-"""`python -m nbcluster.trainer SOCKET_FD BLOB_FOLDER FRAMEWORK`, started by a worker."""
+"""`python -m nbcluster.trainer SOCKET_FD BLOB_FOLDER FRAMEWORK`: a worker's fork server."""
 
 import gc
 import resource
@@ -9,7 +9,9 @@ from typing import cast
 
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.spec import Framework
+from nbcluster.trainer.core.capture import CapturedStream
 from nbcluster.trainer.core.channel import Channel
+from nbcluster.trainer.core.fork_server import ForkServer
 
 # The most that macOS allows.
 _DESCRIPTORS = 10240
@@ -19,18 +21,27 @@ def main() -> None:
     # Each mapped blob holds a descriptor, and a large model has over a thousand.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    server = ForkServer(socket.socket(fileno=int(sys.argv[1])))
+    blobs, framework = BlobStore(Path(sys.argv[2])), cast(Framework, sys.argv[3])
+    sys.argv[1:] = []
+    # Before the imports, since loggers hold on to them.
+    sys.stdout, sys.stderr = streams = CapturedStream("stdout", 1), CapturedStream("stderr", 2)
     # Collecting takes a tenth of the imports' time, and finds next to nothing.
     gc.disable()
-    # The slow imports come after the channel is watched, so that a lost worker still ends us.
-    from nbcluster.trainer.execution import Executor
+    with server.importing():
+        from nbcluster.trainer import backends
+        from nbcluster.trainer.core.shell import Shell
+        from nbcluster.trainer.execution import Executor
 
-    framework = cast(Framework, sys.argv[3])
-    executor = Executor(channel, BlobStore(Path(sys.argv[2])), Path.cwd(), framework)
-    # TensorFlow's own objects need not be looked at again by every collection.
+        shell = Shell()
+        # Loading TensorFlow may claim a TPU, which serves one process.
+        backend = None if framework == "tpu" else backends.load(framework)
+    # A collection would write to these objects, and so copy the pages that trainers share.
     gc.freeze()
     gc.enable()
-    sys.argv[1:] = []
+
+    channel = Channel(server.serve())
+    executor = Executor(channel, blobs, shell, streams, backend or backends.load(framework))
     while True:
         executor.execute(*channel.next_cell())
 

@@ -3,9 +3,9 @@
 import gc
 import os
 import signal
-import sys
 import threading
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +14,14 @@ import psutil
 from nbcluster import incell
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import State, StateChanged
-from nbcluster.protocol.frames import NATIVE_LOGS
 from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
-from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel
+from nbcluster.protocol.spec import Failure, Outcome, Parcel
 from nbcluster.shipping import remote_values
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import LAST_EXPRESSION, ResultPacker, assigned_names
-from nbcluster.trainer import backend
-from nbcluster.trainer.backend import Scene
+from nbcluster.trainer.backend import Backend, Cell, Gang
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.checkpoint.saved_loops import Checkpoints
 from nbcluster.trainer.core import tracebacks
@@ -43,23 +41,24 @@ MOST_CELLS = 100
 
 class Executor:
     def __init__(
-        self, channel: Channel, blobs: BlobStore, scratch: Path, framework: Framework
+        self,
+        channel: Channel,
+        blobs: BlobStore,
+        shell: Shell,
+        streams: Sequence[CapturedStream],
+        backend: Backend,
     ) -> None:
-        self._channel = channel
-        self._blobs = blobs
-        self._shell = Shell()
-        self._workspace = Workspace(scratch, blobs)
-        self._streams = (
-            CapturedStream("stdout", 1, scratch / NATIVE_LOGS["stdout"]),
-            CapturedStream("stderr", 2, scratch / NATIVE_LOGS["stderr"]),
-        )
-        sys.stdout, sys.stderr = self._streams
-        self._backend = backend.load(framework)
-        self._kept: dict[tuple[str, str], object] = {}
+        self._channel, self._blobs, self._shell = channel, blobs, shell
+        self._streams, self._backend = streams, backend
+        self._workspace = Workspace(Path.cwd(), blobs)
+        for stream in streams:
+            stream.follow(Path.cwd())
+        self._gang: Gang | None = None
+        self._remote_values: dict[tuple[str, str], object] = {}
         # Until then, the workspace still holds an earlier cell's files.
         self._has_entered = self._was_stopped = False
         self._cells = 0
-        remote_values.store = self._kept
+        remote_values.store = self._remote_values
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def execute(self, order: Execute, inbox: Inbox) -> None:
@@ -73,6 +72,7 @@ class Executor:
         except BaseException as error:
             failure = tracebacks.describe(error, self._workspace.folder)
             is_echo = self._backend.is_echo(error)
+        self._backend.context.running = None
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._channel.on_abort = lambda: None
         outbox.close()
@@ -84,9 +84,9 @@ class Executor:
         except OSError as error:
             values, failure = None, failure or tracebacks.describe(error, self._workspace.folder)
         outcome = Outcome(values, files, failure, self._was_stopped)
-        tally = None if is_echo else self._backend.tally()
+        tally = None if is_echo or not self._gang else self._gang.tally()
         self._cells += 1
-        is_worn = order.rank == 0 and self._cells >= MOST_CELLS and not self._kept
+        is_worn = order.rank == 0 and self._cells >= MOST_CELLS and not self._remote_values
         blame: Blame = "echo" if is_echo else "cell"
         self._channel.send(Finished(order.spec.id, outcome, tally, blame, is_worn=is_worn))
         self._shell.reset()
@@ -103,54 +103,57 @@ class Executor:
         """The run then saves a checkpoint. In a thread, since this one may be sending."""
         threading.Thread(target=self._channel.send, args=[Signalled(order.spec.id)]).start()
 
-    def _set_scene(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Scene:
-        framework, policy = self._backend, CheckpointPolicy(order.spec.limits)
+    def _new_cell(self, order: Execute, inbox: Inbox, outbox: Outbox, gang: Gang) -> Cell:
+        backend, policy = self._backend, CheckpointPolicy(order.spec.limits)
         self._channel.on_stored = policy.note_stored
-        reporter = Reporter(outbox, framework.devices())
+        reporter = Reporter(outbox, gang.device_names())
         controls = Controls(
             inbox,
-            framework.broadcast,
+            gang.broadcast,
             reporter,
-            policy,
+            policy.is_due,
             leads=order.rank == 0,
             step=order.spec.step,
         )
         checkpoints = Checkpoints(
             *(order, self._channel, self._blobs, self._workspace, self._shell.namespace),
-            *(framework.checkpoint_state, controls, reporter, policy),
+            *(backend.checkpoint_state, controls, reporter, policy),
         )
-        scene = Scene(order, outbox, reporter, controls, checkpoints)
-        epochs = partial(own_epochs, framework, scene)
+        backend.context.running = cell = Cell(order, outbox, reporter, controls, checkpoints)
+        epochs = partial(own_epochs, backend, cell)
         incell.membership = incell.Membership(order.rank, len(order.peers), epochs)
-        return scene
+        return cell
 
     def _run(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Parcel | None:
         spec, namespace = order.spec, self._shell.namespace
         if order.placement.gpus is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order.placement.gpus)
-        self._backend.join(order)
+        self._gang = gang = self._gang or self._backend.join(order)
         for stream in self._streams:
             stream.attach(outbox)
-        for key in self._kept.keys() - set(spec.kept):
-            del self._kept[key]
+        for key in self._remote_values.keys() - set(spec.kept):
+            del self._remote_values[key]
         self._workspace.enter(spec)
         self._has_entered = True
         register_source(spec.filename, spec.source)
 
-        scene = self._set_scene(order, inbox, outbox)
-        with self._backend.cell(scene), warnings.catch_warnings():
-            outbox.pollers.append(StallWatch(self._channel, self._backend, order, self._workspace))
-            if not scene.controls.is_catching_up:
+        cell = self._new_cell(order, inbox, outbox, gang)
+        with self._backend.scope(cell), warnings.catch_warnings():
+            outbox.pollers.append(StallWatch(self._channel, gang, order, self._workspace))
+            if not cell.controls.is_catching_up:
                 outbox.add(StateChanged(State.RUNNING))
             anchors = open_inputs(spec.inputs, self._blobs.open, namespace, namespace)
             inputs = dict(namespace)
             watch = (
-                ChangeWatch(anchors, namespace, self._kept.values()) if order.rank == 0 else None
+                ChangeWatch(anchors, namespace, self._remote_values.values())
+                if order.rank == 0
+                else None
             )
             last = self._shell.run(spec.source, spec.filename, outbox)
-        self._was_stopped = scene.controls.stopped
-        scene.controls.refuse_leftovers()
-        scene.reporter.advise(len(order.peers), spec.sync_every)
+        self._backend.context.running = None
+        self._was_stopped = cell.controls.stopped
+        cell.controls.refuse_leftovers()
+        cell.reporter.advise(len(order.peers), spec.sync_every)
 
         assigned = assigned_names(inputs, namespace)
         parcel = None
@@ -165,5 +168,5 @@ class Executor:
             parcel = packer.seal(self._blobs.add)
             assigned = {name: assigned[name] for name in packer.kept.keys() & assigned.keys()}
         # Other ranks learn which of these are wanted only from the next run.
-        self._kept.update({(spec.id, name): value for name, value in assigned.items()})
+        self._remote_values.update({(spec.id, name): value for name, value in assigned.items()})
         return parcel

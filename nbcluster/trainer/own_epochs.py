@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from nbcluster.trainer.backend import Backend, Scene
+from nbcluster.trainer.backend import Backend, Cell
 from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
 from nbcluster.trainer.core.tracebacks import is_the_users
 
 
-def own_epochs(backend: Backend, scene: Scene, count: int, state: Any) -> Iterator[int]:
+def own_epochs(backend: Backend, cell: Cell, count: int, state: Any) -> Iterator[int]:
     caller = sys._getframe(1)
     while caller.f_back and not is_the_users(caller.f_code.co_filename):
         caller = caller.f_back
-    return _epochs(backend, scene, count, state, caller, _next_operations(caller))
+    return _epochs(backend, cell, count, state, caller, _next_operations(caller))
 
 
 def _next_operations(frame: FrameType) -> str:
@@ -38,28 +38,32 @@ def _can_skip(consumer: FrameType, caller: FrameType, operations: str) -> bool:
 
 
 def _epochs(
-    backend: Backend, scene: Scene, count: int, state: Any, caller: FrameType, operations: str
+    backend: Backend, cell: Cell, count: int, state: Any, caller: FrameType, operations: str
 ) -> Iterator[int]:
-    loop, reporter = backend.controlled_loop(count, state), scene.reporter
+    loop, reporter = backend.controlled_loop(count, state), cell.reporter
     saved: SavedLoop | None = None
-    if state is not None and _can_skip(sys._getframe(1), caller, operations):
+    if (
+        state is not None
+        and backend.checkpoint_state
+        and _can_skip(sys._getframe(1), caller, operations)
+    ):
         models = backend.checkpoint_state.models_in(state)
-        saved = scene.checkpoints.begin(loop, state, models[0] if len(models) == 1 else state)
+        saved = cell.checkpoints.begin(loop, state, models[0] if len(models) == 1 else state)
     reporter.begin_loop()
-    with scene.controls.within(loop):
+    with cell.controls.within(loop):
         if saved and saved.resumes_at:
             if not saved.restore():
                 # One epoch builds what is missing, and is then overwritten.
                 yield 0
                 if not saved.restore():
                     raise saved.refusal("its models or optimizers have other variables")
-            if saved.earlier_ranks != (ranks := len(scene.order.peers)):
-                scene.outbox.notice(
+            if saved.earlier_ranks != (ranks := len(cell.order.peers)):
+                cell.outbox.notice(
                     f"The loop goes on with {ranks} ranks, not {saved.earlier_ranks}. If its batch "
                     "size depends on their number, as PyTorch's does, that has changed."
                 )
             saved.resume()
-        for epoch in scene.controls.epochs(loop):
-            reporter.begin_epoch(epoch, loop.epochs, None, backend.rate_of(state))
+        for epoch in cell.controls.epochs(loop):
+            reporter.begin_epoch(epoch, loop.epochs, None, loop.learning_rate())
             yield epoch
             reporter.end_epoch({})

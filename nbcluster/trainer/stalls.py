@@ -7,7 +7,7 @@ import time
 import traceback
 
 from nbcluster.protocol.orders import Execute, Waiting
-from nbcluster.trainer.backend import Backend
+from nbcluster.trainer.backend import Gang
 from nbcluster.trainer.core import tracebacks
 from nbcluster.trainer.core.channel import Channel
 from nbcluster.trainer.core.workspace import Workspace
@@ -19,12 +19,10 @@ _BUSY = 0.1
 
 
 class StallWatch:
-    def __init__(
-        self, channel: Channel, backend: Backend, order: Execute, workspace: Workspace
-    ) -> None:
-        self._channel, self._backend, self._run = channel, backend, order.spec.id
+    def __init__(self, channel: Channel, gang: Gang, order: Execute, workspace: Workspace) -> None:
+        self._channel, self._gang, self._run = channel, gang, order.spec.id
         self._folder, self._limit = workspace.folder, order.spec.limits.stall_seconds
-        self._seen = backend.last_collective()
+        self._seen = gang.last_collective()
         self._reported = (self._seen, False)
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds = 0
@@ -33,7 +31,7 @@ class StallWatch:
         elapsed = time.monotonic() - self._looked
         if elapsed < STALL_SECONDS:
             return
-        before, self._seen = self._seen, self._backend.last_collective()
+        before, self._seen = self._seen, self._gang.last_collective()
         is_idle = self._seen == before and time.process_time() - self._used < _BUSY * elapsed
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds = self._idle_rounds + 1 if is_idle else 0

@@ -16,6 +16,8 @@ from nbcluster.protocol.events import Notice
 from nbcluster.shipping.functions import register_source
 
 ROOT = Path(__file__).parents[2]
+# For PYTHONPATH, where no cell trains anything.
+NO_FRAMEWORK = str(ROOT / "tests" / "support" / "no_framework")
 PATIENCE = 150
 _numbers = itertools.count()
 
@@ -33,6 +35,11 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def trainers_of(worker):
+    """The children of its fork servers."""
+    return [trainer for server in worker.children() for trainer in server.children()]
 
 
 def events_of(run, kind):

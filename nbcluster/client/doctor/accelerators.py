@@ -9,6 +9,7 @@ from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.basics import Survey, unanswered
 from nbcluster.client.doctor.report import Finding
 from nbcluster.client.tables import counted
+from nbcluster.cluster.scheduler.placement import share_out
 from nbcluster.cluster.versions import TITLES, Fault
 from nbcluster.cluster.worker import devices
 from nbcluster.protocol.tested import TESTED
@@ -81,7 +82,7 @@ def _try_frameworks(
 
 def _trial_faults(trials: dict[str, Any], visible: list[str], trains: bool) -> Iterator[Fault]:
     # Of several MIG instances, one process sees only one.
-    gpus = len(devices.share_out({"": ("", visible)})[""]) if trains else 0
+    gpus = len(share_out({"": ("", visible)})[""]) if trains else 0
     working = [name for name, trial in trials.items() if trial.get("found", -1) >= gpus]
     # Whoever trains with one framework need not mend the other.
     is_fatal = trains and not working
@@ -130,7 +131,7 @@ def _hardware_faults(found: Survey, node: Node, has: dict[str, Any]) -> Iterator
 
 def _share_findings(found: Survey, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
     workers = [node for node in hardware if node.is_worker]
-    shares = devices.share_out(
+    shares = share_out(
         {node.address: (found.facts[node]["host"], hardware[node]["gpus"]) for node in workers}
     )
     crowded_out = [node for node in workers if hardware[node]["gpus"] and not shares[node.address]]

@@ -1,8 +1,10 @@
 """A run that has not ended: what it keeps from one gang to the next."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
+from nbcluster.cluster import logs
 from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish
 from nbcluster.protocol import events, orders
@@ -10,6 +12,8 @@ from nbcluster.protocol.checkpoint import Checkpoint, Snapshot
 from nbcluster.protocol.controls import Control
 from nbcluster.protocol.events import Event, State
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
+
+logger = logging.getLogger(__name__)
 
 # A run that named no number of workers waits this long for a lost one, then goes on without it.
 RESTART_SECONDS = 15
@@ -57,6 +61,9 @@ class LiveRun:
     @property
     def is_short_of_workers(self) -> bool:
         return self.state is State.RECOVERING and not self.attempt and len(self.gang) < self.fewest
+
+    def log(self, message: str, *arguments: object) -> None:
+        logger.info(f"Run %s {message}", logs.label(self.spec), *arguments)
 
     def paused_for(self, now: float) -> float:
         return now - self.state_since if self.state is State.PAUSED else 0

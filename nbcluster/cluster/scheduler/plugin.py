@@ -9,7 +9,7 @@ from distributed import Scheduler, SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from nbcluster import settings
-from nbcluster.cluster import versions
+from nbcluster.cluster import logs, versions
 from nbcluster.cluster.scheduler.blob_store import SchedulerBlobs
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish, Send
 from nbcluster.cluster.scheduler.quotas import Quotas
@@ -46,6 +46,7 @@ class RunScheduler(SchedulerPlugin):
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
+        logs.share_dask_log()
         self._scheduler = scheduler
         try:
             settings.check()

@@ -3,6 +3,7 @@
 from dask.utils import format_time
 from msgspec.structs import replace
 
+from nbcluster.cluster import logs
 from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.failures import blame, deadlock, root_cause, straggler
 from nbcluster.cluster.scheduler.instructions import Instruction
@@ -10,9 +11,6 @@ from nbcluster.cluster.scheduler.live_run import LiveRun
 from nbcluster.protocol import events, orders
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome
-
-# Spot machines get 15 s.
-NOTICE_SECONDS = 12
 
 
 def goes_on(run: LiveRun, attempt: Attempt) -> bool:
@@ -64,9 +62,10 @@ def take_notice(
         return []
     attempt.regrouping = "notice"
     run.loss = Failure("", f"{who} was told to end.")
+    run.log("saves a checkpoint and moves. %s", run.loss.message)
     if not attempt.has_started:
         return attempt.abort()
-    attempt.end_by(now + NOTICE_SECONDS)
+    attempt.end_by(now + orders.NOTICE_SECONDS)
     return attempt.tell_leader(orders.Regroup(run.id, at_once=True))
 
 
@@ -92,11 +91,12 @@ def begin(run: LiveRun, attempt: Attempt, now: float) -> list[Instruction]:
         assert loss
         ranks = f"Rank {', '.join(map(str, loss.ranks))} was lost. " if loss.ranks else ""
         # The last words of a crash come with the error, should it come to that.
-        text = f"{ranks}{loss.message.splitlines()[0].removesuffix(' Its last output:')}"
+        text = f"{ranks}{logs.summary(loss.message)}"
         if not attempt.is_excused:
             run.restarts += 1
             count = f" (restart {run.restarts} of {run.spec.max_restarts})"
     text += f" The run goes on {run.where_it_resumes()}{count}."
+    run.log("is recovering. %s", text)
     return run.publish(events.StateChanged(State.RECOVERING), now) + run.say(text, topic=now)
 
 

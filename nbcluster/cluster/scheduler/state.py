@@ -1,10 +1,12 @@
 """The life cycle of runs: a state machine with no I/O. Stimuli go in, instructions come out."""
 
+import logging
 import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from nbcluster.cluster import logs
 from nbcluster.cluster.scheduler import recovery
 from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.failures import cut_off
@@ -18,6 +20,8 @@ from nbcluster.protocol.controls import Control, Kill, Stop
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
+
+logger = logging.getLogger(__name__)
 
 _ANY_NUMBER = 2**31
 # Nobody waits for the workers of a run that has been paused this long.
@@ -57,6 +61,7 @@ class ClusterState:
     def worker_left(self, worker: str, how: str = "left the cluster") -> list[Instruction]:
         if self.workers.pop(worker, None) is None:
             return []
+        logger.info("Worker %s %s", worker, how)
         self._leaving.discard(worker)
         self._shrank = self._clock()
         todo: list[Instruction] = []
@@ -97,6 +102,7 @@ class ClusterState:
         run = self.runs.get(run_id)
         if run is None:
             return []
+        run.log("got the control %s", control)
         if isinstance(control, Kill):
             return self._overrule(run, _failed("The run was killed."))
         todo = run.take_control(control)
@@ -112,6 +118,7 @@ class ClusterState:
 
     def report(self, worker: str, report: orders.Report) -> list[Instruction]:
         if isinstance(report, orders.Joined):
+            logger.info("Worker %s joined: %s, %d GPUs", worker, report.host, len(report.gpus))
             self.workers[worker] = report
             is_wanted = self.kernels or self.runs
             warm_up: list[Instruction] = [Send(worker, orders.WarmUp())] if is_wanted else []
@@ -139,6 +146,7 @@ class ClusterState:
                 todo += attempt.abort(salvage=not goes_on)
             if run.limited_at is None and (limit := self._quotas.breach(run, now)):
                 run.limited_at = now
+                run.log("has reached %s", limit)
                 todo += run.say(f"The run has reached {limit}, and is stopped.")
                 todo += self.control(run.id, Stop())
             elif run.limited_at and now - run.limited_at > WIND_DOWN_SECONDS and not run.verdict:
@@ -232,6 +240,7 @@ class ClusterState:
         )
         placements = place_ranks(run.gang, run.spec.framework, self.workers, taken)
         run.attempts += 1
+        run.log("starts attempt %d on %s", run.attempts, ", ".join(run.gang))
         run.attempt = Attempt(run.spec, run.attempts, placements, resumption)
         formed = Publish(run.id, events.Formed(len(placements), len(run.gang)))
         return [formed, *run.attempt.prepare(fresh=resumption is not None)]
@@ -251,7 +260,9 @@ class ClusterState:
         if is_hopeless and now - max(run.lost_at, self._shrank) > run.spec.limits.wait_seconds:
             return self._end(run, Outcome(failure=recovery.no_replacement(run)))
         waiting = f"Waiting for workers: the run has {len(run.gang)} of {run.wants(now)}."
-        return run.say(waiting, topic=("waiting", run.lost_at))
+        if todo := run.say(waiting, topic=("waiting", run.lost_at)):
+            run.log("waits for workers: it has %d of %d", len(run.gang), run.wants(now))
+        return todo
 
     def _take_from_the_stuck(self, run: LiveRun, lacking: int, now: float) -> list[str]:
         """Runs that each hold too few workers would wait for one another. They go in turn."""
@@ -269,6 +280,9 @@ class ClusterState:
         # Not for every small move far back, which would fill the logs of a long queue.
         if run.place and abs(run.place.place - place.place) <= place.place // 20:
             return []
+        if run.place is None:
+            counts = place.place, run.fewest, len(self._free()), len(self.workers)
+            run.log("is queued at place %d: it needs %d workers, and %d of %d are free", *counts)
         run.place = place
         return run.publish(place, now)
 
@@ -287,6 +301,7 @@ class ClusterState:
             free = [worker for worker in free if worker not in wanted]
             if attempt.regrouping is None:
                 attempt.regrouping = "growth"
+                run.log("grows after this epoch, since %d more workers are free", len(wanted))
                 todo += attempt.tell_leader(orders.Regroup(run.id, at_once=False))
         return todo
 
@@ -300,9 +315,13 @@ class ClusterState:
         del self.runs[run.id]
         self._queue.remove(run.id, self._clock())
         state = State.STOPPED if outcome.stopped else State.FINISHED
-        todo = run.publish(
-            events.Ended(State.FAILED if outcome.failure else state, outcome), self._clock()
-        )
+        if failure := outcome.failure:
+            # An exception's message may hold its user's data.
+            run.log("failed: %s", failure.kind or logs.summary(failure.message))
+            state = State.FAILED
+        else:
+            run.log("has %s", state)
+        todo = run.publish(events.Ended(state, outcome), self._clock())
         return todo if run.spec.kernel in self.kernels else todo + self._release(run.spec.kernel)
 
     def _release(self, kernel: str) -> list[Instruction]:

@@ -1,11 +1,9 @@
-"""Finding this machine's accelerators without loading a framework, and sharing them out."""
+"""Finding this machine's accelerators without loading a framework."""
 
 import os
 import re
 import subprocess
 import threading
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -129,68 +127,6 @@ def _list_cards() -> list[_Card] | None:
 
 def _is_mig(gpu: str) -> bool:
     return gpu.startswith("MIG-")
-
-
-_Gpu = tuple[str, str]
-
-
-def identity(host: str, gpu: str) -> _Gpu:
-    """An index means something only on its host. A UUID is one card under any host name, as when
-    two containers share a machine."""
-    return host if gpu.isdigit() else "", gpu
-
-
-def share_out(workers: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, list[str]]:
-    """From each worker's host and visible GPUs, the GPUs that it alone may use.
-
-    As many workers as possible get one, then a second, and so on. Workers that see the same GPUs
-    get equally many, since the ranks of a gang must match: a remainder stays idle. With fewer
-    GPUs than workers, those that come last in `workers` get none.
-    """
-    seen = _comparable(workers)
-    owners: dict[_Gpu, str] = {}
-
-    def gain_one(worker: str, tried: set[str]) -> bool:
-        tried.add(worker)
-        if free := next((gpu for gpu in seen[worker] if gpu not in owners), None):
-            owners[free] = worker
-            return True
-        # Take one from a worker that can replace it.
-        for gpu in seen[worker]:
-            if owners[gpu] not in tried and gain_one(owners[gpu], tried):
-                owners[gpu] = worker
-                return True
-        return False
-
-    wanting = list(seen)
-    while wanting:
-        served = [worker for worker in wanting if gain_one(worker, set())]
-        # One process can use only one MIG instance.
-        wanting = [worker for worker in served if not _is_mig(seen[worker][0][1])]
-
-    alike = defaultdict(list)
-    for worker, gpus in seen.items():
-        alike[frozenset(gpus)].append(worker)
-    shares: dict[str, list[str]] = {}
-    for group in alike.values():
-        # Neighbours in the list tend to share the fastest links, so deal in runs.
-        pool = [gpu[1] for gpu in seen[group[0]] if owners.get(gpu) in group]
-        each = max(1, len(pool) // len(group))
-        shares |= {worker: pool[at * each : (at + 1) * each] for at, worker in enumerate(group)}
-    return {worker: shares[worker] for worker in workers}
-
-
-def _comparable(workers: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, list[_Gpu]]:
-    # Where a neighbour names its cards by UUID, a bare index could be any of them.
-    by_uuid = {host for host, gpus in workers.values() if not all(map(str.isdigit, gpus))}
-    return {
-        worker: [
-            identity(host, gpu)
-            for gpu in dict.fromkeys(gpus)
-            if not (gpu.isdigit() and host in by_uuid)
-        ]
-        for worker, (host, gpus) in workers.items()
-    }
 
 
 def has_tpu() -> bool:

@@ -1,6 +1,7 @@
 """The worker plugin: it caches blobs and supervises trainers, and never unpickles user values."""
 
 import asyncio
+import logging
 import signal
 import socket
 import tempfile
@@ -13,9 +14,9 @@ import psutil
 from distributed import Worker, WorkerPlugin
 from distributed.utils_comm import retry
 
-from nbcluster.cluster import versions
-from nbcluster.cluster.scheduler.recovery import NOTICE_SECONDS
+from nbcluster.cluster import logs, versions
 from nbcluster.cluster.worker.devices import visible_gpus
+from nbcluster.cluster.worker.fork_server import ForkServers
 from nbcluster.cluster.worker.rank_task import RankTask
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
@@ -23,6 +24,8 @@ from nbcluster.protocol import orders
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.message import decode, encode
 from nbcluster.protocol.spec import Framework
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 
@@ -32,11 +35,13 @@ class TrainerSupervisor(WorkerPlugin):
     idempotent = True
 
     async def setup(self, worker: Worker) -> None:
+        logs.share_dask_log()
         self._worker = worker
         self._folder = tempfile.TemporaryDirectory(prefix="nbcluster-", dir=worker.local_directory)
         self._blobs = BlobStore(Path(self._folder.name, "blobs"))
         gpus = await asyncio.to_thread(visible_gpus)
-        self._pool = TrainerPool(self._spawn, has_gpus=bool(gpus))
+        self._servers = ForkServers(Path(self._folder.name), self._blobs.folder)
+        self._pool = TrainerPool(self._start_trainer, has_gpus=bool(gpus))
         # By rank, all of one run.
         self._tasks: dict[int, RankTask] = {}
         self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
@@ -56,7 +61,7 @@ class TrainerSupervisor(WorkerPlugin):
     async def teardown(self, worker: Worker) -> None:
         await self._hand_over()
         self._drop_tasks()
-        await self._pool.close()
+        await asyncio.gather(self._pool.close(), self._servers.close())
         self._folder.cleanup()
 
     def _put_off_sigterm(self) -> None:
@@ -76,9 +81,10 @@ class TrainerSupervisor(WorkerPlugin):
         signal.signal(signal.SIGTERM, on_sigterm)
 
     async def _hand_over(self) -> None:
-        self._pool.rest()
+        logger.info("Leaving. Ranks that may save a checkpoint first: %d", len(self._tasks))
+        self._servers.rest()
         self._report(orders.Leaving())
-        for _ in range(int(NOTICE_SECONDS / _POLL_SECONDS)):
+        for _ in range(int(orders.NOTICE_SECONDS / _POLL_SECONDS)):
             if not self._tasks or self._worker.batched_stream.closed():
                 return
             await asyncio.sleep(_POLL_SECONDS)
@@ -107,31 +113,29 @@ class TrainerSupervisor(WorkerPlugin):
                     if trainer not in busy:
                         self._pool.retire(trainer)
             case orders.Rejoin():
+                logger.warning("The scheduler had given this worker up for lost. Joining again")
                 self._drop_tasks()
                 self._report(self._joined)
             case orders.WarmUp():
-                self._pool.wake()
+                self._servers.warm_up()
             case orders.Rest():
-                self._pool.rest()
+                self._servers.rest()
 
     def _prepare(self, order: orders.Prepare) -> None:
         if earlier := self._tasks.get(order.placement.rank):
             earlier.cancel()
         trainer = self._pool.take(order)
+        kind, rank = "warm" if trainer.formed_by else "new", order.placement.rank
+        logger.info("Run %s: taking rank %d, on a %s trainer", logs.label(order.spec), rank, kind)
         task = RankTask(self._worker, self._blobs, order, trainer, self._report_for)
         self._tasks[order.placement.rank] = task
 
     def _report_for(self, task: RankTask, report: orders.RankReport) -> None:
         self._report(orders.FromRank(task.order.placement.rank, report))
-        if isinstance(report, orders.Emitted) and not task.has_spoken:
-            # Only now has its own import ended. A recovery will then not have to wait for one.
-            task.has_spoken = True
-            self._pool.keep_a_spare()
         if isinstance(report, orders.Finished):
             del self._tasks[task.order.placement.rank]
             if report.tally is None:
                 self._pool.retire(task.trainer)
-            self._pool.keep_a_spare(at_once=report.tally is None)
 
     def _drop_tasks(self) -> None:
         while self._tasks:
@@ -139,9 +143,9 @@ class TrainerSupervisor(WorkerPlugin):
             task.cancel()
             self._pool.retire(task.trainer)
 
-    def _spawn(self, framework: Framework) -> TrainerProcess:
+    def _start_trainer(self, framework: Framework) -> TrainerProcess:
         scratch = Path(self._folder.name)
-        return TrainerProcess(framework, scratch, self._blobs.folder, self._relay, self._exited)
+        return TrainerProcess(framework, self._servers, scratch, self._relay, self._exited)
 
     def _task_of(self, trainer: TrainerProcess) -> RankTask | None:
         return next((task for task in self._tasks.values() if task.trainer is trainer), None)

@@ -1,7 +1,8 @@
-"""A worker's duty to one rank of a run: its inputs, its checkpoints and its results."""
+"""A worker's task for one rank of a run: its inputs, its checkpoints and its results."""
 
 import asyncio
 import errno
+import logging
 import shutil
 import socket
 from collections.abc import Callable, Coroutine
@@ -11,7 +12,7 @@ from typing import Any
 from distributed import Worker
 
 from nbcluster import settings
-from nbcluster.cluster import transfer
+from nbcluster.cluster import logs, transfer
 from nbcluster.cluster.worker import watchdog
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
@@ -20,6 +21,8 @@ from nbcluster.protocol.errors import DISK_ADVICE
 from nbcluster.protocol.events import Notice
 from nbcluster.protocol.frames import checkpoint_folder
 from nbcluster.protocol.spec import Failure, Outcome
+
+logger = logging.getLogger(__name__)
 
 SALVAGE_SECONDS = 10
 
@@ -41,7 +44,7 @@ class RankTask:
         self._watches: list[asyncio.Task[None]] = []
         # Checkpoints and results leave in the order in which they were made.
         self._uploading = asyncio.Lock()
-        self.has_spoken = self._has_answered = self._is_over = False
+        self._has_answered = self._is_over = False
         self._begin(self._fetch())
 
     def start(self, peers: list[str]) -> None:
@@ -62,6 +65,9 @@ class RankTask:
             self.fail("The run was aborted.", "echo")
 
     def fail(self, message: str, blame: orders.Blame, unreachable: list[int] | None = None) -> None:
+        if blame != "echo" and not self._is_over:
+            run, rank = logs.label(self.order.spec), self.order.placement.rank
+            logger.warning("Run %s: rank %d failed. %s", run, rank, logs.summary(message))
         outcome = Outcome(failure=Failure("", message))
         self._finish(orders.Finished(self.run, outcome, None, blame, unreachable or []))
 
@@ -155,6 +161,7 @@ class RankTask:
 
     async def _watch_trainer(self, limit: float) -> None:
         await watchdog.frozen(self.trainer, limit)
+        self.trainer.kill(is_frozen=True)
         where = f"Its trainer on {socket.gethostname()}"
         self.fail(f"{where} was frozen for {limit:g} s (nbcluster.stall-timeout).", "loss")
 

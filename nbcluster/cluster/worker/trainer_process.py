@@ -2,30 +2,21 @@
 
 import asyncio
 import contextlib
-import os
 import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import dask.config
-
+from nbcluster.cluster.worker.fork_server import Child, ForkServers
 from nbcluster.cluster.worker.ports import reserved_address
-from nbcluster.protocol.frames import HEADER, NATIVE_LOGS, frame
-from nbcluster.protocol.message import decode
+from nbcluster.protocol.frames import NATIVE_LOGS, frame, last_words, read_frames
 from nbcluster.protocol.orders import FromTrainer, Pulse, RankReport, ToTrainer
 from nbcluster.protocol.spec import Framework
 
-LOG_TAIL_BYTES = 3000
 MEMORY_STATISTICS = Path("/proc/vmstat")
-_NANNY_ONLY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# A cell may print its environment.
-_MAY_HOLD_KEYS = re.compile("DASK_(INTERNAL_INHERIT_CONFIG|DISTRIBUTED__.*TLS__)", re.IGNORECASE)
 
 
 def _out_of_memory_kills() -> int | None:
@@ -36,40 +27,19 @@ def _out_of_memory_kills() -> int | None:
     return None
 
 
-def trainer_environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    # Dask's nanny holds its workers to one thread each; a trainer should have the machine.
-    nanny = dask.config.get("distributed.nanny.pre-spawn-environ")
-    for name in (*_NANNY_ONLY, "MALLOC_TRIM_THRESHOLD_"):
-        if environment.get(name) == str(nanny.get(name)):
-            del environment[name]
-    for name in filter(_MAY_HOLD_KEYS.match, os.environ):
-        del environment[name]
-    environment.pop("TF_CONFIG", None)
-    environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    return environment | {
-        "KERAS_BACKEND": "tensorflow",
-        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-        # Sets of strings must iterate in one order on all ranks.
-        "PYTHONHASHSEED": "0",
-    }
-
-
 class TrainerProcess:
     """It leads its own process group, and ends that group when its socket closes."""
 
     def __init__(
         self,
         framework: Framework,
+        servers: ForkServers,
         scratch: Path,
-        blob_folder: Path,
         on_report: Callable[["TrainerProcess", RankReport], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
-        self.framework = framework
         self.local_rank = 0
-        self.messages = 0
+        self._messages = 0
         self._kills_before = _out_of_memory_kills()
         self.kernel: str | None = None
         self.gang: str | None = None
@@ -78,32 +48,18 @@ class TrainerProcess:
         self._reservation = contextlib.ExitStack()
         self.folder = Path(tempfile.mkdtemp(prefix="trainer-", dir=scratch))
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        ours, theirs = socket.socketpair()
-        with (
-            theirs,
-            (self.folder / NATIVE_LOGS["stdout"]).open("ab") as stdout,
-            (self.folder / NATIVE_LOGS["stderr"]).open("ab") as stderr,
-        ):
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "nbcluster.trainer",
-                    str(theirs.fileno()),
-                    blob_folder,
-                    framework,
-                ],
-                cwd=self.folder,
-                env=trainer_environment(),
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._socket, self.pid = ours, self._process.pid
+        self._servers, self._server = servers, servers.get(framework)
+        self._child, self._is_killed = Child(), False
         self.task = asyncio.create_task(self._serve(on_report, on_exit))
+
+    @property
+    def pid(self) -> int:
+        """Until it is forked, its fork server's signs of life count as its own."""
+        return self._child.pid or self._server.process.pid
+
+    @property
+    def messages(self) -> int:
+        return self._messages if self._child.pid else self._server.messages
 
     def address_on(self, ip: str) -> str:
         """Where its peers will find it, for life."""
@@ -117,44 +73,62 @@ class TrainerProcess:
     def send(self, message: ToTrainer) -> None:
         self._outbox.put_nowait(frame(message))
 
-    def kill(self) -> None:
-        # Only a process that is not yet reaped still owns its id.
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+    def kill(self, *, is_frozen: bool = False) -> None:
+        if is_frozen and not self._child.pid:
+            self._server.kill()
+        if not self._is_killed:
+            self._child.kill()
+        self._is_killed = True
+
+    async def _fork(self, connection: socket.socket) -> None:
+        await self._server.imported.wait()
+        if self._is_killed:
+            self._child.end(None)
+            return
+        if is_own := not self._server.takes_requests and not self._server.has_failed:
+            # It has been retired meanwhile, or has become another rank's trainer.
+            self._server = self._servers.start(self._server.framework)
+            await self._server.imported.wait()
+        self._child = self._server.fork(connection, self.folder)
+        if is_own:
+            self._server.retire()
+        if not self._server.can_fork:
+            self._servers.replace_soon()
+        await self._child.started.wait()
+        if self._is_killed:
+            self._child.kill()
 
     async def _serve(
         self,
         on_report: Callable[["TrainerProcess", RankReport], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
-        reader, writer = await asyncio.open_connection(sock=self._socket)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            await self._fork(theirs)
+        reader, writer = await asyncio.open_connection(sock=ours)
         writing = asyncio.create_task(self._write(writer))
         try:
-            while True:
-                (length,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                message = decode(await reader.readexactly(length), FromTrainer)
-                self.messages += 1
+            async for message in read_frames(reader, FromTrainer):
+                self._messages += 1
                 if not isinstance(message, Pulse):
                     on_report(self, message)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            pass
         finally:
             writing.cancel()
             self.kill()
             writer.close()
             self._reservation.close()
-            code = await asyncio.to_thread(self._process.wait)
-            on_exit(self, self._obituary(code))
+            await self._child.ended.wait()
+            on_exit(self, self._obituary(self._child.code))
             await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
     async def _write(self, writer: asyncio.StreamWriter) -> None:
         while True:
             writer.write(await self._outbox.get())
 
-    def _obituary(self, code: int) -> str:
-        how = f"exited with code {code}"
-        if code < 0:
+    def _obituary(self, code: int | None) -> str:
+        how = "ended" if code is None else f"exited with code {code}"
+        if code and code < 0:
             how = f"was ended by {signal.Signals(-code).name}"
         if code == -signal.SIGKILL:
             kills = _out_of_memory_kills()
@@ -162,8 +136,6 @@ class TrainerProcess:
                 how += ", which often means that the machine ran out of memory"
             elif kills != self._kills_before:
                 how = "ran out of memory and was killed. Try a smaller batch, or less data at once"
-        with (self.folder / NATIVE_LOGS["stderr"]).open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            tail = log.read().decode(errors="replace").strip()
-        last_words = f" Its last output:\n{tail}" if tail else ""
-        return f"Its trainer on {socket.gethostname()} {how}.{last_words}"
+        with (self.folder / NATIVE_LOGS["stderr"]).open("a+b") as log:
+            output = last_words(log) if self._child.pid else self._server.last_words
+        return f"Its trainer on {socket.gethostname()} {how}.{output}"

@@ -10,14 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.ops.function import Function, make_node_key
-from keras.src.ops.node import Node
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.saving import object_registration
-from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.utils import tracking
 
+from nbcluster.keras_compat import (
+    BaseOptimizer,
+    Function,
+    KerasSaveable,
+    Node,
+    global_state,
+    make_node_key,
+    object_registration,
+    tracking,
+)
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import INSTANCE, Kind, replace_attributes
 

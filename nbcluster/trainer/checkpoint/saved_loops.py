@@ -41,7 +41,7 @@ class Checkpoints:
         blobs: BlobStore,
         workspace: Workspace,
         namespace: dict[str, Any],
-        checkpoint_state: CheckpointState,
+        checkpoint_state: CheckpointState | None,
         controls: Controls,
         reporter: Reporter,
         policy: CheckpointPolicy,
@@ -58,7 +58,7 @@ class Checkpoints:
         self._loops = self.saves = 0
 
     def begin(self, loop: Loop, state: object, model: object) -> "SavedLoop | None":
-        if self.controls.is_in_saved_loop:
+        if self.controls.is_in_saved_loop or self.checkpoint_state is None:
             return None
         number, self._loops = self._loops, self._loops + 1
         return SavedLoop(self, number, loop, state, model, self._earlier.get(number))
@@ -78,6 +78,7 @@ class SavedLoop:
         frames = _users_frames()
         self._lines = [frame.f_lineno for frame in frames]
         functions = [frame for frame in frames if frame.f_locals is not frame.f_globals]
+        assert cell.checkpoint_state
         self._snapshotter = Snapshotter(cell.checkpoint_state, cell.namespace, functions, state)
         self._files_before = cell.workspace.stamps()
         # The loop's own state: its steps into the epoch, and anything else as plain data.
@@ -103,11 +104,11 @@ class SavedLoop:
             "of workers."
         )
 
-    def restore(self) -> bool:
+    def restore(self, spared: Collection[int] = ()) -> bool:
         """False if a model or optimizer must first be used, so that it has its variables."""
         cell, extras = self._cell, self._extras
         try:
-            if not self._snapshotter.restore(self._part.state, cell.blobs.open):
+            if not self._snapshotter.restore(self._part.state, cell.blobs.open, spared):
                 return False
         except KeyError as error:
             raise self.refusal(f"it did not make the same variables ({error} is gone)") from None

@@ -1,6 +1,6 @@
 """Finding what a training loop has changed, saving it, and putting it back in a later pass.
 
-Both passes survey the cell's variables as the loop begins, and name each object by the way to
+Both passes walk the cell's variables as the loop begins, and name each object by the way to
 it. So a restored list is still the list that a callback holds, and untouched data is not saved.
 """
 
@@ -10,7 +10,7 @@ import io
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, Protocol
@@ -52,8 +52,9 @@ class CheckpointState(Protocol):
     def save(self, holders: Mapping[Way, Any]) -> object:
         """Their state, and that of the framework's random generators, as plain data and arrays."""
 
-    def load(self, holders: Mapping[Way, Any], saved: Any) -> bool:
-        """False if a holder cannot take its state until it has been used once."""
+    def load(self, holders: Mapping[Way, Any], saved: Any, spared: Collection[int]) -> bool:
+        """False if a holder cannot take its state until it has been used once. `spared` has the
+        ids of what the loop has wound forward by itself."""
 
     def models_in(self, state: object) -> list[object]: ...
 
@@ -114,11 +115,13 @@ class Snapshotter:
         packer.add("holders", self._checkpoint_state.save(self._holders))
         return packer.seal(store)
 
-    def restore(self, parcel: Parcel, open_blob: Callable[[Blob], Bytes]) -> bool:
+    def restore(
+        self, parcel: Parcel, open_blob: Callable[[Blob], Bytes], spared: Collection[int]
+    ) -> bool:
         """False if the holders were not ready, and the rest is untouched."""
         unpacker = Unpacker(parcel, open_blob, self._namespace, self._objects)
         *changes, (_, saved) = unpacker.records()
-        if not self._checkpoint_state.load(self._holders, saved):
+        if not self._checkpoint_state.load(self._holders, saved, spared):
             return False
         self._flush_files()
         for _, way, name, value in changes:

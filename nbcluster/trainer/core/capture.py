@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from nbcluster.protocol.frames import NATIVE_LOGS
 from nbcluster.trainer.core.outbox import Outbox
 
 
@@ -14,15 +15,18 @@ class CapturedStream(io.TextIOBase):
 
     encoding = "utf-8"
 
-    def __init__(self, name: Literal["stdout", "stderr"], descriptor: int, log: Path) -> None:
+    def __init__(self, name: Literal["stdout", "stderr"], descriptor: int) -> None:
         self._name: Literal["stdout", "stderr"] = name
         self._descriptor = descriptor
         self._outbox: Outbox | None = None
-        self._pid = os.getpid()
-        # The worker pointed the descriptor at this file, which still speaks after a crash.
-        self._log = log.open("rb", buffering=0)
+        self._pid = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self.buffer = io.FileIO(descriptor, "w", closefd=False)
+
+    def follow(self, folder: Path) -> None:
+        """The descriptor leads to a file there, which still speaks after a crash."""
+        self._pid = os.getpid()
+        self._log = (folder / NATIVE_LOGS[self._name]).open("rb", buffering=0)
 
     def attach(self, outbox: Outbox) -> None:
         os.ftruncate(self._descriptor, 0)

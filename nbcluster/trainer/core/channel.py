@@ -10,12 +10,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from nbcluster.protocol.controls import Control
-from nbcluster.protocol.frames import HEADER, frame
+from nbcluster.protocol.frames import HEADER, PULSE_SECONDS, frame
 from nbcluster.protocol.message import decode
 from nbcluster.protocol.orders import Abort, Execute, FromTrainer, Pulse, Regroup, Stored, ToTrainer
 
 Inbox = SimpleQueue[Control | Regroup]
-PULSE_SECONDS = 0.5
 
 
 class Channel:

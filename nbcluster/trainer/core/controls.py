@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import Empty
+from typing import Any
 
 from nbcluster.protocol import controls
 from nbcluster.protocol.controls import Control
 from nbcluster.protocol.events import Applied, Refused, State, StateChanged
 from nbcluster.protocol.orders import Regroup
-from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.core.channel import Inbox
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.reporting import Reporter
@@ -32,6 +32,7 @@ _KINDS = (
     *(_Save, _SaveLast),
 )
 _UNSET = -1
+NO_OPTIMIZER = "the loop names no optimizer; pass it as nbcluster.epochs(n, state=[optimizer])"
 
 
 @dataclass(eq=False)
@@ -39,6 +40,7 @@ class Loop:
     """A training loop: a call of `fit` or of `nbcluster.epochs`."""
 
     epochs: int
+    learning_rate: Callable[[], float | None]
     set_learning_rate: Callable[[float], None]
     why_rate_is_fixed: str | None = None
     on_new_total: Callable[[int], None] = lambda epochs: None
@@ -48,13 +50,21 @@ class Loop:
     save: Callable[[bool], None] | None = None
 
 
+def found_in(state: object, kind: Any) -> list[Any]:
+    """Those of a kind in a loop's `state`, which has lists and dicts as its user likes."""
+    if isinstance(state, dict | list | tuple):
+        parts = state.values() if isinstance(state, dict) else state
+        return [found for part in parts for found in found_in(part, kind)]
+    return [state] if isinstance(state, kind) else []
+
+
 class Controls:
     def __init__(
         self,
         inbox: Inbox,
         broadcast: Broadcast,
         reporter: Reporter,
-        policy: CheckpointPolicy,
+        is_checkpoint_due: Callable[..., bool],
         *,
         leads: bool,
         step: bool,
@@ -63,7 +73,7 @@ class Controls:
         self._broadcast = broadcast
         self._reporter = reporter
         self._outbox: Outbox = reporter.outbox
-        self._policy = policy
+        self._is_checkpoint_due = is_checkpoint_due
         self._leads = leads
         self._pause_each_epoch = step
         self._paused = False
@@ -86,7 +96,7 @@ class Controls:
         return any(loop.save for loop in self._loops)
 
     def wants_to_save(self, loop: Loop) -> bool:
-        """Within an epoch. This too is news."""
+        """Within an epoch. All ranks learn of it as they do of a control."""
         return self._leads and self._save_due(loop, at_epoch_end=False) is not None
 
     @contextlib.contextmanager
@@ -158,12 +168,12 @@ class Controls:
         while True:
             save = self._save_due(saving, at_epoch_end, by_the_clock=not has_saved)
             try:
-                news = self._inbox.get(block=self._paused and not save)
+                message = self._inbox.get(block=self._paused and not save)
             except Empty:
                 return save
-            if not isinstance(news, Regroup):
-                return news
-            self._regroup = news
+            if not isinstance(message, Regroup):
+                return message
+            self._regroup = message
 
     def _save_due(
         self, loop: Loop | None, at_epoch_end: bool, *, by_the_clock: bool = True
@@ -173,7 +183,7 @@ class Controls:
         can_grow = at_epoch_end and loop.begun < loop.epochs
         if self._regroup and (self._regroup.at_once or can_grow):
             return _SaveLast()
-        is_time = by_the_clock and self._policy.is_due(at_epoch_end=at_epoch_end)
+        is_time = by_the_clock and self._is_checkpoint_due(at_epoch_end=at_epoch_end)
         return _Save() if self._owes_checkpoint or is_time else None
 
     def _apply(self, control: Control) -> None:

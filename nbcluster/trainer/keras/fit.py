@@ -1,314 +1,295 @@
-"""`fit` and `evaluate`: Keras's own loops, with the run's reports, controls and agreement."""
+"""`fit`: Keras's loop, with the run's reports, controls and checkpoints."""
 
-import builtins
 import contextlib
-import inspect
-import sys
+import copy
+import random
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.tensorflow import trainer
-from keras.src.backend.tensorflow.trainer import Trainer
 
+from nbcluster.keras_compat import filter_traceback
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.trainer.backends.tensorflow import variables
-from nbcluster.trainer.backends.tensorflow.context import Cell, current, running_cell
-from nbcluster.trainer.backends.tensorflow.patching import overrides
-from nbcluster.trainer.backends.tensorflow.randomness import shuffle_seed
-from nbcluster.trainer.backends.tensorflow.stepper import Stepper
 from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
-from nbcluster.trainer.core.controls import Loop
-from nbcluster.trainer.keras import resuming
-from nbcluster.trainer.keras.epoch_iterator import Feed
-from nbcluster.trainer.keras.rates import controlled_loop, rate_of
+from nbcluster.trainer.keras import replicas, resuming
+from nbcluster.trainer.keras.arrays import split_off_validation
+from nbcluster.trainer.keras.epoch_iterator import EpochIterator
+from nbcluster.trainer.keras.evaluate import callback_list
+from nbcluster.trainer.keras.rates import controlled_loop
+from nbcluster.trainer.keras.seam import Seam
+from nbcluster.trainer.keras.stepper import Stepper
 
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 
 
-def meet(cell: Cell, model: Any, method: str) -> None:
-    """Ranks that come from different lines must not pair up, however alike their tensors."""
-    frame, lines = sys._getframe(), []
-    while frame.f_back:
-        frame = frame.f_back
-        if frame.f_code.co_filename == cell.spec.filename:
-            lines.append(frame.f_lineno)
-    cell.gang.any(False, f"{method} {lines}")
-    # A hand-written loop leaves each replica with its own.
-    variables.average(cell.gang, _moving_statistics(model))
-
-
-class _OpenEnded(int):
-    """The `epochs` that Keras's loop gets, so that the total can change while it runs."""
-
-    fit: "_Fit"
-
-
-def _range(*bounds: Any) -> Any:
-    last = bounds[-1]
-    return last.fit.epochs(bounds[0]) if isinstance(last, _OpenEnded) else builtins.range(*bounds)
-
-
-trainer.range = _range
-
-
-@overrides(Trainer, "fit")
-def _fit(original: Any, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.apply_defaults()
-    model = call.arguments["self"]
+@filter_traceback
+def fit(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
     model._assert_compile_called("fit")
-    cell = running_cell()
-    meet(cell, model, "fit")
-    fit = _Fit(cell, model, dict(call.arguments))
-    call.arguments["epochs"] = epochs = _OpenEnded(call.arguments["epochs"])
-    epochs.fit = fit
-    Feed.shuffle_seed = shuffle_seed(int(np.asarray(getattr(model.optimizer, "iterations", 0))))
-    _starting.append(fit)
-    try:
-        history = original(*call.args, **call.kwargs)
-    finally:
-        fit.close()
-    if not history.history and cell.controls.stopped:
+    replicas.meet(seam, model, "fit")
+    with contextlib.ExitStack() as exits:
+        _Fit(seam, model, given, exits).run()
+    if not model.history.history and seam.cell.controls.stopped:
         # Code that plots the history of a loop that never began should still run.
-        history.history = defaultdict(list)
-    return history
+        model.history.history = defaultdict(list)
+    return model.history
 
 
-_starting: list["_Fit"] = []
+class _LastCallback(keras.callbacks.Callback):
+    """It comes after the others, to see what they add to the logs."""
+
+    logs: Any = None
+
+    def on_train_batch_end(self, index: int, logs: Any = None) -> None:
+        self.logs = logs or {}
+
+    on_epoch_end = on_train_batch_end
 
 
-@overrides(keras.callbacks.CallbackList, "on_train_begin")
-def _begin_training(original: Any, callbacks: Any, logs: Any = None) -> None:
-    """Keras has now built its list of callbacks. Ours goes last, to see what the others log."""
-    if _starting:
-        _starting.pop().join(callbacks)
-    original(callbacks, logs)
+class _Fit:
+    def __init__(
+        self, seam: Seam, model: Any, given: SimpleNamespace, exits: contextlib.ExitStack
+    ) -> None:
+        self._seam, self._cell, self._model = seam, seam.cell, model
+        self._given, self._exits = given, exits
+        self._state = resuming.FitState()
+        self._has_control = False
+        if (most := keras.config.max_epochs()) and most < given.epochs:
+            warnings.warn(f"Limiting epochs to {most}", stacklevel=1)
+            given.epochs = most
+        self._open_inputs()
+        self._join_callbacks()
+        # Until training begins, a loop that saves nothing.
+        self._loop = controlled_loop(given.epochs, None)
 
+    def _open_inputs(self) -> None:
+        model, given = self._model, self._given
+        model._eval_epoch_iterator = None
+        data, self._validation = (given.x, given.y, given.sample_weight), given.validation_data
+        if given.validation_split and self._validation is None:
+            data, self._validation = split_off_validation(data, given.validation_split)
+        if self._validation is not None:
+            self._validation = keras.utils.unpack_x_y_sample_weight(self._validation)
+        # It follows `keras.utils.set_random_seed`, and differs when a later `fit` goes on.
+        iterations = int(np.asarray(getattr(model.optimizer, "iterations", 0)))
+        self._batches = EpochIterator(
+            self._seam,
+            *data,
+            batch_size=given.batch_size,
+            steps_per_epoch=given.steps_per_epoch,
+            shuffle=given.shuffle,
+            class_weight=given.class_weight,
+            steps_per_execution=model.steps_per_execution,
+            seed=hash((random.getstate()[1], iterations)) % 2**63,
+        )
+        self._batches.reset()
 
-@overrides(keras.callbacks.CallbackList, "on_train_end")
-def _end_training(original: Any, callbacks: Any, logs: Any = None) -> None:
-    """A `fit` that has skipped all of its epochs has no logs of its own."""
-    fit = _running.get(id(callbacks.model))
-    original(callbacks, fit.epoch_logs if fit and logs is None else logs)
-
-
-class _Fit(keras.callbacks.Callback):
-    def __init__(self, cell: Cell, model: Any, arguments: dict[str, Any]) -> None:
-        super().__init__()
-        self.set_model(model)
-        self._cell = cell
-        self._total = arguments["epochs"]
-        self._list: Any = None
-        self._stepper: Any = None
-        self._has_news = False
-        self._steps_done = 0
-        self._last_average: np.ndarray | None = None
-        self._arguments = arguments
-        self._wound: list[Feed] = []
-        self._exits = contextlib.ExitStack()
-        self._step = 0
-        self.step_logs: Any = None
-        self.epoch_logs: Any = None
-        # Until the epoch in which its checkpoint lies has begun.
-        self._resuming: SavedLoop | None = None
-
-    def join(self, callbacks: Any) -> None:
-        self._list = callbacks
-        assert Feed.latest is not None
-        self._feed, Feed.latest = Feed.latest, None
-        self._others = list(callbacks.callbacks)
-        callbacks.callbacks.append(self)
+    def _join_callbacks(self) -> None:
+        self._callbacks = callbacks = callback_list(
+            self._model, self._given, self._batches, self._given.epochs, add_history=True
+        )
+        self._others, self._last = list(callbacks.callbacks), _LastCallback()
+        callbacks.callbacks.append(self._last)
+        self._exits.callback(callbacks.callbacks.remove, self._last)
         callbacks._async_train = callbacks._async_test = False
-        callbacks.set_params(callbacks.params | {"epochs": int(self._total)})
+        callbacks.set_params(callbacks.params | {"epochs": int(self._given.epochs)})
         # Keras's own decide from the logs, which are the same on all ranks. Others might not.
         self._votes_each_step = any(map(_may_stop_mid_epoch, self._others))
-        self._has_tensorboard = any(
-            isinstance(c, keras.callbacks.TensorBoard) for c in self._others
-        )
-        self._stepper = self.model.train_function
-        if not isinstance(self._stepper, Stepper):
+
+    def run(self) -> None:
+        model, callbacks = self._model, self._callbacks
+        model.stop_training = False
+        model.make_train_function()
+        if not isinstance(stepper := model.train_function, Stepper):
             raise ClusterError(
-                f"{type(self.model).__name__} replaces Keras's train function, so its batches "
+                f"{type(model).__name__} replaces Keras's train function, so its batches "
                 "cannot be shared out. Override `train_step` instead of `make_train_function`."
             )
-        self._stepper.on_news = self._note_news
-        if self._cell.spec.sync_every > 1:
-            self._stepper.after_step = self._count_local_step
-        _running[id(self.model)] = self
+        stepper.owner = self
+        self._exits.callback(setattr, stepper, "owner", None)
+        callbacks.on_train_begin()
+        logs = None
+        for epoch, saved in self._epochs(model._initial_epoch or self._given.initial_epoch):
+            self._begin_epoch(epoch, saved)
+            logs = self._train() | self._validate(epoch)
+            self._end_epoch(epoch, logs)
+            if model.stop_training:
+                break
+        if isinstance(model.optimizer, keras.Optimizer) and self._given.epochs > 0:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        if model._eval_epoch_iterator is not None:
+            del model._eval_epoch_iterator
+        # A `fit` that has skipped all of its epochs has no logs of its own.
+        callbacks.on_train_end(logs=self._state.epoch_logs if logs is None else logs)
 
-    def close(self) -> None:
-        self._exits.close()
-        if self in _starting:
-            _starting.remove(self)
-        if self._list:
-            self._list.callbacks.remove(self)
-            _running.pop(id(self.model), None)
-        if isinstance(self._stepper, Stepper):
-            self._stepper.reset_hooks()
-
-    def epochs(self, first: int) -> Iterator[int]:
-        cell = self._cell
-        self._loop: Loop = controlled_loop(self._total, self.model, self._others)
-        self._loop.on_new_total = self._set_total
-        loop = self._loop
-        loop.begun = first
+    def _epochs(self, first: int) -> Iterator[tuple[int, SavedLoop | None]]:
+        """Each epoch to train, with the checkpoint that lies within it, if one does."""
+        cell, model = self._cell, self._model
+        self._loop = loop = controlled_loop(self._given.epochs, model, self._others)
+        loop.begun, loop.on_new_total = first, self._set_total
         cell.reporter.begin_loop()
-        variables.make_equal(cell.gang, self.model.variables)
-        state = [self.model, self._others, self._arguments["validation_data"]]
-        saved = cell.checkpoints.begin(loop, state, self.model)
+        replicas.make_equal(self._seam, model.variables)
+        state = [model, self._others, self._given.validation_data]
+        saved = cell.checkpoints.begin(loop, state, model)
         self._exits.enter_context(cell.controls.within(loop))
         if saved:
             saved.describe = self._describe
-            self._stepper.wants_to_save = lambda: cell.controls.wants_to_save(loop)
         if saved and saved.resumes_at:
-            self._wound = resuming.wind_forward(cell, saved, self._feed, self._arguments)
+            self._wind_forward(saved)
             self._restore(saved)
             if saved.resumes_at.steps_done:
-                self._resuming = saved
-                yield loop.begun - 1
+                yield loop.begun - 1, saved
                 cell.controls.end_epoch(loop)
             else:
-                saved.resume([feed.source for feed in self._wound])
+                saved.resume([batches.input for batches in self._wound])
             if saved.own_state.is_over:
                 return
-        yield from cell.controls.epochs(loop)
+        yield from ((epoch, None) for epoch in cell.controls.epochs(loop))
 
-    def _describe(self) -> tuple[int, resuming.FitState]:
-        return self._step, resuming.FitState(
-            self._feed.place(self._step),
-            *(self.step_logs, self.epoch_logs, self._steps_done, self._last_average),
-            bool(self.model.stop_training),
-            resuming.read_tables(self._others),
-        )
-
-    def _restore(self, saved: SavedLoop) -> None:
-        current.spared = set().union(*(feed.own_objects() for feed in self._wound))
-        try:
-            if not saved.restore():
-                raise saved.refusal("its models or optimizers have other variables")
-        finally:
-            current.spared = ()
-        own: resuming.FitState = saved.own_state
-        self._step, self.step_logs, self.epoch_logs = own.place.steps, own.step_logs, own.epoch_logs
-        self._steps_done, self._last_average = own.local_steps, own.last_average
-        resuming.write_tables(self._others, own.tables)
-
-    def _set_total(self, epochs: int) -> None:
-        self._list.params["epochs"] = epochs
-        if self._list._progbar:
-            self._list._progbar.epochs = epochs
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        steps = self._list.params.get("steps")
-        self._cell.reporter.begin_epoch(epoch, self._loop.epochs, steps, rate_of(self.model))
-        if saved := self._resuming:
-            # Again, since Keras has reset the metrics and the callbacks have begun the epoch anew.
-            self._resuming = None
+    def _begin_epoch(self, epoch: int, saved: SavedLoop | None) -> None:
+        self._model.reset_metrics()
+        self._callbacks.on_epoch_begin(epoch)
+        loop, steps = self._loop, self._callbacks.params.get("steps")
+        self._cell.reporter.begin_epoch(epoch, loop.epochs, steps, loop.learning_rate())
+        if saved:
+            # Again, since the metrics are reset and the callbacks have begun the epoch anew.
             self._restore(saved)
-            saved.resume([feed.source for feed in self._wound])
+            saved.resume([batches.input for batches in self._wound])
             self._cell.controls.exchange()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._cell.reporter.end_batch(batch, logs or {})
-        self._step, self.step_logs = batch + 1, logs
-        if self._votes_each_step:
-            self._agree_on_stopping()
-        if self._has_news:
-            # Only now, so that a pause finds the step reported and its callbacks done.
-            self._has_news = False
-            self._cell.controls.exchange(None if self.model.stop_training else self._loop)
-        if self._cell.controls.stopped:
-            self.model.stop_training = True
+    def _train(self) -> dict[str, Any]:
+        model, state, controls = self._model, self._state, self._cell.controls
+        # A checkpoint after an epoch's last step leaves this pass none to take.
+        logs = state.step_logs or {}
+        with self._batches.catch_stop_iteration():
+            for begin, end, batches in self._batches:
+                self._callbacks.on_train_batch_begin(begin)
+                logs = model.train_function(batches)
+                self._callbacks.on_train_batch_end(end, logs)
+                state.step, state.step_logs = end + 1, self._last.logs
+                self._cell.reporter.end_batch(end, state.step_logs)
+                if self._votes_each_step:
+                    self._agree_on_stopping()
+                if self._has_control:
+                    # Only now, so that a pause finds the step reported and its callbacks done.
+                    self._has_control = False
+                    controls.exchange(None if model.stop_training else self._loop)
+                if controls.stopped:
+                    model.stop_training = True
+                if model.stop_training:
+                    break
+        self._settle()
+        return dict(model._get_metrics_result_or_logs(logs))
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._step, self.epoch_logs = 0, dict(logs or {})
-        logs = dict(self.epoch_logs)
-        if self._has_tensorboard:
-            logs.pop("learning_rate", None)
-        self._cell.reporter.end_epoch(logs)
-        self._agree_on_stopping()
-        if self.model.stop_training:
-            # Keras will not ask for another epoch, which is when the others are saved.
-            self._cell.controls.exchange(self._loop, at_epoch_end=True)
+    def wants_to_save(self) -> bool:
+        return self._cell.controls.wants_to_save(self._loop)
 
-    def _note_news(self) -> None:
-        self._has_news = True
+    def after_step(self, *, has_control: bool) -> None:
+        self._has_control |= has_control
+        if (every := self._cell.spec.sync_every) > 1:
+            self._state.local_steps += 1
+            if self._state.local_steps % every == 0:
+                self._average_weights()
 
-    def _agree_on_stopping(self) -> None:
-        self.model.stop_training = self._cell.gang.any(self.model.stop_training, "stop")
+    def _average_weights(self) -> None:
+        state = self._state
+        state.last_average = replicas.average_weights(self._seam, self._model, state.last_average)
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Before validation and the epoch's callbacks: make every replica's model the same."""
-        gang, model = self._cell.gang, self.model
-        if gang.replicas == 1:
-            return
-        if self._cell.spec.sync_every > 1:
+        model, is_local = self._model, self._cell.spec.sync_every > 1
+        if is_local:
             self._average_weights()
-        variables.average(gang, _moving_statistics(model))
-        if (
-            variables.make_equal(gang, model.trainable_variables)
-            and self._cell.spec.sync_every == 1
-        ):
+        replicas.average_moving_statistics(self._seam, model)
+        if replicas.make_equal(self._seam, model.trainable_variables) and not is_local:
             self._cell.outbox.notice(
                 f"The weights of {model.name} came to differ between ranks, and were reset to "
                 "rank 0's. Something outside the training step, such as a callback, does not do "
                 "the same on every rank."
             )
 
-    def _count_local_step(self) -> None:
-        self._steps_done += 1
-        if self._steps_done % self._cell.spec.sync_every == 0:
-            self._average_weights()
+    def _validation_batches(self, epoch: int) -> EpochIterator | None:
+        """None if the epoch has no validation. `evaluate` finds them on the model."""
+        model, given = self._model, self._given
+        if self._validation is None or not model._should_eval(epoch, given.validation_freq):
+            return None
+        batches: EpochIterator = model._eval_epoch_iterator or EpochIterator(
+            self._seam,
+            *self._validation,
+            batch_size=given.validation_batch_size or given.batch_size,
+            steps_per_epoch=given.validation_steps,
+            steps_per_execution=model.steps_per_execution,
+        )
+        model._eval_epoch_iterator = batches
+        return batches
 
-    def _average_weights(self) -> None:
-        gang, weights = self._cell.gang, self.model.trainable_variables
-        if gang.replicas == 1 or not weights:
-            return
-        began, values = time.perf_counter(), variables.read(weights)
-        if self._cell.spec.compress and self._last_average is not None:
-            # Half precision would lose the weights, but not their change.
-            change = ((values - self._last_average) / gang.ranks).astype(np.float16)
-            values = self._last_average + gang.sum_ranks(change, "average")
-        else:
-            values = gang.sum_ranks(values, "average") / gang.ranks
-        variables.write(weights, values)
-        self._last_average = values
-        self._cell.reporter.add_network_time(time.perf_counter() - began)
+    def _validate(self, epoch: int) -> dict[str, Any]:
+        if not self._validation_batches(epoch):
+            return {}
+        given, (x, y, sample_weight) = self._given, self._validation
+        logs = self._model.evaluate(
+            x=x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=given.validation_batch_size or given.batch_size,
+            steps=given.validation_steps,
+            callbacks=self._callbacks,
+            return_dict=True,
+            _use_cached_eval_dataset=True,
+        )
+        return {f"val_{name}": value for name, value in logs.items()}
 
+    def _end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        self._callbacks.on_epoch_end(epoch, logs)
+        logs = dict(self._last.logs)
+        self._state.step, self._state.epoch_logs = 0, dict(logs)
+        if any(isinstance(other, keras.callbacks.TensorBoard) for other in self._others):
+            logs.pop("learning_rate", None)
+        self._cell.reporter.end_epoch(logs)
+        self._agree_on_stopping()
+        if self._model.stop_training:
+            # No further epoch will be asked for, which is when the others are saved.
+            self._cell.controls.exchange(self._loop, at_epoch_end=True)
 
-_running: dict[int, _Fit] = {}
+    def _agree_on_stopping(self) -> None:
+        self._model.stop_training = self._seam.gang.any(self._model.stop_training, "stop")
+
+    def _set_total(self, epochs: int) -> None:
+        self._callbacks.params["epochs"] = epochs
+        if self._callbacks._progbar:
+            self._callbacks._progbar.epochs = epochs
+
+    def _describe(self) -> tuple[int, resuming.FitState]:
+        state = self._state
+        state.place, state.tables = (
+            self._batches.place(state.step),
+            resuming.read_tables(self._others),
+        )
+        state.is_over = bool(self._model.stop_training)
+        return state.step, state
+
+    def _wind_forward(self, saved: SavedLoop) -> None:
+        self._wound = resuming.wind_forward(
+            saved,
+            self._model,
+            self._batches,
+            lambda epoch: self._validation_batches(self._given.initial_epoch + epoch),
+            time.monotonic() + self._cell.spec.limits.replay_seconds,
+        )
+
+    def _restore(self, saved: SavedLoop) -> None:
+        if not saved.restore(
+            spared={key for each in self._wound for key in each.source.own_objects()}
+        ):
+            raise saved.refusal("its models or optimizers have other variables")
+        self._state = copy.copy(saved.own_state)
+        resuming.write_tables(self._others, self._state.tables)
 
 
 def _may_stop_mid_epoch(callback: Any) -> bool:
-    def is_the_users(hook: str) -> bool:
-        return not str(getattr(getattr(callback, hook), "__module__", "")).startswith("keras.")
-
-    return any(map(is_the_users, _BATCH_HOOKS))
-
-
-def _moving_statistics(model: Any) -> list[Any]:
-    layers = (x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization))
-    trained = (layer for layer in layers if layer.built and layer.trainable)
-    return [v for layer in trained for v in (layer.moving_mean, layer.moving_variance)]
-
-
-@overrides(Trainer, "_get_metrics_result_or_logs")
-def _end_of_data(original: Any, model: Any, logs: Any) -> Any:
-    """The one thing that Keras's `fit` calls between an epoch's last step and its validation."""
-    fit = _running.get(id(model))
-    if fit and sys._getframe(2).f_code.co_name == "fit":
-        fit.settle()
-        # A checkpoint after an epoch's last step leaves this pass none to take.
-        logs = logs or fit.step_logs or {}
-    return original(model, logs)
-
-
-@overrides(Trainer, "evaluate")
-def _evaluate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs.get("_use_cached_eval_dataset"):
-        meet(running_cell(), model, "evaluate")
-    return original(model, *args, **kwargs)
+    hooks = (getattr(callback, hook) for hook in _BATCH_HOOKS)
+    return not all(str(getattr(hook, "__module__", "")).startswith("keras.") for hook in hooks)

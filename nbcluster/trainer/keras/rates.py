@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from nbcluster.trainer.core.controls import Loop
+from nbcluster.trainer.core.controls import NO_OPTIMIZER, Loop
 
 
 def _optimizers(state: Any) -> list[Any]:
@@ -23,23 +23,22 @@ def _optimizers(state: Any) -> list[Any]:
     return [found for part in parts for found in _optimizers(part)] if is_container else []
 
 
-def rate_of(state: Any) -> float | None:
-    optimizers = _optimizers(state)
-    return float(keras.ops.convert_to_numpy(optimizers[0].learning_rate)) if optimizers else None
-
-
 def controlled_loop(epochs: int, state: Any, callbacks: Sequence[Any] = ()) -> Loop:
     optimizers = _optimizers(state)
     reason = None
     if not optimizers:
-        reason = "the loop names no optimizer; pass it as nbcluster.epochs(n, state=[optimizer])"
+        reason = NO_OPTIMIZER
     elif not all(isinstance(optimizer._learning_rate, keras.Variable) for optimizer in optimizers):
         reason = "the optimizer follows a schedule"
     elif any(isinstance(callback, keras.callbacks.LearningRateScheduler) for callback in callbacks):
         reason = "a LearningRateScheduler callback sets it in every epoch"
 
+    def rate() -> float | None:
+        now = _optimizers(state)
+        return float(keras.ops.convert_to_numpy(now[0].learning_rate)) if now else None
+
     def set_rate(rate: float) -> None:
         for optimizer in optimizers:
             optimizer.learning_rate = rate
 
-    return Loop(int(epochs), set_rate, reason)
+    return Loop(int(epochs), rate, set_rate, reason)

@@ -1,22 +1,21 @@
 """What a checkpoint holds of a `fit` in progress, and bringing a new `fit` to that point."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import keras
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
-from nbcluster.trainer.backends.tensorflow.context import Cell
 from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
-from nbcluster.trainer.keras.epoch_iterator import Feed, Place
+from nbcluster.trainer.keras.epoch_iterator import EpochIterator, Place
 
 
 @dataclass
 class FitState:
-    place: Place
+    # Steps into the epoch.
+    step: int = 0
+    place: Place | None = None
     # Of the last step, and of the last epoch.
     step_logs: Any = None
     epoch_logs: Any = None
@@ -51,45 +50,28 @@ def _loggers(callbacks: list[Any]) -> list[Any]:
 
 
 def wind_forward(
-    cell: Cell, saved: SavedLoop, feed: Feed, arguments: Mapping[str, Any]
-) -> list[Feed]:
-    """Bring the inputs of this `fit` to the checkpoint's place, and give the model all of its
-    variables. Returns the feeds that the checkpoint itself must now leave alone."""
-    model, place = arguments["self"], saved.own_state.place
-    deadline, wound = time.monotonic() + cell.spec.limits.replay_seconds, [feed]
+    saved: SavedLoop,
+    model: Any,
+    training: EpochIterator,
+    validation: Callable[[int], EpochIterator | None],
+    deadline: float,
+) -> list[EpochIterator]:
+    """Bring the inputs of a `fit` to the checkpoint's place, and give the model all of its
+    variables. Returns the inputs that the checkpoint itself must now leave alone."""
+    place, wound = saved.own_state.place, [training]
 
     def validate(epoch: int) -> bool:
-        data = arguments["validation_data"]
-        is_due = model._should_eval(
-            arguments["initial_epoch"] + epoch, arguments["validation_freq"]
-        )
-        if data is None or not is_due:
+        batches = validation(epoch)
+        if batches is None or batches.is_in_memory:
             return True
-        if model._eval_epoch_iterator is None:
-            # As Keras makes it, and it then uses this one.
-            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-            model._eval_epoch_iterator = validation = Feed(
-                x,
-                y=y,
-                sample_weight=sample_weight,
-                batch_size=arguments["validation_batch_size"] or arguments["batch_size"],
-                steps_per_execution=model.steps_per_execution,
-                steps_per_epoch=arguments["validation_steps"],
-                shuffle=False,
-            )
-            validation.deadline = deadline
-            if (
-                not isinstance(validation.data_adapter, ArrayDataAdapter)
-                and not validation.can_jump
-            ):
-                wound.append(validation)
-        for validation in wound[1:]:
-            validation.reset()
-            return validation.read(None)
-        return True
+        if batches not in wound and batches.source.can_jump():
+            return True
+        wound[1:] = [batches]
+        batches.reset()
+        return batches.read(None, deadline)
 
-    first = feed.wind_to(place, deadline, validate)
-    if difference := feed.difference_from(place, first):
+    first = training.wind_to(place, deadline, validate)
+    if difference := training.difference_from(place, first):
         raise saved.refusal(difference)
     # Optimizers and metrics are built by the first step. All that it changes is then overwritten.
     model.train_function(iter([first]))

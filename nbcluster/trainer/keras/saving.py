@@ -12,23 +12,34 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras.src.saving import saving_api
-from keras.src.utils.file_utils import get_file, is_remote_path, makedirs
 
 from nbcluster.incell import rank, world_size
-from nbcluster.trainer.backends.tensorflow.patching import overrides, overrides_everywhere
+from nbcluster.keras_compat import file_utils
+from nbcluster.trainer.core.overrides import override, override_everywhere
+
+
+def install() -> None:
+    for function in (keras.saving.save_model, keras.saving.save_weights):
+        override_everywhere(function, _save)
+    override_everywhere(file_utils.makedirs, _make_folder)
+    override_everywhere(keras.utils.get_file, _download)
+    override(keras.callbacks.CSVLogger, "on_train_begin", _open_csv)
+    override(keras.callbacks.BackupAndRestore, "on_train_begin", _own_backup)
 
 
 def _is_shared(path: Any) -> bool:
     is_path = isinstance(path, str | os.PathLike)
-    return is_path and world_size() > 1 and (os.path.isabs(path) or bool(is_remote_path(path)))
+    return (
+        is_path
+        and world_size() > 1
+        and (os.path.isabs(path) or bool(file_utils.is_remote_path(path)))
+    )
 
 
-@overrides_everywhere(saving_api.save_model, saving_api.save_weights)
 def _save(original: Any, model: Any, filepath: Any, overwrite: bool = True, **options: Any) -> Any:
     if not _is_shared(filepath) or not overwrite or options.get("zipped") is False:
         return original(model, filepath, overwrite, **options)
-    if is_remote_path(filepath):
+    if file_utils.is_remote_path(filepath):
         return original(model, filepath, overwrite, **options) if rank() == 0 else None
     # Every rank writes, since the disk may be its own, and renames, since it may not be.
     target = Path(filepath)
@@ -39,14 +50,12 @@ def _save(original: Any, model: Any, filepath: Any, overwrite: bool = True, **op
     return result
 
 
-@overrides_everywhere(makedirs)
 def _make_folder(original: Any, path: Any) -> None:
     """Keras looks first and then makes it, by which time another rank may have."""
     with contextlib.suppress(FileExistsError):
         original(path)
 
 
-@overrides(keras.callbacks.CSVLogger, "on_train_begin")
 def _open_csv(original: Any, logger: Any, logs: Any = None) -> None:
     filename = logger.filename
     if rank() and _is_shared(filename):
@@ -57,7 +66,6 @@ def _open_csv(original: Any, logger: Any, logs: Any = None) -> None:
         logger.filename = filename
 
 
-@overrides(keras.callbacks.BackupAndRestore, "on_train_begin")
 def _own_backup(original: Any, callback: Any, logs: Any = None) -> None:
     """Each rank restores from, and in the end deletes, a folder of its own."""
     folder, suffix = str(callback.backup_dir).rstrip("/"), f"-rank{rank()}"
@@ -68,7 +76,6 @@ def _own_backup(original: Any, callback: Any, logs: Any = None) -> None:
     original(callback, logs)
 
 
-@overrides_everywhere(get_file)
 def _download(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Keras downloads straight into its cache, which the ranks of one machine share."""
     lock = Path(tempfile.gettempdir(), f"nbcluster-downloads-{os.getuid()}.lock")

@@ -1,10 +1,10 @@
-"""What is known to treat each sample by itself, and so needs no probe."""
+"""What is known to treat each sample by itself, and so needs no split check."""
 
 from typing import Any
 
 import keras
-from keras.src.backend.tensorflow.trainer import Trainer
-from keras.src.ops.function import Function
+
+from nbcluster.keras_compat import Function, Trainer
 
 # Keras's own that can compare samples with one another.
 _ACROSS_SAMPLES = ("dice", "tversky", "circle", "cosine", "correlation")

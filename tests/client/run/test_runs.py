@@ -108,7 +108,8 @@ def test_the_tensorboard_server_opens_a_runs_folder(cells):
             wait_until(lambda: len(json.load(fetch(query))) == 2)
             values = [value for _, _, value in json.load(fetch(query))]
         finally:
-            server.terminate()
+            # Its handler for SIGTERM fails if it finds the pipe closed.
+            server.kill()
     assert values == pytest.approx([value for _, value in run.scalars["train/epoch_loss"]])
 
 

@@ -177,7 +177,7 @@ def test_out_of_memory_says_so(bed, hosts, tmp_path):
     # The system's own killer cannot be set off safely, so the cell does as it would.
     statistics = tmp_path / "vmstat"
     statistics.write_text("oom_kill 0\n")
-    module = "import nbcluster.cluster.trainer_process as t"
+    module = "import nbcluster.cluster.worker.trainer_process as t"
     bed.cluster.client.run(exec, f"{module}; t.MEMORY_STATISTICS = t.Path('{statistics}')")
     source = f"open('{statistics}', 'w').write('oom_kill 1'); os.kill(os.getpid(), signal.SIGKILL)"
     with pytest.raises(RemoteError, match="ran out of memory and was killed"):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.cluster.faults.cells import assert_same, gangs, result, said
-from tests.support import PATIENCE, wait_until
+from tests.support import PATIENCE, trainers_of, wait_until
 
 CELL = """
 model = keras.Sequential([
@@ -113,10 +113,13 @@ def count_paths(bed, pattern):
 
 def footprint(bed):
     nodes = [psutil.Process(process.pid) for process in (bed.scheduler, *bed.workers.values())]
-    trainers = [child for node in nodes for child in node.children(recursive=True)]
-    processes = [psutil.Process(), *nodes, *trainers]
+    servers = [child for node in nodes for child in node.children()]
+    trainers = [trainer for node in nodes for trainer in trainers_of(node)]
+    processes = [psutil.Process(), *nodes, *servers, *trainers]
     return {
         "trainers": len(trainers),
+        "fork servers": len(servers),
+        "MB in a fork server": max(map(megabytes, servers), default=0),
         "descriptors": max(process.num_fds() for process in processes),
         "threads": max(process.num_threads() for process in processes),
         "leftovers": count_paths(bed, "checkpoint-*") + count_paths(bed, "partial/*"),

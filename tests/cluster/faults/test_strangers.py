@@ -34,7 +34,7 @@ def test_no_port_of_a_local_cluster_is_open_to_another_host(bed, folder, tmp_pat
         run = trials.start(gated(), "epoch-1")
         wait_until(lambda: trials.is_at("epoch-1"))
         nodes = set(psutil.Process().children()) - before
-        trainers = [child for node in nodes for child in node.children()]
+        trainers = [child for node in nodes for child in node.children(recursive=True)]
         with socket.create_server(("", 0)) as control:
             assert reaches(network, stranger, laptop, control.getsockname()[1])
         # psutil reads the sockets of this process's first thread, which is on the laptop.

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nbcluster.cluster.scheduler.placement import share_out
 from nbcluster.cluster.worker import devices
-from nbcluster.cluster.worker.devices import has_tpu, share_out, visible_gpus
+from nbcluster.cluster.worker.devices import has_tpu, visible_gpus
 
 A, B, C = (f"GPU-{start}-1f2e-3d4c-5b6a-798877665544" for start in ("aa110000", "aa220000", "cc33"))
 M, N = "MIG-11112222-aaaa-5bbb-8ccc-000000000001", "MIG-33334444-aaaa-5bbb-8ccc-000000000002"

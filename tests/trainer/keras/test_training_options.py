@@ -106,7 +106,7 @@ def test_files_on_a_shared_disk_are_whole(cells, tmp_path):
 
 def test_a_step_takes_one_collective(cells):
     body = """
-        gang = tf.distribute.get_strategy().extended.gang
+        gang = tf.distribute.get_strategy().extended.context.gang
         model, out = classifier(), []
         for rows in (40, 40, 100):
             before = gang.last_collective()[0]

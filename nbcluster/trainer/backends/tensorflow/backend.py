@@ -1,100 +1,65 @@
-"""TensorFlow in a trainer: joining a gang once, and setting the scene for each cell."""
+"""TensorFlow in a trainer: its overrides, its gang, and the scope of each cell."""
 
 import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-import keras
 import tensorflow as tf
 
 from nbcluster.protocol.orders import Execute
-from nbcluster.shipping.kinds import keras as keras_kinds
-from nbcluster.shipping.kinds import tensorflow as tensorflow_kinds
-from nbcluster.shipping.kinds import writers
-from nbcluster.trainer.backend import Scene
+from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.tensorflow import (
-    own_loops,
-    randomness,
+    losses,
+    metrics,
+    optimizers,
+    pipelines,
+    replica_step,
+    split_check,
     strategy,
-    summaries,
 )
 from nbcluster.trainer.backends.tensorflow.checkpoint_state import CheckpointState
-from nbcluster.trainer.backends.tensorflow.context import Cell, current
 from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.rendezvous import form_gang
-from nbcluster.trainer.core.controls import Loop
-
-# Importing these installs their overrides.
-from nbcluster.trainer.keras.rates import controlled_loop, rate_of
+from nbcluster.trainer.backends.tensorflow.own_loops import OwnLoops
+from nbcluster.trainer.backends.tensorflow.randomness import Randomness
+from nbcluster.trainer.backends.tensorflow.rendezvous import form_gang, require_equal_devices
+from nbcluster.trainer.backends.tensorflow.seam import Seam
+from nbcluster.trainer.backends.tensorflow.summaries import Summaries
+from nbcluster.trainer.keras.defaults import Defaults
+from nbcluster.trainer.keras.rates import controlled_loop
 
 _BROKEN_COLLECTIVE = re.compile("Collective ops is aborted|WorkerService/|RecvBuf")
 
 
 class Backend:
+    controlled_loop = staticmethod(controlled_loop)
+
     def __init__(self) -> None:
-        writers.remember_folders()
-        self._scratch = Path.cwd()
-        self._gang: Gang | None = None
-        self._defaults = {kinds: kinds.settings() for kinds in (tensorflow_kinds, keras_kinds)}
-        self._registered = keras_kinds.registered_objects()
-        self.checkpoint_state = CheckpointState()
+        self.context = context = Seam()
+        self._defaults, self._own_loops = Defaults(), OwnLoops(context)
+        self._randomness, self._summaries = Randomness(context), Summaries()
+        self.checkpoint_state = CheckpointState(context, self._randomness)
+        for part in (context, self._randomness, self._summaries, pipelines, strategy):
+            part.install()
+        for module in (losses, metrics, optimizers, replica_step, split_check):
+            module.install(context)
 
-    def join(self, order: Execute) -> None:
-        if self._gang is None:
-            self._gang = form_gang(order)
-            if self._gang.strategy:
-                strategy.redirect_constructors()
-
-    def devices(self) -> list[str]:
-        assert self._gang is not None
-        return [device.rpartition("device:")[2] for device in self._gang.devices]
-
-    def broadcast(self, values: list[float]) -> list[float]:
-        assert self._gang is not None
-        return self._gang.broadcast(values)
-
-    def controlled_loop(self, epochs: int, state: Any) -> Loop:
-        return controlled_loop(epochs, state)
-
-    def rate_of(self, state: Any) -> float | None:
-        return rate_of(state)
+    def join(self, order: Execute) -> Gang:
+        self.context.gang = gang = form_gang(order)
+        if gang.strategy:
+            strategy.adopt(self.context, self._own_loops)
+            require_equal_devices(gang)
+        return gang
 
     def is_echo(self, error: BaseException) -> bool:
         is_tensorflows = isinstance(error, tf.errors.OpError)
         return is_tensorflows and bool(_BROKEN_COLLECTIVE.search(str(error)))
 
-    def last_collective(self) -> tuple[int, int]:
-        assert self._gang is not None
-        return self._gang.last_collective()
-
-    def tally(self) -> int | None:
-        if self._gang is None:
-            return None
-        return self.last_collective()[0] if self._gang.ranks > 1 else 0
-
     @contextlib.contextmanager
-    def cell(self, scene: Scene) -> Iterator[None]:
-        gang, spec = self._gang, scene.order.spec
-        assert gang is not None
-        self._forget_earlier_cells()
-        randomness.seed_everything(spec.seed)
-        current.cell = Cell(
-            spec, gang, scene.outbox, scene.reporter, scene.controls, scene.checkpoints
-        )
+    def scope(self, cell: Cell) -> Iterator[None]:
+        self._defaults.restore()
+        self._own_loops.forget()
+        self._randomness.seed(cell.spec.seed)
+        gang, scratch = self.context.gang, cell.checkpoints.workspace.scratch
         scope = gang.strategy.scope() if gang.strategy else contextlib.nullcontext()
-        try:
-            with scope, summaries.streaming(scene.outbox, self._scratch):
-                yield
-        finally:
-            current.cell = None
-
-    def _forget_earlier_cells(self) -> None:
-        """The notebook owns the state, and sends what it has."""
-        keras.utils.clear_session(free_memory=False)
-        own_loops.forget_plans()
-        for kinds, settings in self._defaults.items():
-            kinds.apply_settings(settings)
-        keras.saving.get_custom_objects().clear()
-        keras.saving.get_custom_objects().update(self._registered)
+        with scope, self._summaries.streaming(cell.outbox, scratch):
+            yield

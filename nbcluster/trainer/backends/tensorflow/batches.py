@@ -1,8 +1,7 @@
-"""A global batch, from which a rank takes only its own rows."""
+"""Global batches of TensorFlow's tensors, and taking rows from them."""
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -10,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.keras.seam import Batch
 
 
 def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
@@ -40,35 +40,21 @@ def row_count(value: Tensor) -> Any:
     return tf.shape(value)[0]
 
 
-@dataclass
-class Batch:
-    total: int
-    # The rows from start to end, as tensors in the structure that the step function takes.
-    rows: Callable[[int, int], Any]
-    # Checksums of the input and of the target, for ranks to compare.
-    checksums: Callable[[], list[float]]
-    # False if its tensors differ in length, and so have no rows in common.
-    divisible: bool = True
+def batch_of(data: Any) -> Batch:
+    data = map_leaves(_to_tensor, data)
+    leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+    lengths = {
+        leaf.shape[0] if leaf.shape[0] is not None else int(row_count(leaf))
+        for leaf in leaves
+        if leaf.shape.rank
+    }
+    total = max(lengths, default=1)
 
-    @classmethod
-    def of(cls, data: Any) -> "Batch":
-        data = map_leaves(_to_tensor, data)
-        leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
-        lengths = {
-            leaf.shape[0] if leaf.shape[0] is not None else int(row_count(leaf))
-            for leaf in leaves
-            if leaf.shape.rank
-        }
-        total = max(lengths, default=1)
+    def rows(start: int, end: int) -> Any:
+        is_all = end - start == total
+        return data if is_all else map_leaves(lambda leaf: take_rows(leaf, start, end), data)
 
-        def rows(start: int, end: int) -> Any:
-            is_all = end - start == total
-            return data if is_all else map_leaves(lambda leaf: take_rows(leaf, start, end), data)
-
-        return cls(total, rows, lambda: checksums(data), divisible=len(lengths) == 1)
-
-    def whole(self) -> Any:
-        return self.rows(0, self.total)
+    return Batch(total, rows, lambda: checksums(data), divisible=len(lengths) == 1)
 
 
 def _to_tensor(value: Any) -> Tensor:

@@ -7,59 +7,59 @@ import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 
-Holds = dict[str, Tensor]
-# Takes a tensor back out of the summed holds. It refers to no tensor of the loading graph.
-Ticket = Callable[["Arrival"], Tensor]
+Buffers = dict[str, Tensor]
+# Takes a tensor back out of the summed buffers. It refers to no tensor of the graph that added it.
+Handle = Callable[["Reduced"], Tensor]
 
 _DYNAMIC = "sizes"
 
 
-class Cargo:
-    """There is a hold for each dtype on the wire; an ordinary step uses float32 alone."""
+class Bucket:
+    """There is a buffer for each dtype on the wire; an ordinary step uses float32 alone."""
 
     def __init__(self) -> None:
-        self._holds: dict[str, list[Tensor]] = {}
+        self._buffers: dict[str, list[Tensor]] = {}
         self._sizes: dict[str, list[Any]] = {}
         self._shapes: list[Tensor] = []
 
-    def load(self, value: Tensor, wire: Any = None) -> Ticket:
+    def add(self, value: Tensor, wire: Any = None) -> Handle:
         dtype, shape = value.dtype, value.shape
-        hold = (wire or wire_dtype(dtype)).name
-        parts = self._holds.setdefault(hold, [])
+        buffer = (wire or wire_dtype(dtype)).name
+        parts = self._buffers.setdefault(buffer, [])
         index = len(parts)
-        parts.append(tf.reshape(tf.cast(value, hold), [-1]))
-        self._sizes.setdefault(hold, []).append(shape.num_elements())
+        parts.append(tf.reshape(tf.cast(value, buffer), [-1]))
+        self._sizes.setdefault(buffer, []).append(shape.num_elements())
         dynamic = None if shape.is_fully_defined() else len(self._shapes)
         if dynamic is not None:
             self._shapes.append(tf.shape(value))
 
-        def ticket(arrival: Arrival) -> Tensor:
-            part = arrival.parts[hold][index]
-            part = tf.reshape(part, shape if dynamic is None else arrival.shapes[dynamic])
+        def handle(reduced: Reduced) -> Tensor:
+            part = reduced.parts[buffer][index]
+            part = tf.reshape(part, shape if dynamic is None else reduced.shapes[dynamic])
             return tf.cast(part if dtype.is_floating else tf.round(part), dtype)
 
-        return ticket
+        return handle
 
-    def seal(self) -> tuple[Holds, dict[str, Any]]:
-        """The holds to sum, and the layout, which stays on this replica."""
-        holds = {name: tf.concat(parts, 0) for name, parts in sorted(self._holds.items())}
+    def flatten(self) -> tuple[Buffers, dict[str, Any]]:
+        """The buffers to sum, and the layout, which stays on this replica."""
+        buffers = {name: tf.concat(parts, 0) for name, parts in sorted(self._buffers.items())}
         sizes = {
-            name: tf.stack([tf.size(part) for part in self._holds[name]])
+            name: tf.stack([tf.size(part) for part in self._buffers[name]])
             for name, known in self._sizes.items()
             if None in known
         }
-        return holds, {_DYNAMIC: sizes, "shapes": self._shapes}
+        return buffers, {_DYNAMIC: sizes, "shapes": self._shapes}
 
-    def arrive(self, holds: Holds, layout: dict[str, Any]) -> "Arrival":
+    def unflatten(self, buffers: Buffers, layout: dict[str, Any]) -> "Reduced":
         parts = {
-            name: tf.split(hold, layout[_DYNAMIC].get(name, sizes), num=len(sizes))
-            for name, hold in holds.items()
+            name: tf.split(buffer, layout[_DYNAMIC].get(name, sizes), num=len(sizes))
+            for name, buffer in buffers.items()
             for sizes in [self._sizes[name]]
         }
-        return Arrival(parts, layout["shapes"])
+        return Reduced(parts, layout["shapes"])
 
 
-class Arrival:
+class Reduced:
     def __init__(self, parts: dict[str, list[Tensor]], shapes: list[Tensor]) -> None:
         self.parts, self.shapes = parts, shapes
 

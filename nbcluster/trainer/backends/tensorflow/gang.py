@@ -1,6 +1,5 @@
 """The ranks and replicas of a run, and the collectives among them."""
 
-import pickle
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import collective_ops
+
+from nbcluster.trainer.keras import gang
 
 Tensor = Any
 
@@ -17,27 +18,29 @@ _KEYS = 2**31 - 1
 STOCK_COLLECTIVE = -1
 
 
-class Gang:
-    """A replica is one device's copy of the model; a rank has one or more.
-
-    TensorFlow takes a new instance key for each call of a collective and never frees its record.
+class Gang(gang.Gang):
+    """TensorFlow takes a new instance key for each call of a collective and never frees its record.
     Ours run strictly one after another, so those of one size and type can share a key.
     """
 
-    def __init__(self, rank: int, ranks: int, devices: Sequence[str]) -> None:
-        self.rank, self.ranks, self.devices = rank, ranks, list(devices)
-        self.replicas = ranks * len(devices)
-        self.first_replica = rank * len(devices)
-        self.strategy: Any = None
+    def __init__(self, rank: int, ranks: int, devices: Sequence[str], strategy: Any = None) -> None:
+        super().__init__(rank, ranks, devices)
+        self.strategy = strategy
         # Traces and eager calls of TensorFlow's own collectives.
         self.stock_calls = 0
         with tf.device("CPU:0"):
             # The number of collectives entered, and the latest one's key.
             self._latest = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         self._tokens = []
-        for device in devices:
+        for device in devices if strategy else ():
             with tf.device(device):
                 self._tokens.append(tf.Variable(0.0, trainable=False))
+
+    def device_names(self) -> list[str]:
+        return [device.rpartition("device:")[2] for device in self.devices]
+
+    def tally(self) -> int:
+        return self.last_collective()[0] if self.ranks > 1 else 0
 
     def last_collective(self) -> tuple[int, int]:
         count, key = self._latest.numpy().tolist()
@@ -46,6 +49,9 @@ class Gang:
     def local_replica(self) -> int:
         context = tf.distribute.get_replica_context()
         return int(context._replica_id) if len(self.devices) > 1 else 0
+
+    def replica(self) -> int:
+        return self.own_replicas[self.local_replica()]
 
     def each_replica(self, function: Callable[[int], Any]) -> Any:
         """Call `function(local index)` on each of this rank's replicas; return the first result."""
@@ -96,7 +102,6 @@ class Gang:
         return tf.distribute.get_replica_context().merge_call(merge, args=(value,))
 
     def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:
-        """The sum of an array over the ranks. Ranks with different purposes do not meet."""
         array = np.asarray(values)
         if self.ranks == 1:
             return array
@@ -105,25 +110,3 @@ class Gang:
             self.note_collective(key)
             total = collective_ops.all_reduce_v2(array, self.ranks, _RANK_GROUP, key)
         return np.asarray(total.numpy())
-
-    def broadcast(self, values: list[float]) -> list[float]:
-        mine = np.array(values if self.rank == 0 else [0] * len(values), np.float64)
-        return list(self.sum_ranks(mine, "broadcast").tolist())
-
-    def any(self, flag: bool, purpose: str) -> bool:
-        return bool(self.sum_ranks([float(flag)], purpose)[0])
-
-    def table(self, row: Sequence[float], purpose: str) -> np.ndarray:
-        """Every rank's row."""
-        rows = np.zeros((self.ranks, len(row)), np.float64)
-        rows[self.rank] = row
-        return self.sum_ranks(rows, purpose)
-
-    def gather_objects(self, value: object, purpose: str) -> list[Any]:
-        data = pickle.dumps(value, protocol=5)
-        sizes = self.table([len(data)], purpose)[:, 0].astype(int)
-        # Whole words, and few distinct lengths, since each length leaves a record behind.
-        words = -(-int(sizes.max()) // 4096) * 512
-        rows = np.zeros((self.ranks, words), np.int64)
-        rows[self.rank].view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
-        return [pickle.loads(row.data) for row in self.sum_ranks(rows, purpose)]

@@ -4,31 +4,38 @@ Keras divides a mean loss by the number of replicas. That is wrong for uneven pa
 weighted means, and halves a loss that the cell computes outside any step.
 """
 
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-from keras.src.backend.tensorflow.ops import nn
-from keras.src.backend.tensorflow.trainer import Trainer
-from keras.src.losses import loss as loss_module
 
-from nbcluster.trainer.backends.tensorflow.context import current
+from nbcluster.keras_compat import Trainer, masking, of_backend
+from nbcluster.keras_compat import loss as loss_module
+from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
-from nbcluster.trainer.backends.tensorflow.patching import overrides, overrides_everywhere
 from nbcluster.trainer.backends.tensorflow.plan import Rule
-from nbcluster.trainer.backends.tensorflow.step import Step, inside, splitting_step
+from nbcluster.trainer.backends.tensorflow.step import Step
+from nbcluster.trainer.core.overrides import override, override_everywhere
 
+_nn = of_backend("ops.nn")
 _MEANS = ("sum_over_batch_size", "mean")
 
 
-@overrides(loss_module, "scale_loss_for_distribution", "unscale_loss_for_distribution")
-def _unscaled(original: Any, value: Tensor) -> Tensor:
-    return value
+def install(context: Context) -> None:
+    for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution"):
+        override(loss_module, name, lambda original, value: value)
+    override_everywhere(loss_module.reduce_weighted_values, partial(_reduce, context))
+    override_everywhere(tf.nn.compute_average_loss, partial(_average_loss, context))
+    override_everywhere(tf.nn.scale_regularization_loss, partial(_regularization_loss, context))
+    override(keras.losses.Loss, "__call__", partial(_call_loss, context))
+    override(Trainer, "_aggregate_additional_loss", partial(_additional_loss, context))
+    override(_nn, "_compute_moments_sync", partial(_synchronized_moments, context))
+    override(keras.layers.BatchNormalization, "call", partial(_normalize, context))
 
 
-@overrides_everywhere(loss_module.reduce_weighted_values)
 def _reduce(
+    context: Context,
     original: Any,
     values: Tensor,
     sample_weight: Tensor = None,
@@ -36,7 +43,7 @@ def _reduce(
     reduction: str | None = "sum_over_batch_size",
     dtype: Any = None,
 ) -> Tensor:
-    step = splitting_step()
+    step = context.splitting_step
     if step is None or reduction in (None, "none"):
         return original(values, sample_weight, mask, reduction, dtype)
     if reduction == "mean_with_sample_weight" and (mask is not None or sample_weight is not None):
@@ -62,17 +69,16 @@ def loss_name(loss: Any) -> str:
     return str(getattr(function, "__name__", type(loss).__name__))
 
 
-@overrides(keras.losses.Loss, "__call__")
 def _call_loss(
-    original: Any, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+    context: Context, original: Any, self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    step = splitting_step()
+    step = context.splitting_step
     if step is None:
         return original(self, y_true, y_pred, sample_weight)
     slot = step.slot("loss", loss_name(self))
     if step.rule(slot) is Rule.GATHER:
         arguments = gather_arguments(step, (y_true, y_pred, sample_weight))
-        with inside(None):
+        with context.inside(None):
             whole = original(self, *arguments)
         value = _as_default(step, whole)
     else:
@@ -96,27 +102,28 @@ def gather_arguments(step: Step, arguments: Any) -> Any:
         for index, leaf in enumerate(leaves)
         if isinstance(leaf, tf.Tensor) and leaf.shape.rank and leaf.dtype != tf.string
     }
-    masks = {i: mask for i, leaf in batched.items() if (mask := get_keras_mask(leaf)) is not None}
+    masks = {
+        i: mask for i, leaf in batched.items() if (mask := masking.get_keras_mask(leaf)) is not None
+    }
     wholes = iter(step.gather([*batched.values(), *masks.values()]) if batched else [])
     for index in batched:
         leaves[index] = next(wholes)
     for index in masks:
-        set_keras_mask(leaves[index], next(wholes))
+        masking.set_keras_mask(leaves[index], next(wholes))
     return keras.tree.pack_sequence_as(arguments, leaves)
 
 
-@overrides(Trainer, "_aggregate_additional_loss")
-def _additional_loss(original: Any, self: Any, loss: Tensor) -> Tensor:
+def _additional_loss(context: Context, original: Any, self: Any, loss: Tensor) -> Tensor:
     """A regulariser is the same on every replica; `add_loss` may be a mean or a sum."""
     value = original(self, loss)
-    if step := splitting_step():
+    if step := context.splitting_step:
         slot = step.slot("added loss", "add_loss", [value])
         return step.convert(value, step.rule(slot, Rule.MEAN), step.plan.default)
     return value
 
 
-@overrides_everywhere(tf.nn.compute_average_loss)
 def _average_loss(
+    context: Context,
     original: Any,
     per_example_loss: Tensor,
     sample_weight: Any = None,
@@ -125,24 +132,24 @@ def _average_loss(
     """TensorFlow takes the global batch to be the replica's times the number of replicas."""
     if global_batch_size is None:
         global_batch_size = tf.shape(per_example_loss)[0]
-        if step := splitting_step():
+        if step := context.splitting_step:
             mean = original(per_example_loss, sample_weight, global_batch_size)
             return step.convert(mean, Rule.MEAN, step.plan.default)
     return original(per_example_loss, sample_weight, global_batch_size)
 
 
-@overrides_everywhere(tf.nn.scale_regularization_loss)
-def _regularization_loss(original: Any, regularization_loss: Tensor) -> Tensor:
-    value, step = tf.reduce_sum(regularization_loss), splitting_step()
+def _regularization_loss(context: Context, original: Any, regularization_loss: Tensor) -> Tensor:
+    value, step = tf.reduce_sum(regularization_loss), context.splitting_step
     return step.convert(value, Rule.MEAN, step.plan.default) if step else value
 
 
-@overrides(nn, "_compute_moments_sync")
-def _synchronized_moments(original: Any, x: Tensor, axes: Any, keepdims: bool) -> Any:
+def _synchronized_moments(
+    context: Context, original: Any, x: Tensor, axes: Any, keepdims: bool
+) -> Any:
     """For `BatchNormalization(synchronized=True)`: one collective, with the right gradient."""
-    step = splitting_step()
+    step = context.splitting_step
     if step is None:
-        return nn._compute_moments(x, axes, keepdims)
+        return _nn._compute_moments(x, axes, keepdims)
 
     @tf.custom_gradient
     def over_batch(local: Tensor) -> Any:
@@ -157,10 +164,14 @@ def _synchronized_moments(original: Any, x: Tensor, axes: Any, keepdims: bool) -
     return mean, tf.maximum(mean_square - tf.square(mean), 0)
 
 
-@overrides(keras.layers.BatchNormalization, "call")
 def _normalize(
-    original: Any, self: Any, inputs: Tensor, training: Any = None, mask: Any = None
+    context: Context,
+    original: Any,
+    self: Any,
+    inputs: Tensor,
+    training: Any = None,
+    mask: Any = None,
 ) -> Any:
-    """Per-replica statistics are a documented difference, which the probe should not report."""
-    is_held = current.probing and not self.synchronized
+    """Per-replica statistics are a documented difference, not one for the split check."""
+    is_held = context.is_checking and not self.synchronized
     return original(self, inputs, training=False if is_held else training, mask=mask)

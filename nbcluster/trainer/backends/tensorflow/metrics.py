@@ -5,22 +5,24 @@ collective. A step's changes to that state ride in the step's collective.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.autograph.impl.api import autograph_artifact
 
-from nbcluster.trainer.backends.tensorflow.bucket import Arrival
+from nbcluster.trainer.backends.tensorflow.bucket import Reduced
+from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.losses import gather_arguments
 from nbcluster.trainer.backends.tensorflow.plan import Rule
-from nbcluster.trainer.backends.tensorflow.step import Step, inside, splitting_step
+from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.keras.separability import metric_adds_up
 
 
-def _update_state(original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
-    step = splitting_step()
+def _update_state(context: Context, original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
+    step = context.splitting_step
     if step is None or type(metric).__name__ in ("CompileMetrics", "MetricsList"):
         return original(*args, **kwargs)
     if not metric_adds_up(metric):
@@ -36,7 +38,7 @@ def _update_state(original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
                 )
         if type(metric) in (keras.metrics.Mean, keras.metrics.Sum):
             args, kwargs = _scalar_term(step, metric, *args, **kwargs), {}
-    with inside(None):
+    with context.inside(None):
         return original(*args, **kwargs)
 
 
@@ -65,10 +67,10 @@ def _whole_scalars(step: Step, metric: Any, arguments: Any) -> Any:
     return keras.tree.map_structure(whole, arguments)
 
 
-def _result(original: Any, metric: Any) -> Any:
+def _result(context: Context, original: Any, metric: Any) -> Any:
     """Note where each result came from, to read it again once the state is complete."""
     result = original()
-    if step := splitting_step():
+    if step := context.splitting_step:
         for index, leaf in enumerate(keras.tree.flatten(result)):
 
             def read_again(index: int = index) -> Tensor:
@@ -87,33 +89,34 @@ def load_metrics(step: Step) -> None:
             # A metric may build its variables, as zeros, in its first update.
             before = earlier[index] if index < len(earlier) else tf.zeros_like(variable.value)
             change = tf.cast(variable.value - before, _float_for(before))
-            ticket = step.cargo.load(step.weighted(change, Rule.SUM))
+            handle = step.bucket.add(step.weighted(change, Rule.SUM))
             variable.assign(before)
 
-            def add(arrival: Arrival, variable: Any = variable, ticket: Any = ticket) -> None:
-                change = ticket(arrival)
+            def add(reduced: Reduced, variable: Any = variable, handle: Any = handle) -> None:
+                change = handle(reduced)
                 is_float = variable.value.dtype.is_floating
                 variable.assign_add(
                     tf.cast(change if is_float else tf.round(change), variable.dtype)
                 )
 
-            step.on_arrival.append(add)
+            step.after_reduce.append(add)
 
 
 def _float_for(value: Tensor) -> Any:
     return value.dtype if value.dtype.is_floating else tf.float32
 
 
-_HOOKS = {"update_state": _update_state, "result": _result}
+_HOOKS: dict[str, Callable[..., Any]] = {"update_state": _update_state, "result": _result}
 
 
-def _get_attribute(metric: Any, name: str) -> Any:
+def install(context: Context) -> None:
     """Every subclass defines these two methods itself, and the user's classes must stay as they
     are, since they travel back. So the hooks go on at look-up, and only inside a step."""
-    found = object.__getattribute__(metric, name)
-    if name in _HOOKS and splitting_step():
-        return autograph_artifact(functools.partial(_HOOKS[name], found, metric))
-    return found
 
+    def get_attribute(metric: Any, name: str) -> Any:
+        found = object.__getattribute__(metric, name)
+        if name in _HOOKS and context.splitting_step:
+            return autograph_artifact(functools.partial(_HOOKS[name], context, found, metric))
+        return found
 
-keras.metrics.Metric.__getattribute__ = _get_attribute
+    keras.metrics.Metric.__getattribute__ = get_attribute

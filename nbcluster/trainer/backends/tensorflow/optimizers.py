@@ -9,61 +9,62 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 from tensorflow.python.autograph.impl.api import autograph_artifact
 
-from nbcluster.trainer.backends.tensorflow.bucket import Arrival, Cargo, Ticket, place_rows
-from nbcluster.trainer.backends.tensorflow.context import current, running_cell
+from nbcluster.keras_compat import BaseOptimizer, of_backend
+from nbcluster.trainer.backends.tensorflow.bucket import Bucket, Handle, Reduced, place_rows
+from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
-from nbcluster.trainer.backends.tensorflow.patching import overrides
 from nbcluster.trainer.backends.tensorflow.plan import Rule
-from nbcluster.trainer.backends.tensorflow.step import Step, inside
+from nbcluster.trainer.backends.tensorflow.step import Step
+from nbcluster.trainer.core.overrides import override
 
-# Indices travel as two digits in this base, since float32 holds only 24 bits.
+# Indices travel as two digits in this base, since float32 buffers only 24 bits.
 _INDEX_BASE = 2**12
 
 # These exist only to go through the strategy.
-for _name in (
+_FOR_THE_STRATEGY = (
     "add_variable_from_reference",
     "_apply_weight_decay",
     "_backend_update_step",
     "_backend_maybe_overwrite_model_variables",
     "_backend_increment_gradient_accumulators",
     "_overwrite_model_variables_with_average_value",
-):
-    delattr(TFOptimizer, _name)
+)
 
 
-@overrides(keras.optimizers.LossScaleOptimizer, "_tf_apply")
-def _apply_scaled(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    self._common_apply(*args, **kwargs)
+def install(context: Context) -> None:
+    def get_attribute(optimizer: Any, name: str) -> Any:
+        """At look-up, because subclasses such as LossScaleOptimizer have their own `apply`."""
+        found = object.__getattribute__(optimizer, name)
+        if name != "apply" or (step := context.step) is None:
+            return found
 
+        def apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
+            variables = None if trainable_variables is None else list(trainable_variables)
+            _apply(context, step, optimizer, found, list(grads), variables)
 
-@overrides(keras.optimizers.LossScaleOptimizer, "scale_loss")
-def _scale_loss(original: Any, self: Any, loss: Tensor) -> Tensor:
-    """An overflow, which is normal at first, would leave the probe nothing to compare."""
-    return loss if current.probing else original(self, loss)
+        return autograph_artifact(apply)
 
+    def scale_loss(original: Any, optimizer: Any, loss: Tensor) -> Tensor:
+        """An overflow, which is normal at first, would leave the split check nothing to compare."""
+        return loss if context.is_checking else original(optimizer, loss)
 
-def _get_attribute(optimizer: Any, name: str) -> Any:
-    """At look-up, because subclasses such as LossScaleOptimizer have an `apply` of their own."""
-    found = object.__getattribute__(optimizer, name)
-    if name != "apply" or (step := current.thread.step) is None:
-        return found
-
-    def apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        variables = None if trainable_variables is None else list(trainable_variables)
-        _apply(step, optimizer, lambda summed: found(summed, variables), list(grads), variables)
-
-    return autograph_artifact(apply)
-
-
-BaseOptimizer.__getattribute__ = _get_attribute
+    BaseOptimizer.__getattribute__ = get_attribute
+    for name in _FOR_THE_STRATEGY:
+        delattr(of_backend("optimizer").TFOptimizer, name)
+    scaling = keras.optimizers.LossScaleOptimizer
+    scaling._tf_apply = scaling._common_apply
+    override(scaling, "scale_loss", scale_loss)
 
 
 def _apply(
-    step: Step, optimizer: Any, apply: Callable[[Any], None], gradients: list[Any], variables: Any
+    context: Context,
+    step: Step,
+    optimizer: Any,
+    apply: Callable[..., None],
+    gradients: list[Any],
+    variables: Any,
 ) -> None:
     if variables and not optimizer.built:
         with keras.name_scope(optimizer.name, caller=optimizer):
@@ -72,30 +73,33 @@ def _apply(
     slot = step.slot("gradient", optimizer.name, [g for g in gradients if g is not None])
     rule = step.rule(slot)
     gradients = [_dense_if_needed(step, optimizer, gradient) for gradient in gradients]
-    if current.probing:
+    if context.is_checking:
         return
 
     def finish(summed: list[Any]) -> None:
-        with inside(None):
-            apply(summed)
+        with context.inside(None):
+            apply(summed, variables)
 
-    spec = running_cell().spec
+    spec = context.cell.spec
     if step.gang.replicas == 1 and not step.defers_gradients:
         finish(gradients)
     elif spec.sync_every > 1 and step.plan.default is Rule.MEAN:
         finish([_map_values(g, lambda v: step.convert(v, rule, Rule.MEAN)) for g in gradients])
     else:
-        cargo = step.cargo if step.defers_gradients else Cargo()
+        bucket = step.bucket if step.defers_gradients else Bucket()
+        wire = tf.float16 if spec.compress else None
         pairs = zip(gradients, variables or optimizer._trainable_variables, strict=True)
-        tickets = [_load(step, cargo, g, list(variable.shape), rule) for g, variable in pairs]
+        handles = [
+            _load(step, bucket, g, list(variable.shape), rule, wire) for g, variable in pairs
+        ]
 
-        def arrive(arrival: Arrival) -> None:
-            finish([ticket(arrival) for ticket in tickets])
+        def arrive(reduced: Reduced) -> None:
+            finish([handle(reduced) for handle in handles])
 
         if step.defers_gradients:
-            step.on_arrival.append(arrive)
+            step.after_reduce.append(arrive)
         else:
-            arrive(step.send(cargo))
+            arrive(step.send(bucket))
 
 
 def _map_values(gradient: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -111,13 +115,14 @@ def _dense_if_needed(step: Step, optimizer: Any, gradient: Any) -> Any:
     return tf.convert_to_tensor(gradient) if rule is Rule.DENSE else gradient
 
 
-def _load(step: Step, cargo: Cargo, gradient: Any, shape: list[int], rule: Rule) -> Ticket:
-    wire = tf.float16 if running_cell().spec.compress else None
+def _load(
+    step: Step, bucket: Bucket, gradient: Any, shape: list[int], rule: Rule, wire: Any
+) -> Handle:
     if gradient is None:
-        return lambda arrival: None
+        return lambda reduced: None
     gradient = _map_values(gradient, lambda values: step.weighted(values, rule))
     if not isinstance(gradient, tf.IndexedSlices):
-        return cargo.load(tf.reshape(gradient, shape), wire)
+        return bucket.add(tf.reshape(gradient, shape), wire)
 
     # It stays sparse, rows repeated and all: optimizers square and clip it row by row.
     values, index_dtype = gradient.values, gradient.indices.dtype
@@ -129,10 +134,10 @@ def _load(step: Step, cargo: Cargo, gradient: Any, shape: list[int], rule: Rule)
         start, total = _place_among_replicas(step, tf.shape(values)[0])
         values = place_rows(values, start, total)
         digits = place_rows(step.weighted(digits, Rule.SUM), start, total)
-    tickets = cargo.load(values, wire), cargo.load(digits)
+    handles = bucket.add(values, wire), bucket.add(digits)
 
-    def unload(arrival: Arrival) -> Any:
-        values, digits = (ticket(arrival) for ticket in tickets)
+    def unload(reduced: Reduced) -> Any:
+        values, digits = (handle(reduced) for handle in handles)
         high, low = tf.unstack(tf.cast(tf.round(digits), index_dtype), num=2, axis=1)
         values = tf.ensure_shape(values, [None, *shape[1:]])
         return tf.IndexedSlices(values, high * _INDEX_BASE + low, tf.constant(shape))

@@ -12,91 +12,101 @@ from tensorflow.python.distribute.values import PerReplica
 
 from nbcluster.trainer.backends.tensorflow import split_check
 from nbcluster.trainer.backends.tensorflow.batches import (
-    Batch,
+    batch_of,
     in_order,
     map_leaves,
     row_count,
     take_rows,
 )
 from nbcluster.trainer.backends.tensorflow.bucket import place_rows
-from nbcluster.trainer.backends.tensorflow.context import current, running_cell
+from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share, rows_of
-from nbcluster.trainer.backends.tensorflow.replica_step import own_pass
+from nbcluster.trainer.backends.tensorflow.replica_step import own_step
 from nbcluster.trainer.backends.tensorflow.step import Observer, Step
-
-_plans: dict[Any, Plan] = {}
-
-
-class _Latest:
-    """This rank's part of the batch that a loop has just drawn, for the probe."""
-
-    batch: Any = None
 
 
 class _SharedDataset(dataset_ops._VariantDataset):
     """Each replica's rows of every batch. All ranks have as many batches, so none need vote."""
 
-    def __init__(self, whole: Any, gang: Gang) -> None:
+    def __init__(self, whole: Any, loops: "OwnLoops") -> None:
         # It also travels back in place of this dataset.
-        self._whole = whole
+        self._whole, self._loops = whole, loops
 
         @tf.autograph.experimental.do_not_convert
         def parts(*element: Any) -> Any:
             batch = tf.nest.pack_sequence_as(whole.element_spec, tf.nest.flatten(element))
-            return map_leaves(lambda leaf: _own_rows(leaf, gang), batch)
+            return map_leaves(lambda leaf: _own_rows(leaf, loops.context.gang), batch)
 
         self._parts = in_order(whole.map(parts))
         super().__init__(self._parts._variant_tensor, self._parts.element_spec)
         self._options_attr = self._parts._options_attr
 
     def __iter__(self) -> Any:
-        _Latest.batch = None
-        return _Iterator(self) if tf.executing_eagerly() else super().__iter__()
+        self._loops.latest = None
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        (iterator := _Iterator(self))._loops = self._loops
+        return iterator
 
 
 class _Iterator(iterator_ops.OwnedIterator):
+    _loops: "OwnLoops | None" = None
+
     def __next__(self) -> Any:
         element = super().__next__()
-        _Latest.batch = element if tf.executing_eagerly() else None
+        if self._loops:
+            self._loops.latest = element if tf.executing_eagerly() else None
         return element
 
 
 def _own_rows(leaf: Any, gang: Gang) -> Any:
     if leaf.shape.rank == 0:
         return leaf
-    replicas = range(gang.first_replica, gang.first_replica + len(gang.devices))
+    replicas = gang.own_replicas
     parts = [take_rows(leaf, *rows_of(r, gang.replicas, row_count(leaf))) for r in replicas]
     return PerReplica(parts) if len(parts) > 1 else parts[0]
-
-
-def forget_plans() -> None:
-    """Equal code in a later cell may find another loss in its globals."""
-    _plans.clear()
-    _Latest.batch = None
-
-
-def distribute(dataset: Any, gang: Gang) -> Any:
-    return _SharedDataset(dataset, gang)
 
 
 def undistributed(data: Any) -> Any:
     return data._whole if isinstance(data, _SharedDataset) else data
 
 
-def run(gang: Gang, function: Any, converted: Any, args: Any, kwargs: Any) -> Any:
-    extended = gang.strategy.extended
-    with gang.strategy.scope():
-        if gang.replicas == 1:
-            return extended.call_for_each_replica(converted, args, kwargs)
-        plan = _plan_for(gang, function, (args, kwargs))
+class OwnLoops:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.forget()
 
-        @tf.autograph.experimental.do_not_convert
-        def on_replica(*args: Any, **kwargs: Any) -> Any:
-            step: Step = Step(gang, plan, lambda: _share(step, (args, kwargs)))
-            return own_pass(step, lambda: converted(*args, **kwargs))
+    def forget(self) -> None:
+        """Equal code in a later cell may find another loss in its globals."""
+        self._plans: dict[Any, Plan] = {}
+        # This rank's part of the batch that a loop has just drawn, for the split check.
+        self.latest: Any = None
 
-        return extended.call_for_each_replica(on_replica, args, kwargs)
+    def distribute(self, dataset: Any) -> Any:
+        return _SharedDataset(dataset, self)
+
+    def run(self, function: Any, converted: Any, args: Any, kwargs: Any) -> Any:
+        gang = self.context.gang
+        extended = gang.strategy.extended
+        with gang.strategy.scope():
+            if gang.replicas == 1:
+                return extended.call_for_each_replica(converted, args, kwargs)
+            plan = self._plan_for(function, (args, kwargs))
+
+            @tf.autograph.experimental.do_not_convert
+            def on_replica(*args: Any, **kwargs: Any) -> Any:
+                step: Step = Step(gang, plan, lambda: _share(step, (args, kwargs)))
+                return own_step(self.context, step, lambda: converted(*args, **kwargs))
+
+            return extended.call_for_each_replica(on_replica, args, kwargs)
+
+    def _plan_for(self, function: Any, arguments: Any) -> Plan:
+        key = _kind_of_step(function, arguments)
+        if key not in self._plans and not self.context.is_checking:
+            with tf.init_scope():
+                self._plans[key] = _examine(self.context, self.latest, function, arguments)
+        return self._plans.get(key, Plan(Rule.SUM))
 
 
 def _batched(arguments: Any) -> list[Any]:
@@ -107,7 +117,7 @@ def _batched(arguments: Any) -> list[Any]:
 def _share(step: Step, arguments: Any) -> Share:
     """Replicas tell one another how many rows the first argument has."""
     gang, leaves = step.gang, _batched(arguments)
-    replica = gang.first_replica + gang.local_replica()
+    replica = gang.replica()
     if not leaves:
         return Share(replica, 1, gang.replicas, 1)
     rows = row_count(leaves[0])
@@ -128,19 +138,11 @@ def _kind_of_step(function: Any, arguments: Any) -> Any:
     return function.__code__, *losses, *(f.__code__ for f in seen if isinstance(f, FunctionType))
 
 
-def _plan_for(gang: Gang, function: Any, arguments: Any) -> Plan:
-    key = _kind_of_step(function, arguments)
-    if key not in _plans and not current.probing:
-        with tf.init_scope():
-            _plans[key] = _examine(gang, function, arguments)
-    return _plans.get(key, Plan(Rule.SUM))
-
-
-def _examine(gang: Gang, function: Any, arguments: Any) -> Plan:
-    """Probe with the loop's latest batch, if the function's tensors are plainly that batch."""
+def _examine(context: Context, latest: Any, function: Any, arguments: Any) -> Plan:
+    """Check with the loop's latest batch, if the function's tensors are plainly that batch."""
     flat = tf.nest.flatten(distribute_utils.select_replica(0, arguments))
     places = [index for index, leaf in enumerate(flat) if _batched(leaf)]
-    latest = tf.nest.flatten(_Latest.batch)
+    gang, latest = context.gang, tf.nest.flatten(latest)
     own = _batched(distribute_utils.select_replica(0, latest))
     is_that_batch = len(own) == len(latest) == len(places) and all(
         isinstance(leaf, tf.Tensor)
@@ -157,36 +159,39 @@ def _examine(gang: Gang, function: Any, arguments: Any) -> Plan:
         [part.numpy()[:16] for part in gang.strategy.experimental_local_results(leaf)]
         for leaf in latest
     ]
-    gathered = gang.gather_objects(local, "probe")
-    batch = Batch.of(
+    gathered = gang.gather_objects(local, "split check")
+    batch = batch_of(
         [tf.concat([p for rank in gathered for p in rank[i]], 0) for i in range(len(own))]
     )
-    rows = split_check.probe_rows(batch.total, gang.replicas)
+    rows = split_check.sample_size(batch.total, gang.replicas)
     if rows < gang.replicas:
         return Plan(Rule.SUM)
 
     def trial(plan: Plan, observer: Observer) -> None:
         def on_replica(index: int) -> None:
-            share = Share.of(gang.first_replica + index, gang.replicas, rows, whole=plan.whole)
+            share = Share.of(gang.own_replicas[index], gang.replicas, rows, whole=plan.whole)
             given = dict(
                 zip(places, batch.rows(share.start, share.start + share.rows), strict=True)
             )
             leaves = [given.get(place, leaf) for place, leaf in enumerate(flat)]
             args, kwargs = tf.nest.pack_sequence_as(arguments, leaves)
-            own_pass(
+            own_step(
+                context,
                 Step(gang, plan, lambda: share, observer=observer),
                 lambda: function(*args, **kwargs),
             )
 
         gang.each_replica(on_replica)
 
-    verdict = split_check.examine(gang, Rule.SUM, trial, is_half=split_check.uses_half_precision())
-    _report(getattr(function, "__name__", "the step"), verdict)
+    verdict = split_check.examine(
+        context, Rule.SUM, trial, is_half=split_check.uses_half_precision()
+    )
+    _report(context, getattr(function, "__name__", "the step"), verdict)
     return Plan(Rule.SUM) if verdict.cause else verdict.plan
 
 
-def _report(name: str, verdict: split_check.Verdict) -> None:
-    notice = running_cell().outbox.notice
+def _report(context: Context, name: str, verdict: split_check.Verdict) -> None:
+    notice = context.cell.outbox.notice
     if verdict.cause:
         notice(
             f"`{name}` may not train as it would on one machine: {verdict.cause}. Each replica "

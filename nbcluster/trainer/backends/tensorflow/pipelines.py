@@ -5,19 +5,46 @@ it to the same point with no element read. Random augmentation counts its draws 
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import iterator_ops
 
-from nbcluster.trainer.backends.tensorflow.patching import overrides
+from nbcluster.trainer.backends.tensorflow import pushdown
+from nbcluster.trainer.backends.tensorflow.batches import batch_of, in_order
+from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.variables import copies
+from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.keras.seam import Batch, Source
 
 _DRAWS_AN_ORDER = re.compile("Shuffle|RandomDataset")
 # After a shuffle, these decide for themselves when it is next asked for an order.
 _HIDES_PASSES = re.compile("Repeat|Cache|Concatenate|Snapshot")
 _HAS_HIDDEN_STATE = re.compile("PyFunc|GeneratorDataset")
+
+
+class DatasetSource(Source):
+    def __init__(self, dataset: Any, gang: Gang | None) -> None:
+        """With a gang, it decodes only this rank's rows if the pipeline allows that."""
+        self._dataset, self._ordered = dataset, in_order(dataset)
+        self._own_rows = gang and pushdown.decode_own_rows(dataset, gang)
+
+    def epoch(self) -> Iterator[Batch]:
+        # The iterator is made now, as Keras makes it, since each one advances a reshuffle.
+        return self._own_rows() if self._own_rows else map(batch_of, iter(self._ordered))
+
+    def can_jump(self) -> bool:
+        return can_jump(self._dataset)
+
+    def save(self) -> Any:
+        return save(self._dataset)
+
+    def load(self, saved: Any) -> None:
+        load(self._dataset, saved)
+
+    def own_objects(self) -> set[int]:
+        return set(map(id, (*_shuffles(self._dataset), *_counters(self._dataset))))
 
 
 def _stages(dataset: Any) -> list[Any]:
@@ -70,10 +97,6 @@ def can_jump(dataset: Any) -> bool:
     return not is_hidden and not any(map(_HIDES_PASSES.search, names[first:]))
 
 
-def own_objects(dataset: Any) -> set[int]:
-    return set(map(id, (*_shuffles(dataset), *_counters(dataset))))
-
-
 def save(dataset: Any) -> tuple[list[int], list[Any]]:
     passes = [vars(stage).get("_passes", 0) for stage in _shuffles(dataset)]
     return passes, [counter.numpy() for counter in _counters(dataset)]
@@ -102,7 +125,10 @@ def load(
         )
 
 
-@overrides(iterator_ops.OwnedIterator, "_create_iterator")
+def install() -> None:
+    override(iterator_ops.OwnedIterator, "_create_iterator", _count_pass)
+
+
 def _count_pass(original: Any, iterator: Any, dataset: Any) -> None:
     original(iterator, dataset)
     if tf.executing_eagerly():

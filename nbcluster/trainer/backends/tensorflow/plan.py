@@ -62,7 +62,7 @@ class Slot(NamedTuple):
 
 @dataclass
 class Plan:
-    """What the probe found out about a step function."""
+    """What the split check found out about a step function."""
 
     # What Keras's losses return, and gradients are taken to be: means in `fit`, as in one
     # process, and sums in `strategy.run`, as TensorFlow's guide teaches.

@@ -24,7 +24,6 @@ from tensorflow.python.data.ops import (
 from tensorflow.python.data.util import structure
 
 from nbcluster.trainer.backends.tensorflow.batches import (
-    Batch,
     checksums,
     in_order,
     map_leaves,
@@ -32,6 +31,7 @@ from nbcluster.trainer.backends.tensorflow.batches import (
 )
 from nbcluster.trainer.backends.tensorflow.gang import Gang, Tensor
 from nbcluster.trainer.backends.tensorflow.plan import rows_of
+from nbcluster.trainer.keras.seam import Batch
 
 _MAPS = (map_op._MapDataset, map_op._ParallelMapDataset)
 _BATCHES = (batch_op._BatchDataset, batch_op._ParallelBatchDataset)
@@ -136,8 +136,8 @@ class _Decoder:
         spec = self._maps[0]._input_dataset.element_spec
         raw = tf.nest.pack_sequence_as(spec, tf.nest.flatten(element))
         gang, total = self._gang, tf.shape(tf.nest.flatten(raw)[0])[0]
-        start, _ = rows_of(gang.first_replica, gang.replicas, total)
-        _, end = rows_of(gang.first_replica + len(gang.devices) - 1, gang.replicas, total)
+        start, _ = rows_of(gang.own_replicas[0], gang.replicas, total)
+        _, end = rows_of(gang.own_replicas[-1], gang.replicas, total)
         start, end = (tf.where(total < gang.replicas, *pair) for pair in ((0, start), (total, end)))
         return raw, self.decode(map_leaves(lambda leaf: leaf[start:end], raw)), start, end
 

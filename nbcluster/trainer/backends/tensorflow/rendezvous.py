@@ -12,7 +12,6 @@ from tensorflow.python.eager import context as eager
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.strategy import adopt
 from nbcluster.trainer.backends.tensorflow.strategy_choice import Choice, choose
 from nbcluster.trainer.core import peers, port_filter
 
@@ -38,16 +37,17 @@ def form_gang(order: Execute) -> Gang:
         strategy = _multi_worker_strategy(order, choice)
         port_filter.admit_only(addresses[order.rank][1], [h for h, _ in addresses])
         _await_peers(order)
-    gang = Gang(order.rank, len(addresses), strategy.extended.worker_devices)
-    adopt(strategy, gang)
-    counts = gang.table([len(gang.devices), kind == "GPU"], "devices")
+    return Gang(order.rank, len(addresses), strategy.extended.worker_devices, strategy)
+
+
+def require_equal_devices(gang: Gang) -> None:
+    counts = gang.table([len(gang.devices), "GPU" in gang.devices[0]], "devices")
     if (counts != counts[0]).any():
         found = ", ".join(f"{n:.0f} {'GPU' if is_gpu else 'CPU'}" for n, is_gpu in counts)
         raise ClusterError(
             f"Every rank needs the same devices, but they have {found}. Set "
             "CUDA_VISIBLE_DEVICES on the workers to even them out."
         )
-    return gang
 
 
 def _configure_devices(cpu_devices: int, cores: int) -> None:

@@ -9,6 +9,7 @@ import contextlib
 import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import keras
@@ -17,23 +18,21 @@ import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 
 from nbcluster.trainer.backends.tensorflow import variables
-from nbcluster.trainer.backends.tensorflow.context import current
-from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.patching import overrides_everywhere
+from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Slot
 from nbcluster.trainer.backends.tensorflow.step import Observer, Step
+from nbcluster.trainer.core.overrides import override_everywhere
 
-# Runs the step on the probe batch under a plan, with an observer on each replica's Step.
+# Runs the step on the sample under a plan, with an observer on each replica's Step.
 Trial = Callable[[Plan, Observer], None]
 
 _SKETCH = 61
 _CANDIDATES = (Rule.MEAN, Rule.SUM, Rule.SCALED_MEAN)
 _MOST_TRIALS = 8
 _ONLY_LOGGED = ("metric", "log")
-_clipped: list[Any] = []
 
 
-def probe_rows(total: int, replicas: int) -> int:
+def sample_size(total: int, replicas: int) -> int:
     """Few rows, and unevenly shared, since even shares hide a wrong weighting."""
     rows = min(total, max(16, 4 * replicas))
     return rows - 1 if rows % replicas == 0 and rows > replicas else rows
@@ -50,6 +49,7 @@ class Verdict:
 
 @dataclass
 class _Findings:
+    clipped: list[Any]
     # For each slot, its value under each candidate rule: one sketch for each tensor.
     values: dict[Slot, np.ndarray] = field(default_factory=dict)
     changes: dict[int, tuple[str, np.ndarray]] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class _Findings:
 
     def observe(self, step: Step, slot: Slot, values: Sequence[Any]) -> None:
         if slot.kind == "gradient":
-            self.clips_gradients |= not set(map(id, _clipped)).isdisjoint(map(id, values))
+            self.clips_gradients |= not set(map(id, self.clipped)).isdisjoint(map(id, values))
         if slot.kind == "rows":
             rows = tf.cast(tf.size(values[0].indices), tf.float64)
             sketches = rows[None, None]
@@ -79,13 +79,14 @@ def _sketch(value: Any) -> np.ndarray:
     return np.asarray(padded.reshape(-1, _SKETCH).sum(0, dtype=np.float64))
 
 
-def examine(gang: Gang, default: Rule, trial: Trial, *, is_half: bool) -> Verdict:
+def examine(context: Context, default: Rule, trial: Trial, *, is_half: bool) -> Verdict:
     """Every rank calls this at the same point, and gets the same verdict."""
+    gang = context.gang
     tolerance = 5e-2 if is_half else 5e-3 if "GPU" in gang.devices[0] else 5e-4
     verdict = Verdict(Plan(default))
     stock_calls = gang.stock_calls
     try:
-        reference = _try(trial, Plan(default, whole=True))
+        reference = _try(context, trial, Plan(default, whole=True))
         if gang.stock_calls != stock_calls:
             # It communicates by itself, so it was written for TensorFlow's convention.
             return Verdict(Plan(Rule.SUM))
@@ -93,7 +94,7 @@ def examine(gang: Gang, default: Rule, trial: Trial, *, is_half: bool) -> Verdic
             cause = "it clips gradients itself (give the optimizer `global_clipnorm` instead)"
             return Verdict(Plan(default), cause)
         for _ in range(_MOST_TRIALS):
-            found = _try(trial, verdict.plan)
+            found = _try(context, trial, verdict.plan)
             if not _revise(verdict, reference, found, tolerance):
                 break
         else:
@@ -103,7 +104,7 @@ def examine(gang: Gang, default: Rule, trial: Trial, *, is_half: bool) -> Verdic
         verdict.cause = f"it fails on a smaller batch ({type(error).__name__}: {reason})"
         return verdict
     changed = _differing_variable(reference, found, tolerance)
-    if gang.any(changed is not None, "probe") and not verdict.cause:
+    if gang.any(changed is not None, "split check") and not verdict.cause:
         verdict.cause = f"it updates the variable {changed or ''} from the batch by itself"
     return verdict
 
@@ -163,15 +164,15 @@ def _differing_variable(reference: _Findings, found: _Findings, tolerance: float
     return None
 
 
-def _try(trial: Trial, plan: Plan) -> _Findings:
-    findings = _Findings()
+def _try(context: Context, trial: Trial, plan: Plan) -> _Findings:
+    findings = _Findings(context.clipped)
     steps: list[Step] = []
 
     def observer(step: Step, slot: Slot, values: Sequence[Any]) -> None:
         steps.append(step)
         findings.observe(step, slot, values)
 
-    with _held_still() as saved:
+    with _held_still(context) as saved:
         trial(plan, observer)
         for variable, (before, *_) in saved:
             after = variables.copies(variable)[0].numpy()
@@ -191,7 +192,7 @@ def _eagerly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _held_still() -> Iterator[list[tuple[Any, list[Any]]]]:
+def _held_still(context: Context) -> Iterator[list[tuple[Any, list[Any]]]]:
     saved: list[tuple[Any, list[Any]]] = []
 
     def save(variable: Any) -> None:
@@ -203,27 +204,31 @@ def _held_still() -> Iterator[list[tuple[Any, list[Any]]]]:
         tf.summary.record_if(False),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        for variable in variables.alive():
+        for variable in list(context.variables.alive.values()):
             save(variable)
-        variables.on_creation.append(save)
-        current.probing = True
+        context.variables.on_creation.append(save)
+        context.is_checking = True
         try:
             yield saved
         finally:
-            current.probing = False
-            _clipped.clear()
-            variables.on_creation.remove(save)
+            context.is_checking = False
+            context.clipped.clear()
+            context.variables.on_creation.remove(save)
             for variable, values in saved:
                 for copy, value in zip(variables.copies(variable), values, strict=True):
                     copy.assign(value)
 
 
-@overrides_everywhere(tf.clip_by_value, tf.clip_by_norm, tf.clip_by_global_norm)
-def _clip(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Clipping that leaves the probe's gradients alone may still bite later."""
+def install(context: Context) -> None:
+    for function in (tf.clip_by_value, tf.clip_by_norm, tf.clip_by_global_norm):
+        override_everywhere(function, partial(_clip, context))
+
+
+def _clip(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Clipping that leaves the split check's gradients alone may still bite later."""
     result = original(*args, **kwargs)
-    if current.probing:
-        _clipped.extend(tf.nest.flatten(result))
+    if context.is_checking:
+        context.clipped.extend(tf.nest.flatten(result))
     return result
 
 

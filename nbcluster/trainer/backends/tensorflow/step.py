@@ -1,7 +1,7 @@
 """One replica's pass through a training or test step, and what it owes to the others.
 
 The step function is Keras's or the user's, unchanged. The overrides of losses, metrics and
-optimizers find the `Step` in `current.thread` and hand it the values that must be combined.
+optimizers find the `Step` in their `Context` and hand it the values that must be combined.
 """
 
 from collections import Counter
@@ -13,13 +13,12 @@ from typing import Any
 import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.bucket import (
-    Arrival,
-    Cargo,
-    Holds,
+    Bucket,
+    Buffers,
+    Reduced,
     place_rows,
     wire_dtype,
 )
-from nbcluster.trainer.backends.tensorflow.context import current
 from nbcluster.trainer.backends.tensorflow.gang import Gang, Tensor
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share, Slot, factor
 
@@ -46,8 +45,8 @@ class Step:
         self.observer = observer
         self.in_xla = False
         # What travels at the end of the step, and what is then done with it, in order.
-        self.cargo = Cargo()
-        self.on_arrival: list[Callable[[Arrival], object]] = []
+        self.bucket = Bucket()
+        self.after_reduce: list[Callable[[Reduced], object]] = []
         # Each metric updated so far, with its variables' earlier values.
         self.metrics: dict[int, tuple[Any, list[Tensor]]] = {}
         # Each tensor that came from a metric's `result`, and how to get it afresh.
@@ -102,32 +101,32 @@ class Step:
             return value
         return tf.math.divide_no_nan(self.weighted(value, given), self.factor(wanted, value.dtype))
 
-    def exchange(self, holds: Holds) -> Holds:
+    def exchange(self, buffers: Buffers) -> Buffers:
         if self.in_xla and self.gang.replicas > 1:
             raise NeedsCollectiveError
         if self.gang.replicas == 1 or self._graph is not tf.compat.v1.get_default_graph():
-            return {name: self.gang.sum(hold) for name, hold in holds.items()}
-        with tf.control_dependencies(list(holds.values())):
+            return {name: self.gang.sum(buffer) for name, buffer in buffers.items()}
+        with tf.control_dependencies(list(buffers.values())):
             before = tf.timestamp()
-        summed = {name: self.gang.sum(hold) for name, hold in holds.items()}
+        summed = {name: self.gang.sum(buffer) for name, buffer in buffers.items()}
         with tf.control_dependencies(list(summed.values())):
             self.network_seconds.append(tf.timestamp() - before)
         return summed
 
-    def send(self, cargo: Cargo) -> Arrival:
-        holds, layout = cargo.seal()
-        return cargo.arrive(self.exchange(holds), layout)
+    def send(self, bucket: Bucket) -> Reduced:
+        buffers, layout = bucket.flatten()
+        return bucket.unflatten(self.exchange(buffers), layout)
 
     def sum_now(self, values: Sequence[Tensor]) -> list[Tensor]:
         """An extra collective, for what the step cannot go on without."""
-        cargo = Cargo()
-        tickets = [cargo.load(tf.stop_gradient(value)) for value in values]
-        arrival = self.send(cargo)
-        return [ticket(arrival) for ticket in tickets]
+        bucket = Bucket()
+        handles = [bucket.add(tf.stop_gradient(value)) for value in values]
+        reduced = self.send(bucket)
+        return [handle(reduced) for handle in handles]
 
     def places(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """For tensors with these numbers of rows: where each starts among all, and the totals."""
-        replica = self.gang.first_replica + self.gang.local_replica()
+        replica = self.gang.replica()
         (table,) = self.sum_now([place_rows(rows[None], replica, self.gang.replicas)])
         is_copy = self.share.copies > 1
         starts = tf.where(is_copy, 0, tf.reduce_sum(table[:replica], 0))
@@ -148,19 +147,3 @@ class Step:
             result = whole + path if value.dtype.is_floating else tf.round(whole)
             gathered.append(tf.ensure_shape(tf.cast(result, value.dtype), [None, *value.shape[1:]]))
         return gathered
-
-
-@contextmanager
-def inside(step: Step | None) -> Iterator[None]:
-    """With None, Keras's losses, metrics and optimizers act as in one process."""
-    outer, current.thread.step = current.thread.step, step
-    try:
-        yield
-    finally:
-        current.thread.step = outer
-
-
-def splitting_step() -> Step | None:
-    """The step being run, if it has only part of the batch."""
-    step = current.thread.step
-    return step if step and step.gang.replicas > 1 else None

@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
-from keras.src.backend.tensorflow.ops.core import Variable as KerasVariable
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import (
@@ -17,17 +16,18 @@ from tensorflow.python.distribute import (
     mirrored_strategy,
 )
 
-from nbcluster.trainer.backends.tensorflow import own_loops
-from nbcluster.trainer.backends.tensorflow.context import current
-from nbcluster.trainer.backends.tensorflow.gang import STOCK_COLLECTIVE, Gang
-from nbcluster.trainer.backends.tensorflow.patching import overrides
-from nbcluster.trainer.backends.tensorflow.variables import track
+from nbcluster.keras_compat import of_backend
+from nbcluster.trainer.backends.tensorflow.context import Context
+from nbcluster.trainer.backends.tensorflow.gang import STOCK_COLLECTIVE
+from nbcluster.trainer.backends.tensorflow.own_loops import OwnLoops
+from nbcluster.trainer.core.overrides import override
 
 _STOCK = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
 
 
 class _Extended:
-    gang: Gang
+    context: Context
+    own_loops: OwnLoops
     worker_devices: tuple[str, ...]
     _container_strategy: Any
 
@@ -36,11 +36,14 @@ class _Extended:
         if len(self.worker_devices) > 1 or aggregates:
             # The later copies start from the first, which a trace could not lift out by itself.
             with tf.init_scope() if callable(kwargs["initial_value"]) else nullcontext():
-                return track(super()._create_variable(next_creator, **kwargs))  # type: ignore[misc]
+                variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
+            return self.context.variables.track(variable)
         # A plain variable works wherever it would in the notebook, in `strategy.run` or not.
         kwargs.pop("colocate_with", None)
         with tf.device(self.worker_devices[0]):
-            return track(next_creator(**kwargs | {"distribute_strategy": None}))
+            return self.context.variables.track(
+                next_creator(**kwargs | {"distribute_strategy": None})
+            )
 
     def _get_variable_creator_initial_value(self, *args: Any, **kwargs: Any) -> Any:
         # No broadcast: ranks draw the same values, and one rank alone may make a variable.
@@ -48,7 +51,10 @@ class _Extended:
         return method(self, *args, **kwargs)
 
     def variable_created_in_scope(self, variable: Any) -> bool:
-        return len(self.worker_devices) == 1 or variable._distribute_strategy is self.gang.strategy
+        return (
+            len(self.worker_devices) == 1
+            or variable._distribute_strategy is self.context.gang.strategy
+        )
 
     def _validate_colocate_with_variable(self, variable: Any) -> None:
         """Every variable is on all of the rank's devices."""
@@ -68,17 +74,19 @@ class _Extended:
         args, kwargs = distribute_utils.select_replica(0, (args, kwargs))
         with (
             tf.device(self.worker_devices[0]),
-            _Replica(self._container_strategy(), self.gang.rank),
+            _Replica(self._container_strategy(), self.context.gang.rank),
         ):
             return function(*args, **kwargs)
 
     def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> Any:
-        return own_loops.distribute(dataset, self.gang)
+        return self.own_loops.distribute(dataset)
 
     def _noted(self) -> Any:
-        self.gang.stock_calls += 1
-        is_first = tf.distribute.in_cross_replica_context() or self.gang.local_replica() == 0
-        noted = [self.gang.note_collective(STOCK_COLLECTIVE)] if is_first else []
+        self.context.gang.stock_calls += 1
+        is_first = (
+            tf.distribute.in_cross_replica_context() or self.context.gang.local_replica() == 0
+        )
+        noted = [self.context.gang.note_collective(STOCK_COLLECTIVE)] if is_first else []
         return tf.control_dependencies(noted)
 
     def _reduce_to(self, *args: Any, **kwargs: Any) -> Any:
@@ -106,51 +114,38 @@ class _Strategy:
     @property
     def num_replicas_in_sync(self) -> int:
         # A step that has the whole batch must compute what one process would.
-        step = current.thread.step
+        step = self.extended.context.step
         return 1 if step and step.plan.whole else int(self.extended._num_replicas_in_sync)
 
     @autograph.autograph_artifact
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         converted = autograph.tf_convert(fn, ag_ctx.control_status_ctx(), convert_by_default=False)
-        return own_loops.run(self.extended.gang, fn, converted, tuple(args), kwargs or {})
+        return self.extended.own_loops.run(fn, converted, tuple(args), kwargs or {})
 
 
-def adopt(strategy: Any, gang: Gang) -> None:
+def adopt(context: Context, own_loops: OwnLoops) -> None:
     """Mix our behaviour into a strategy that TensorFlow has built. It keeps its class name."""
+    strategy = context.gang.strategy
     for target, mixin in ((strategy, _Strategy), (strategy.extended, _Extended)):
         stock = type(target)
         target.__class__ = type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})
-    strategy.extended.gang = gang
-    gang.strategy = strategy
-
-
-def redirect_constructors() -> None:
-    """In a cell, making a strategy gives the run's. A second one in its scope would crash."""
+    strategy.extended.context, strategy.extended.own_loops = context, own_loops
+    # In a cell, making a strategy gives the run's. A second one in its scope would crash.
     for stock in (*_STOCK, tf.distribute.experimental.MultiWorkerMirroredStrategy):
-        stock.__new__ = staticmethod(_new)
-        stock.__init__ = _init
+        stock.__new__ = staticmethod(
+            lambda *_, **__: strategy if context.running else tf.distribute.get_strategy()
+        )
+        stock.__init__ = lambda *_, **__: None
 
 
-def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
-    return tf.distribute.get_strategy() if current.cell is None else current.cell.gang.strategy
+def install() -> None:
+    # Metrics and moving averages are combined by the step, not by a collective for each variable.
+    variable = of_backend("ops.core").Variable
+    override(variable, "_map_aggregation", lambda *_: tf.VariableAggregation.NONE)
+    override(variable, "_map_synchronization", lambda *_: tf.VariableSynchronization.AUTO)
+    override(tf.compat.v1, "reset_default_graph", _keep_the_scope)
 
 
-def _init(self: Any, *args: Any, **kwargs: Any) -> None:
-    """It is set up already."""
-
-
-@overrides(KerasVariable, "_map_aggregation")
-def _no_aggregation(original: Any, self: Any, aggregation: str) -> Any:
-    """Metrics and moving averages are combined by the step, not by a collective per variable."""
-    return tf.VariableAggregation.NONE
-
-
-@overrides(KerasVariable, "_map_synchronization")
-def _no_synchronization(original: Any, self: Any, synchronization: str) -> Any:
-    return tf.VariableSynchronization.AUTO
-
-
-@overrides(tf.compat.v1, "reset_default_graph")
 def _keep_the_scope(original: Any) -> None:
     """`clear_session` calls this, and the strategy's scope is recorded on the default graph."""
     if not tf.distribute.has_strategy():

@@ -16,8 +16,8 @@ import keras
 import tensorflow as tf
 from tensorflow.python.lib.io import tf_record
 
-from nbcluster.trainer.backends.tensorflow.patching import overrides, overrides_everywhere
 from nbcluster.trainer.core.outbox import Outbox
+from nbcluster.trainer.core.overrides import override, override_everywhere
 from nbcluster.trainer.core.series import FolderNames
 
 _create_file_writer = tf.summary.create_file_writer
@@ -79,50 +79,51 @@ class _Tail:
                     self._outbox.scalar(file.folder, tag, step, value)
 
 
-class _Active:
-    tail: _Tail | None = None
+class Summaries:
+    def __init__(self) -> None:
+        self._tail: _Tail | None = None
 
+    def install(self) -> None:
+        override_everywhere(tf.summary.create_file_writer, self._file_writer)
+        override(keras.callbacks.TensorBoard, "_create_writer", self._callback_writer)
 
-@contextlib.contextmanager
-def streaming(outbox: Outbox, scratch: Path) -> Iterator[None]:
-    if outbox.rank != 0:
-        with tf.summary.create_noop_writer().as_default(step=0):
-            yield
-        return
-    _Active.tail = tail = _Tail(outbox)
-    outbox.pollers.append(tail.poll)
-    # A default writer catches the scalars that the cell writes with none of its own.
-    shutil.rmtree(scratch / "summaries", ignore_errors=True)
-    writer = tail.writer(str(scratch / "summaries"), "")
-    try:
-        with contextlib.closing(writer), writer.as_default(step=0):
-            yield
-    finally:
-        _Active.tail = None
+    @contextlib.contextmanager
+    def streaming(self, outbox: Outbox, scratch: Path) -> Iterator[None]:
+        if outbox.rank != 0:
+            with tf.summary.create_noop_writer().as_default(step=0):
+                yield
+            return
+        self._tail = tail = _Tail(outbox)
+        outbox.pollers.append(tail.poll)
+        # A default writer catches the scalars that the cell writes with none of its own.
+        shutil.rmtree(scratch / "summaries", ignore_errors=True)
+        writer = tail.writer(str(scratch / "summaries"), "")
+        try:
+            with contextlib.closing(writer), writer.as_default(step=0):
+                yield
+        finally:
+            self._tail = None
 
+    def _file_writer(
+        self,
+        original: Any,
+        logdir: Any,
+        max_queue: Any = None,
+        flush_millis: Any = None,
+        filename_suffix: Any = None,
+        name: Any = None,
+        **options: Any,
+    ) -> Any:
+        if self._tail is None:
+            # Other ranks would write the same points again, perhaps to the same disk.
+            return tf.summary.create_noop_writer()
+        path = logdir.numpy() if tf.is_tensor(logdir) else os.fspath(logdir)
+        return self._tail.writer(
+            tf.compat.as_str(path), filename_suffix=filename_suffix, name=name, **options
+        )
 
-@overrides_everywhere(tf.summary.create_file_writer)
-def _file_writer(
-    original: Any,
-    logdir: Any,
-    max_queue: Any = None,
-    flush_millis: Any = None,
-    filename_suffix: Any = None,
-    name: Any = None,
-    **options: Any,
-) -> Any:
-    if _Active.tail is None:
-        # Other ranks would write the same points again, perhaps to the same disk.
-        return tf.summary.create_noop_writer()
-    path = logdir.numpy() if tf.is_tensor(logdir) else os.fspath(logdir)
-    return _Active.tail.writer(
-        tf.compat.as_str(path), filename_suffix=filename_suffix, name=name, **options
-    )
-
-
-@overrides(keras.callbacks.TensorBoard, "_create_writer")
-def _callback_writer(original: Any, callback: Any, log_dir: str) -> Any:
-    tail = _Active.tail
-    if tail is None:
-        return tf.summary.create_noop_writer()
-    return tail.writer(log_dir, from_callback=True)
+    def _callback_writer(self, original: Any, callback: Any, log_dir: str) -> Any:
+        tail = self._tail
+        if tail is None:
+            return tf.summary.create_noop_writer()
+        return tail.writer(log_dir, from_callback=True)

@@ -24,8 +24,8 @@ class Traces:
     def __call__(self, total: int, parts: list[Any], header: Tensor) -> tuple[bool, Outputs]:
         """Returns whether the call was an ordinary one, with no tracing, and the step's outputs."""
         if self._eager or tf.config.functions_run_eagerly():
-            logs, news, network = self._function(parts, header)
-            return True, (logs, float(news), float(network))
+            logs, has_control, network = self._function(parts, header)
+            return True, (logs, float(has_control), float(network))
         leaves = [leaf for leaf in tf.nest.flatten(parts) if leaf is not None]
         key = (total, *((leaf.dtype, *leaf.shape) for leaf in leaves))
         trace = self._by_shape.get(key)
@@ -75,11 +75,11 @@ class _Trace:
         def flat(header: Tensor, *leaves: Tensor) -> tuple[Tensor, list[Any]]:
             given = iter(leaves)
             data = [None if absent else next(given) for absent in is_absent]
-            logs, news, network = function(tf.nest.pack_sequence_as(skeleton, data), header)
+            logs, has_control, network = function(tf.nest.pack_sequence_as(skeleton, data), header)
             values = tf.nest.flatten(logs)
             self._logs = tf.nest.map_structure(lambda leaf: 0, logs)
             self._is_scalar = [_is_scalar(value) for value in values]
-            scalars = [news, network, *filter(_is_scalar, values)]
+            scalars = [has_control, network, *filter(_is_scalar, values)]
             others = [value for value in values if not _is_scalar(value)]
             return tf.stack([tf.cast(scalar, tf.float64) for scalar in scalars]), others
 
@@ -89,10 +89,10 @@ class _Trace:
     def __call__(self, leaves: list[Any], header: Tensor) -> Outputs:
         inputs = [header, *tf.nest.flatten(leaves, expand_composites=True)]
         scalars, others = self._graph._call_flat(inputs, self._graph.captured_inputs)
-        news, network, *numbers = scalars.numpy().tolist()
+        has_control, network, *numbers = scalars.numpy().tolist()
         scalars, others = iter(numbers), iter(others)
         values = [next(scalars if is_scalar else others) for is_scalar in self._is_scalar]
-        return tf.nest.pack_sequence_as(self._logs, values), news, network
+        return tf.nest.pack_sequence_as(self._logs, values), has_control, network
 
 
 def _is_scalar(value: Any) -> bool:

@@ -1,5 +1,1 @@
-"""Everything in a trainer that touches the insides of PyTorch. `Backend` is the way in."""
-
-from nbcluster.trainer.backends.torch.backend import Backend
-
-__all__ = ["Backend"]
+"""PyTorch. Each override says why it is needed, and `backend.py` installs them."""

@@ -1,4 +1,4 @@
-"""PyTorch in a trainer: joining a gang once, and setting the scene for each cell."""
+"""PyTorch in a trainer: its overrides, its gang, and the scope of each cell."""
 
 import contextlib
 import os
@@ -10,52 +10,41 @@ import torch
 
 from nbcluster.protocol.orders import Execute
 from nbcluster.shipping.kinds import torch as torch_kinds
-from nbcluster.trainer.backend import Scene
+from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.torch import (
     collectives,
     parallel,
     randomness,
     rates,
     rendezvous,
-    summaries,
 )
 from nbcluster.trainer.backends.torch.checkpoint_state import CheckpointState
-from nbcluster.trainer.backends.torch.context import Cell, Current, running_cell
-from nbcluster.trainer.backends.torch.files import FileSharing
-from nbcluster.trainer.backends.torch.gang import EPOCH_END, Gang, RanksDiverged
-from nbcluster.trainer.core.controls import Loop
+from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.backends.torch.gang import Gang, RanksDiverged
+from nbcluster.trainer.backends.torch.summaries import Summaries
+from nbcluster.trainer.core.controls import Loop, found_in
 
 _BROKEN_COLLECTIVE = re.compile("gloo/transport|ncclRemoteError|NCCL communicator was aborted")
 
 
 class Backend:
     def __init__(self) -> None:
-        summaries.install()
-        self._gang: Gang | None = None
-        self._defaults = torch_kinds.settings()
-        self.checkpoint_state = CheckpointState()
+        self.context = context = Context()
+        self._defaults, self._summaries = torch_kinds.settings(), Summaries(context)
+        self.checkpoint_state = CheckpointState(context, self._summaries)
+        self._summaries.install()
+        for module in (collectives, parallel, randomness):
+            module.install(context)
 
-    def join(self, order: Execute) -> None:
+    def join(self, order: Execute) -> Gang:
         os.environ.update(rendezvous.environment(order))
-        self._gang = self._gang or rendezvous.form_gang(order)
-
-    def devices(self) -> list[str]:
-        assert self._gang is not None
-        device = self._gang.device
-        return [f"GPU:{device.index}" if device.type == "cuda" else "CPU:0"]
-
-    def broadcast(self, values: list[float]) -> list[float]:
-        assert self._gang is not None
-        values = self._gang.meet(EPOCH_END, values)
-        parallel.sort_buckets(running_cell().looped)
-        return values
+        self.context.gang = rendezvous.form_gang(order)
+        return self.context.gang
 
     def controlled_loop(self, epochs: int, state: Any) -> Loop:
-        running_cell().looped = rates.found_in(state, torch.nn.Module)
+        modules = found_in(state, torch.nn.Module)
+        self.context.gang.after_epoch = lambda: parallel.sort_buckets(modules)
         return rates.controlled_loop(epochs, state)
-
-    def rate_of(self, state: Any) -> float | None:
-        return rates.rate_of(state)
 
     def is_echo(self, error: BaseException) -> bool:
         if isinstance(error, RanksDiverged):
@@ -63,29 +52,22 @@ class Backend:
         is_broken = isinstance(error, RuntimeError) and _BROKEN_COLLECTIVE.search(str(error))
         return bool(is_broken) or isinstance(error, torch.distributed.DistNetworkError)
 
-    def last_collective(self) -> tuple[int, int]:
-        assert self._gang is not None
-        return self._gang.last_collective()
-
-    def tally(self) -> int | None:
-        return None if self._gang is None or self._gang.has_diverged else self._gang.tally()
-
     @contextlib.contextmanager
-    def cell(self, scene: Scene) -> Iterator[None]:
-        gang = self._gang
-        assert gang is not None
+    def scope(self, cell: Cell) -> Iterator[None]:
+        context, gang = self.context, self.context.gang
+        os.environ.update(rendezvous.environment(cell.order))
         self._forget_earlier_cells(gang)
-        randomness.seed_everything(scene.order.spec.seed)
-        Current.cell = cell = Cell(scene, gang, FileSharing(gang, scene.checkpoints.workspace))
+        randomness.seed_everything(cell.spec.seed)
+        context.begin(cell)
         collectives_before = gang.collectives()
         try:
-            with summaries.streaming():
+            with self._summaries.streaming():
                 yield
         finally:
-            Current.cell = None
+            gang.after_epoch = lambda: None
         is_apart = gang.collectives() == collectives_before and not collectives.subgroups()
-        if gang.ranks > 1 and cell.has_stepped and is_apart and not cell.wrappers:
-            scene.outbox.notice(
+        if gang.ranks > 1 and context.has_stepped and is_apart and not context.wrappers:
+            cell.outbox.notice(
                 "Each rank trained a copy of its own, and only rank 0's comes back. To train one "
                 "model on all ranks, wrap it in DistributedDataParallel in this cell, and give "
                 "the loader a DistributedSampler."

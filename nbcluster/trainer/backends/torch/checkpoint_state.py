@@ -1,7 +1,8 @@
 """PyTorch's part in checkpoints: modules, optimizers, tensors and random generators."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
@@ -13,10 +14,11 @@ from torch.utils.data import DataLoader, Sampler, dataloader
 from nbcluster.shipping import kinds
 from nbcluster.shipping.kinds.torch import is_writer, unwrapped
 from nbcluster.shipping.unpacking import refill
-from nbcluster.trainer.backends.torch import parallel, randomness, summaries
-from nbcluster.trainer.backends.torch.context import running_cell
-from nbcluster.trainer.backends.torch.rates import found_in
+from nbcluster.trainer.backends.torch import parallel, randomness
+from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.backends.torch.summaries import Summaries
 from nbcluster.trainer.checkpoint.snapshot import Role, Way
+from nbcluster.trainer.core.controls import found_in
 
 _BY_CONTENTS = (
     Optimizer,
@@ -31,6 +33,11 @@ _SCALARS = (type(None), bool, int, float, str)
 
 
 class CheckpointState:
+    def __init__(self, context: Context, summaries: Summaries) -> None:
+        self._context, self._summaries = context, summaries
+        # Each wrapper's order of gradients, which costs their memory to find.
+        self._orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+
     def role(self, value: Any) -> Role | None:
         kind = type(value)
         if issubclass(kind, (Module, *_BY_CONTENTS)):
@@ -39,8 +46,11 @@ class CheckpointState:
             is_held = is_lazy(value) or value.requires_grad or value.numel() <= _LARGEST_HELD
             return "holder" if is_held and value.is_leaf else None
         if issubclass(kind, (DataLoader, Sampler)):
-            if getattr(value, "persistent_workers", False) and running_cell().is_later_pass:
-                running_cell().scene.outbox.notice(
+            if (
+                getattr(value, "persistent_workers", False)
+                and self._context.cell.controls.is_catching_up
+            ):
+                self._context.cell.outbox.notice(
                     "A checkpoint cannot hold the random state of a DataLoader with "
                     "persistent_workers=True, so random draws will differ from an undisturbed "
                     "run's."
@@ -61,24 +71,24 @@ class CheckpointState:
         return list({id(m): m for m in map(unwrapped, found_in(state, Module))}.values())
 
     def save(self, holders: Mapping[Way, Any]) -> object:
-        summaries.flush()
+        self._summaries.flush()
         # By identity, so that a tensor that several holders share is pickled once.
         read: dict[int, Any] = {}
         return {
-            "holders": {way: _save(holder, read) for way, holder in holders.items()},
-            "random": [generator.get_state() for generator in randomness.generators()],
-            "wrappers": running_cell().wrappers,
-            "received": sorted(running_cell().files.received),
+            "holders": {way: _save(holder, read, self._orders) for way, holder in holders.items()},
+            "random": [generator.get_state() for generator in randomness.generators(self._context)],
+            "wrappers": self._context.wrappers,
+            "received": sorted(self._context.files.received),
         }
 
-    def load(self, holders: Mapping[Way, Any], saved: Any) -> bool:
+    def load(self, holders: Mapping[Way, Any], saved: Any, spared: Collection[int]) -> bool:
         pairs = [
             (h, saved["holders"][way]) for way, h in holders.items() if way in saved["holders"]
         ]
         if not all(_fits(holder, state) for holder, state in pairs):
             return False
-        if saved["wrappers"] > running_cell().wrappers:
-            running_cell().scene.outbox.notice(
+        if saved["wrappers"] > self._context.wrappers:
+            self._context.cell.outbox.notice(
                 "The loop wrapped a module in DistributedDataParallel, and the checkpoint has it "
                 "unwrapped. Unless every epoch wraps it anew, the ranks now train apart: wrap it "
                 "before the loop."
@@ -89,9 +99,11 @@ class CheckpointState:
                 parallel.restore(holder.get_submodule(name), layout)
         for holder, state in pairs:
             _load(holder, state)
-        for generator, state in zip(randomness.generators(), saved["random"], strict=False):
+        for generator, state in zip(
+            randomness.generators(self._context), saved["random"], strict=False
+        ):
             generator.set_state(state)
-        running_cell().files.received.update(saved["received"])
+        self._context.files.received.update(saved["received"])
         return True
 
 
@@ -123,7 +135,7 @@ def _read(tensor: Any, read: dict[int, Any]) -> Any:
     return read.get(id(tensor))
 
 
-def _save(holder: Any, read: dict[int, Any]) -> Any:
+def _save(holder: Any, read: dict[int, Any], orders: Any) -> Any:
     if isinstance(holder, torch.Tensor):
         return _read(holder, read)
     if not isinstance(holder, Module):
@@ -138,7 +150,7 @@ def _save(holder: Any, read: dict[int, Any]) -> Any:
             for name, part in _own_modules(holder)
         },
         "parallel": {
-            name: parallel.describe(part)
+            name: parallel.describe(part, orders)
             for name, part in holder.named_modules()
             if isinstance(part, DistributedDataParallel)
         },

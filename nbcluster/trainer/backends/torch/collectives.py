@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.trainer.backends.torch.context import Current, overrides, running_cell
+from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.core.overrides import override
 
 # Whether the first argument has the same size and type on all ranks.
 _COLLECTIVES = {
@@ -32,13 +34,25 @@ def subgroups() -> list[Any]:
     return [group for group in dist.distributed_c10d._world.pg_map if group is not dist.group.WORLD]
 
 
-@overrides(dist, "init_process_group")
-def _init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
+def install(context: Context) -> None:
+    replacements: dict[str, Any] = dict.fromkeys(_COLLECTIVES, partial(_meet_first, context))
+    replacements["init_process_group"] = partial(_init_process_group, context)
+    replacements["destroy_process_group"] = _destroy
+    for name in replacements.keys() & vars(dist).keys():
+        override(dist, name, replacements[name])
+        # Where the function is defined, and so where pickle looks for it.
+        setattr(dist.distributed_c10d, name, getattr(dist, name))
+    override(torch.multiprocessing, "spawn", partial(_spawn, context))
+    for name in ("send", "recv", "recv_anysource"):
+        override(dist.ProcessGroup, name, partial(_count_apart, context))
+
+
+def _init_process_group(context: Context, original: Any, *args: Any, **kwargs: Any) -> None:
     """The backend, address and timeout are the run's, whatever the call asks for."""
     if not dist.is_initialized():
         original(*args, **kwargs)
         return
-    given, gang = _arguments(original, args, kwargs), running_cell().gang
+    given, gang = _arguments(original, args, kwargs), context.gang
     for name, actual in (("world_size", gang.ranks), ("rank", gang.rank)):
         if given.get(name, -1) not in (-1, None, actual):
             raise ClusterError(
@@ -48,16 +62,16 @@ def _init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
             )
 
 
-@overrides(dist, "destroy_process_group")
 def _destroy(original: Any, group: Any = None) -> None:
     if group is not None and group is not dist.group.WORLD:
         original(group)
 
 
-@overrides(torch.multiprocessing, "spawn")
-def _spawn(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+def _spawn(
+    context: Context, original: Any, fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **__: Any
+) -> None:
     """The processes that a tutorial would start are the run's ranks."""
-    order = running_cell().scene.order
+    order = context.cell.order
     if nprocs not in (len(order.peers), order.placement.local_ranks):
         raise ClusterError(
             f"spawn was asked for {nprocs} processes, but the run has {len(order.peers)} ranks, "
@@ -66,9 +80,8 @@ def _spawn(original: Any, fn: Any, args: Any = (), nprocs: int = 1, *_: Any, **_
     fn(order.rank if nprocs == len(order.peers) else order.placement.local_rank, *args)
 
 
-@overrides(dist, *(name for name in _COLLECTIVES if hasattr(dist, name)))
-def _meet_first(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or (cell := Current.cell) is None:
+def _meet_first(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not context.running:
         return original(*args, **kwargs)
     # PyTorch pairs its own calls with ones in C++, as when a rank has run out of data.
     if sys._getframe(2).f_globals.get("__name__", "").startswith("torch."):
@@ -76,23 +89,22 @@ def _meet_first(original: Any, *args: Any, **kwargs: Any) -> Any:
     name, given = original.__name__, _arguments(original, args, kwargs)
     if given.get("group") in (None, dist.group.WORLD):
         if name == "barrier":
-            cell.files.barrier()
-            if cell.gang.device.type == "cuda" and "device_ids" not in given:
+            context.files.barrier()
+            if context.gang.device.type == "cuda" and "device_ids" not in given:
                 # Or PyTorch warns that it has to guess the device.
-                kwargs["device_ids"] = [cell.gang.device.index]
+                kwargs["device_ids"] = [context.gang.device.index]
         elif _COLLECTIVES[name] and torch.is_tensor(tensor := given["tensor"]):
-            cell.gang.meet(f"{name} of {tensor.numel()} x {tensor.dtype}")
+            context.gang.meet(f"{name} of {tensor.numel()} x {tensor.dtype}")
         else:
-            cell.gang.meet(name)
+            context.gang.meet(name)
     return original(*args, **kwargs)
 
 
-@overrides(dist.ProcessGroup, "send", "recv", "recv_anysource")
-def _count_apart(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-    if (cell := Current.cell) is None:
+def _count_apart(context: Context, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    if not context.running:
         return original(group, *args, **kwargs)
-    before = cell.gang.operations()
+    before = context.gang.operations()
     try:
         return original(group, *args, **kwargs)
     finally:
-        cell.gang.messages += cell.gang.operations() - before
+        context.gang.messages += context.gang.operations() - before

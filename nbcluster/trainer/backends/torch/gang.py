@@ -6,7 +6,7 @@ before a collective that the cell calls, the ranks meet in a group of our own an
 
 import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -34,6 +34,7 @@ class Gang:
         self.has_diverged = False
         # Sends and receives, which the default group counts though only two ranks take part.
         self.messages = 0
+        self.after_epoch: Callable[[], None] = lambda: None
         self._store = store
         devices = dict.fromkeys([torch.device("cpu"), device])
         self._backends = [dist.group.WORLD._get_backend(kind) for kind in devices]
@@ -41,6 +42,14 @@ class Gang:
         self._latest = (0, 0, _NATIVE)
         self._is_meeting = False
         self._last_seen = self._announced = (0, 0)
+
+    def device_names(self) -> list[str]:
+        return [f"GPU:{self.device.index}" if self.device.type == "cuda" else "CPU:0"]
+
+    def broadcast(self, values: list[float]) -> list[float]:
+        values = self.meet(EPOCH_END, values)
+        self.after_epoch()
+        return values
 
     def collectives(self) -> int:
         """Entered in the default group, by the cell or by PyTorch."""
@@ -73,7 +82,9 @@ class Gang:
                 raise self._diverged(purpose, rank, theirs.decode(), int(their_count) - count)
         return list(rows[0][1 : 1 + len(values)])
 
-    def tally(self) -> int:
+    def tally(self) -> int | None:
+        if self.has_diverged:
+            return None
         return self._latest[0] + self.collectives() if self.ranks > 1 else 0
 
     def last_collective(self) -> tuple[int, int]:

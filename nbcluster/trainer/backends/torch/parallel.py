@@ -1,35 +1,41 @@
 """DistributedDataParallel and optimizers in a cell."""
 
 import weakref
+from collections.abc import MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nbcluster.trainer.backends.torch.context import Current, overrides
-
-_placed: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_orders: "weakref.WeakKeyDictionary[Any, list[int]]" = weakref.WeakKeyDictionary()
+from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.core.overrides import override
 
 
-@overrides(DistributedDataParallel, "__init__")
-def _wrap(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-    if cell := Current.cell:
-        cell.wrappers += 1
+def install(context: Context) -> None:
+    override(DistributedDataParallel, "__init__", partial(_wrap, context))
+    register_optimizer_step_pre_hook(partial(_before_step, context, weakref.WeakSet()))
+
+
+def _wrap(
+    context: Context, original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any
+) -> None:
+    if context.running:
+        context.wrappers += 1
         if len(args) < 5 and not kwargs.get("process_group") and not kwargs.get("device_mesh"):
-            cell.gang.meet("DistributedDataParallel()")
+            context.gang.meet("DistributedDataParallel()")
     original(wrapper, module, *args, **kwargs)
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _before_step(context: Context, placed: Any, optimizer: Any, args: Any, kwargs: Any) -> None:
     """An optimizer from a notebook with no GPU has its state on the CPU, and `module.to(device)`
     moves only the parameters."""
-    if cell := Current.cell:
-        cell.has_stepped = True
-    if optimizer not in _placed:
-        _placed.add(optimizer)
+    if context.running:
+        context.has_stepped = True
+    if optimizer not in placed:
+        placed.add(optimizer)
         if any(
             torch.is_tensor(value) and value.ndim and value.device != weight.device
             for weight, state in optimizer.state.items()
@@ -39,21 +45,18 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             optimizer.load_state_dict(optimizer.state_dict())
 
 
-register_optimizer_step_pre_hook(_before_step)
-
-
-def describe(wrapper: Any) -> tuple[bool, list[int] | None]:
+def describe(wrapper: Any, orders: MutableMapping[Any, list[int]]) -> tuple[bool, list[int] | None]:
     """After its first step it sorts the gradients into buckets, in the order in which they came.
     With three ranks or more, a gradient's place decides the order of its sum, and so its bits."""
     order = None
     if wrapper._has_rebuilt_buckets and wrapper.process_group.size() > 2:
-        if wrapper not in _orders:
+        if wrapper not in orders:
             weights, sparse = wrapper._build_params_for_reducer()
             places = {id(weight): index for index, weight in enumerate(weights)}
             buckets = [] if any(sparse) else wrapper.reducer._get_zeros_like_grad_buckets()
             found = (id(weight) for bucket in buckets for weight in bucket.parameters())
-            _orders[wrapper] = [places[key] for key in found if key in places]
-        order = _orders[wrapper]
+            orders[wrapper] = [places[key] for key in found if key in places]
+        order = orders[wrapper]
     return wrapper.require_forward_param_sync, order
 
 

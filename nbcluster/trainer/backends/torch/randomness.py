@@ -7,6 +7,7 @@ again afterwards.
 """
 
 import random
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,15 @@ import xxhash
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, dataloader
 
-from nbcluster.trainer.backends.torch.context import Current, overrides, running_cell
+from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import seed_python
+
+
+def install(context: Context) -> None:
+    override(DistributedDataParallel, "_run_ddp_forward", partial(_forward, context))
+    override(dataloader._BaseDataLoaderIter, "__init__", partial(_start_loading, context))
+    override(dataloader._SingleProcessDataLoaderIter, "_next_data", _fetch)
 
 
 def seed_everything(seed: int) -> None:
@@ -24,8 +32,8 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def generators() -> list[Any]:
-    device = running_cell().gang.device
+def generators(context: Context) -> list[Any]:
+    device = context.gang.device
     on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *on_gpu]
 
@@ -35,13 +43,13 @@ def _digest(generator: Any, salt: int = 0) -> int:
 
 
 @torch.compiler.disable
-def _part() -> list[tuple[Any, Any, int]]:
-    if (cell := Current.cell) is None or cell.gang.ranks == 1:
+def _part(context: Context) -> list[tuple[Any, Any, int]]:
+    if not context.running or context.gang.ranks == 1:
         return []
     parted = []
-    for generator in generators():
+    for generator in generators(context):
         shared = generator.get_state()
-        generator.manual_seed(_digest(generator, 1 + cell.gang.rank))
+        generator.manual_seed(_digest(generator, 1 + context.gang.rank))
         parted.append((generator, shared, _digest(generator)))
     return parted
 
@@ -56,9 +64,8 @@ def _rejoin(parted: list[tuple[Any, Any, int]]) -> None:
             torch.rand((), generator=generator, device=generator.device)
 
 
-@overrides(DistributedDataParallel, "_run_ddp_forward")
-def _forward(original: Any, *args: Any, **kwargs: Any) -> Any:
-    parted = _part()
+def _forward(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
+    parted = _part(context)
     try:
         return original(*args, **kwargs)
     finally:
@@ -67,17 +74,15 @@ def _forward(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _is_sharded(loader: Any) -> bool:
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    is_sharded = any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
-    return is_sharded and Current.cell is not None
+    return any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
 
 
-@overrides(dataloader._BaseDataLoaderIter, "__init__")
-def _start_loading(original: Any, iterator: Any, loader: Any) -> None:
+def _start_loading(context: Context, original: Any, iterator: Any, loader: Any) -> None:
     original(iterator, loader)
     iterator.own_numbers = None
-    if _is_sharded(loader):
+    if _is_sharded(loader) and context.running:
         # The loader's processes take their seeds from this, adding their own number.
-        iterator._base_seed = (iterator._base_seed + (running_cell().gang.rank << 16)) % 2**63
+        iterator._base_seed = (iterator._base_seed + (context.gang.rank << 16)) % 2**63
         iterator.own_numbers = _OwnNumbers(iterator._base_seed)
 
 
@@ -99,7 +104,6 @@ class _OwnNumbers:
         self._states = others
 
 
-@overrides(dataloader._SingleProcessDataLoaderIter, "_next_data")
 def _fetch(original: Any, iterator: Any) -> Any:
     if iterator.own_numbers is None:
         return original(iterator)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from nbcluster.trainer.core.controls import Loop
+from nbcluster.trainer.core.controls import NO_OPTIMIZER, Loop, found_in
 
 # These go on from whatever rate they find. The others compute it afresh.
 _RELATIVE = (
@@ -15,13 +15,6 @@ _RELATIVE = (
     lr_scheduler.MultiplicativeLR,
     lr_scheduler.ReduceLROnPlateau,
 )
-
-
-def found_in(state: Any, kind: Any) -> list[Any]:
-    if isinstance(state, dict | list | tuple):
-        parts = state.values() if isinstance(state, dict) else state
-        return [found for part in parts for found in found_in(part, kind)]
-    return [state] if isinstance(state, kind) else []
 
 
 def rate_of(state: Any) -> float | None:
@@ -35,13 +28,13 @@ def controlled_loop(epochs: int, state: Any) -> Loop:
         for optimizer in found_in(state, Optimizer):
             _set_rate(optimizer, rate)
 
-    return Loop(int(epochs), set_rate, _why_fixed(state))
+    return Loop(int(epochs), lambda: rate_of(state), set_rate, _why_fixed(state))
 
 
 def _why_fixed(state: Any) -> str | None:
     optimizers, schedulers = found_in(state, Optimizer), found_in(state, lr_scheduler.LRScheduler)
     if not optimizers:
-        return "the loop names no optimizer; pass it as nbcluster.epochs(n, state=[optimizer])"
+        return NO_OPTIMIZER
     if rate_of(state) is None:
         return "the optimizer has none"
     for scheduler in schedulers:

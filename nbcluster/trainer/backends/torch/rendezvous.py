@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Execute
-from nbcluster.trainer.backends.torch.context import overrides
 from nbcluster.trainer.backends.torch.gang import Gang
 from nbcluster.trainer.core import peers, port_filter
+from nbcluster.trainer.core.overrides import override
 
 # The scheduler watches the ranks, so a long wait is no fault. Milliseconds must fit in 31 bits.
 _PATIENCE = timedelta(days=24)
@@ -113,7 +113,6 @@ def _confine_gloo(host: str, hosts: list[str]) -> None:
     for port in set(port_filter.listeners().values()) - before:
         port_filter.admit_only(port, hosts)
 
-    @overrides(dist.ProcessGroupGloo, "__init__")
     def _init(original: Any, group: Any, store: Any, rank: int, size: int, timeout: Any) -> None:
         options = timeout
         if isinstance(timeout, timedelta):
@@ -121,3 +120,5 @@ def _confine_gloo(host: str, hosts: list[str]) -> None:
             options._timeout, options._threads = timeout, _GLOO_THREADS
         options._devices = [device]
         original(group, store, rank, size, options)
+
+    override(dist.ProcessGroupGloo, "__init__", _init)

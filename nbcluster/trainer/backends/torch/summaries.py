@@ -10,75 +10,72 @@ from typing import Any
 
 import wrapt
 
-from nbcluster.trainer.backends.torch.context import running_cell
+from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.core.series import FolderNames
 
 # A writer's default folder has the time and the host in its name, which a later pass would not.
 _DEFAULT_FOLDER = re.compile(rf"^runs/\w+\d\d_\d\d-\d\d-\d\d_{re.escape(socket.gethostname())}")
 
 
-class _Open:
-    writers: list[Any] = []  # noqa: RUF012
-    folders = FolderNames()
+class Summaries:
+    def __init__(self, context: Context) -> None:
+        self._context, self.folders = context, FolderNames()
+        self.writers: list[Any] = []
 
+    def install(self) -> None:
+        # TensorBoard's own switch. Without it, making a writer imports TensorFlow.
+        sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
+        wrapt.register_post_import_hook(self._replace_writer, "torch.utils.tensorboard.writer")
 
-def install() -> None:
-    # TensorBoard's own switch. Without it, making a writer imports TensorFlow.
-    sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
-    wrapt.register_post_import_hook(_replace_writer, "torch.utils.tensorboard.writer")
+    @contextlib.contextmanager
+    def streaming(self) -> Iterator[None]:
+        self.writers, self.folders = [], FolderNames()
+        try:
+            yield
+        finally:
+            # So that their files go home whole, and their threads end.
+            for writer in self.writers:
+                writer.close()
 
+    def flush(self) -> None:
+        for writer in self.writers:
+            writer.flush()
 
-@contextlib.contextmanager
-def streaming() -> Iterator[None]:
-    _Open.writers, _Open.folders = [], FolderNames()
-    try:
-        yield
-    finally:
-        # So that their files go home whole, and their threads end.
-        for writer in _Open.writers:
-            writer.close()
+    def _replace_writer(self, module: Any) -> None:
+        stock, summaries, context = module.EventFileWriter, self, self._context
 
+        class EventFileWriter:
+            def __init__(self, logdir: str, *options: Any) -> None:
+                self._logdir, self._options = logdir, options
+                self._file: Any = None
+                self.reopen()
 
-def flush() -> None:
-    for writer in _Open.writers:
-        writer.flush()
+            def get_logdir(self) -> str:
+                return self._logdir
 
+            def reopen(self) -> None:
+                if self._file is None and context.cell.order.rank == 0:
+                    self._file = stock(self._logdir, *self._options)
+                    summaries.writers.append(self)
 
-def _replace_writer(module: Any) -> None:
-    stock = module.EventFileWriter
+            def add_event(self, event: Any) -> None:
+                self.reopen()
+                if self._file:
+                    self._file.add_event(event)
+                    folder = summaries.folders.of(_DEFAULT_FOLDER.sub("runs", self._logdir))
+                    for tag, value in _scalars(event):
+                        context.cell.outbox.scalar(folder, tag, event.step, value)
 
-    class EventFileWriter:
-        def __init__(self, logdir: str, *options: Any) -> None:
-            self._logdir, self._options = logdir, options
-            self._file: Any = None
-            self.reopen()
+            def flush(self) -> None:
+                if self._file:
+                    self._file.flush()
 
-        def get_logdir(self) -> str:
-            return self._logdir
+            def close(self) -> None:
+                file, self._file = self._file, None
+                if file:
+                    file.close()
 
-        def reopen(self) -> None:
-            if self._file is None and running_cell().gang.rank == 0:
-                self._file = stock(self._logdir, *self._options)
-                _Open.writers.append(self)
-
-        def add_event(self, event: Any) -> None:
-            self.reopen()
-            if self._file:
-                self._file.add_event(event)
-                folder = _Open.folders.of(_DEFAULT_FOLDER.sub("runs", self._logdir))
-                for tag, value in _scalars(event):
-                    running_cell().scene.outbox.scalar(folder, tag, event.step, value)
-
-        def flush(self) -> None:
-            if self._file:
-                self._file.flush()
-
-        def close(self) -> None:
-            file, self._file = self._file, None
-            if file:
-                file.close()
-
-    module.EventFileWriter = EventFileWriter
+        module.EventFileWriter = EventFileWriter
 
 
 def _scalars(event: Any) -> Iterator[tuple[str, float]]:

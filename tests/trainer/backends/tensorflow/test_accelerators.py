@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nbcluster
-from nbcluster.cluster.worker.trainer_process import trainer_environment
+from nbcluster.cluster.worker.fork_server import trainer_environment
 from nbcluster.protocol.events import Refused
 from nbcluster.trainer.backends.tensorflow.strategy_choice import choose
 from tests.support import Cells, events_of, wait_until
@@ -56,9 +56,9 @@ def test_a_tpu_run_needs_one_worker_with_a_tpu(cells):
 STAND_IN = """
 import wrapt
 
-@wrapt.when_imported("nbcluster.trainer.backends.tensorflow.tpu.rendezvous")
-def stand_in(forming):
-    tf = forming.tf
+@wrapt.when_imported("nbcluster.trainer.backends.tensorflow.tpu")
+def stand_in(tpu):
+    tf = tpu.tf
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     tf.config.list_physical_devices = lambda kind=None: [cpu] if kind != "GPU" else []
@@ -91,7 +91,7 @@ def test_a_tpu_trainer_runs_stock_keras_with_reports_and_controls(folder, tmp_pa
         cells.local(FIT.format(1))
         expected, errors = cells["model"].get_weights(), cells["history"]["mae"]
         cells.local(MODEL)
-        ours = "\nimport sys; overridden = 'nbcluster.trainer.backends.tensorflow' in sys.modules"
+        ours = "\nimport sys; overridden = 'nbcluster.trainer.keras.overrides' in sys.modules"
         run = cells.start(FIT.format(5) + ours, strategy="tpu", workers=1, step=True)
         wait_until(lambda: run.state.ended or (run.state, run.epoch) == ("paused", 1))
         assert not run.state.ended, run.result()

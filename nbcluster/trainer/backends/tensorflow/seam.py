@@ -1,0 +1,84 @@
+"""TensorFlow's side of `trainer/keras/seam.py`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from nbcluster.keras_compat import Trainer, array_slicing, base_trainer, of_backend
+from nbcluster.trainer.backends.tensorflow import batches, own_loops
+from nbcluster.trainer.backends.tensorflow.context import Context
+from nbcluster.trainer.backends.tensorflow.pipelines import DatasetSource
+from nbcluster.trainer.backends.tensorflow.step_function import StepFunction
+from nbcluster.trainer.backends.tensorflow.variables import copies
+from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.keras import overrides
+from nbcluster.trainer.keras.arrays import is_numeric_array
+from nbcluster.trainer.keras.stepper import Stepper
+
+_trainer = of_backend("trainer")
+
+
+class Seam(Context):
+    can_meet = staticmethod(tf.distribute.in_cross_replica_context)
+    whole_input = staticmethod(own_loops.undistributed)
+    batch = staticmethod(batches.batch_of)
+
+    def install(self) -> None:
+        overrides.install(self)
+        override(Trainer, "_make_function", lambda _, model, step: Stepper(self, model, step))
+        # As with no strategy. Keras's own fails on several workers, and without a `call`.
+        override(Trainer, "_maybe_symbolic_build", lambda _, model, **batch: None)
+        # XLA compiles the step on either side of the collective.
+        override(base_trainer, "_uses_multi_replica_tf_distribute", lambda _, model: False)
+
+    def source(self, adapter: Any, *, splits: bool) -> DatasetSource:
+        return DatasetSource(adapter.get_tf_dataset(), self.gang if splits else None)
+
+    def column(self, array: Any) -> Callable[[np.ndarray], Any]:
+        if is_numeric_array(array):
+            dtype = keras.config.floatx() if array.dtype.kind == "f" else array.dtype.name
+            return lambda rows: tf.constant(np.asarray(array)[rows].astype(dtype, copy=False))
+        converted = array_slicing.convert_to_sliceable(array, target_backend="tensorflow")
+        if isinstance(converted, array_slicing.TensorflowSparseWrapper):
+            return partial(array_slicing.slice_tensorflow_sparse_wrapper, converted)
+        if is_numeric_array(converted):
+            return self.column(converted)
+        tensor = converted if tf.is_tensor(converted) else tf.convert_to_tensor(converted)
+        return partial(tf.gather, tensor)
+
+    def step_function(self, model: Any, function: Callable[[Any], Any]) -> StepFunction:
+        return StepFunction(self, model, function)
+
+    def predict_function(self, model: Any) -> Callable[[list[Any]], Any]:
+        """Keras's goes through the strategy, and would gather every replica's copy of the batch."""
+        step = tf.autograph.experimental.do_not_convert(model.predict_step)
+        if not model.run_eagerly:
+            step = tf.function(step, reduce_retracing=True, jit_compile=model.jit_compile or None)
+
+        def predict_function(data: list[Any]) -> Any:
+            outputs = list(map(step, data))
+            if len(outputs) == 1:
+                return outputs[0]
+            return keras.tree.map_structure(lambda *parts: _trainer.concat(list(parts)), *outputs)
+
+        return predict_function
+
+    def concatenate(self, outputs: Sequence[Any]) -> Any:
+        whole = _trainer.potentially_ragged_concat(list(outputs))
+        return _trainer.convert_to_np_if_not_ragged(whole)
+
+    def read(self, variable: Any) -> list[np.ndarray]:
+        return [np.asarray(copy.numpy()) for copy in copies(variable)]
+
+    def write(self, variable: Any, values: Sequence[np.ndarray]) -> None:
+        for index, copy in enumerate(copies(variable)):
+            copy.assign(values[index % len(values)])
+
+    def own_variables(self, value: Any) -> list[Any] | None:
+        if issubclass(type(value), tf.random.Generator):
+            return [value.state]
+        return [value] if issubclass(type(value), tf.Variable) else None

@@ -1,0 +1,34 @@
+"""Replacing a library's function with one that gets the original as its next argument.
+
+Whatever else a replacement needs is bound to it beforehand, with `functools.partial`.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def override(owner: Any, name: str, replacement: Function) -> None:
+    setattr(owner, name, _wrap(getattr(owner, name), replacement))
+
+
+def override_everywhere(function: Function, replacement: Function) -> None:
+    """For a function that several modules export, as `keras` and `tf.keras` do."""
+    wrapper = _wrap(function, replacement)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("tensorflow", "tensorboard", "keras")):
+            attributes = vars(module)
+            attributes |= {key: wrapper for key, value in attributes.items() if value is function}
+
+
+def _wrap(original: Function, replacement: Function) -> Function:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    # TensorFlow's AutoGraph calls a function with this mark as it is.
+    vars(wrapper)["autograph_info__"] = None
+    return wrapper

@@ -1,0 +1,145 @@
+"""Keras's part in checkpoints: the variables of its layers, optimizers and metrics."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import keras
+
+from nbcluster.trainer.checkpoint.snapshot import Role, Way
+from nbcluster.trainer.core.controls import found_in
+from nbcluster.trainer.keras.seam import Seam
+
+_HOLDERS = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric, keras.random.SeedGenerator)
+_INERT = (keras.callbacks.ProgbarLogger, keras.KerasTensor, keras.utils.PyDataset)
+
+
+class KerasState:
+    """A back end adds its own holders, its inputs and its random generators."""
+
+    def __init__(self, seam: Seam) -> None:
+        self._seam = seam
+
+    def role(self, value: object) -> Role | None:
+        kind = type(value)
+        if issubclass(kind, _HOLDERS) or self._seam.own_variables(value):
+            return "holder"
+        if issubclass(kind, _INERT):
+            return "inert"
+        if issubclass(kind, keras.callbacks.TensorBoard):
+            return "scalars"
+        return "scope" if issubclass(kind, keras.callbacks.Callback) else None
+
+    def parts(self, holder: Any) -> list[tuple[str, object]]:
+        """A `compile` inside the loop makes a new optimizer, and may bring a new loss."""
+        return [("optimizer", holder.optimizer)] if getattr(holder, "compiled", False) else []
+
+    def models_in(self, state: object) -> list[object]:
+        return found_in(state, keras.Model)
+
+    def save(self, holders: Mapping[Way, Any]) -> dict[str, Any]:
+        groups = _groups(self._seam, holders)
+        places: dict[int, tuple[Way, int]] = {}
+        values: dict[Way, list[Any]] = {}
+        for way, (_, variables) in groups.items():
+            # A variable that several groups share is read once, and the pickle refers to it.
+            values[way] = [
+                values[first[0]][first[1]] if (first := places.get(id(v))) else self._seam.read(v)
+                for v in variables
+            ]
+            for index, variable in enumerate(variables):
+                places.setdefault(id(variable), (way, index))
+        builds = {way: _how_built(owner, places) for way, (owner, _) in groups.items()}
+        switches = {way: list(map(_switches, layers)) for way, layers in _layers(holders)}
+        return {"values": values, "builds": builds, "switches": switches}
+
+    def load(self, holders: Mapping[Way, Any], saved: Any, spared: Collection[int]) -> bool:
+        # Layers first, since an optimizer is built for their variables.
+        for kind in (keras.Layer, keras.Optimizer):
+            groups = _groups(self._seam, holders)
+            for way, (owner, _) in groups.items():
+                if isinstance(owner, kind) and not owner.built and saved["builds"].get(way):
+                    _build(owner, saved["builds"][way], groups)
+        pairs: list[tuple[Any, Any]] = []
+        for way, (owner, variables) in _groups(self._seam, holders).items():
+            values = saved["values"].get(way)
+            if values is not None and [tuple(v.shape) for v in variables] == [
+                v[0].shape for v in values
+            ]:
+                pairs += zip(variables, values, strict=True)
+            elif values and not isinstance(owner, keras.Metric):
+                return False
+        for variable, value in pairs:
+            if not self._is_spared(variable, spared):
+                self._seam.write(variable, value)
+        for way, layers in _layers(holders):
+            # Outermost first, since `trainable` spreads inwards.
+            for layer, switches in zip(layers, saved["switches"].get(way, []), strict=False):
+                for name, value in switches.items():
+                    if getattr(layer, name, None) != value:
+                        setattr(layer, name, value)
+        return True
+
+    def _is_spared(self, variable: Any, spared: Collection[int]) -> bool:
+        return id(variable) in spared
+
+
+def _layers(holders: Mapping[Way, Any]) -> Iterator[tuple[Way, list[Any]]]:
+    return ((w, h._flatten_layers()) for w, h in holders.items() if isinstance(h, keras.Layer))
+
+
+def _switches(layer: Any) -> dict[str, Any]:
+    """Such as a dropout rate that a schedule changes."""
+    public = {name: value for name, value in vars(layer).items() if name[0] != "_"}
+    numbers = {name: value for name, value in public.items() if type(value) in (int, float)}
+    return numbers | {"trainable": layer.trainable}
+
+
+def _groups(seam: Seam, holders: Mapping[Way, Any]) -> dict[Way, tuple[Any, list[Any]]]:
+    """Lists of variables whose order is Keras's own, and so the same in every pass."""
+    groups: dict[Way, tuple[Any, list[Any]]] = {}
+    for way, holder in holders.items():
+        groups |= {
+            (*way, *key): (part, _variables(seam, part)) for key, part in _owners(seam, holder)
+        }
+    return groups
+
+
+def _owners(seam: Seam, holder: Any) -> Iterator[tuple[Way, Any]]:
+    yield (), holder
+    if not isinstance(holder, keras.Layer):
+        return
+    for index, metric in enumerate(holder.metrics):
+        yield ("metric", index, metric.name), metric
+    # Keras does not count these among a layer's variables.
+    for index, layer in enumerate(holder._flatten_layers()):
+        for name, value in vars(layer).items():
+            if issubclass(type(value), keras.Optimizer) or seam.own_variables(value):
+                yield (index, name), value
+
+
+def _variables(seam: Seam, owner: Any) -> list[Any]:
+    if own := seam.own_variables(owner):
+        return own
+    if isinstance(owner, keras.Variable):
+        return [owner]
+    if isinstance(owner, keras.random.SeedGenerator):
+        return [owner.state]
+    if isinstance(owner, keras.Layer):
+        of_metrics = set(map(id, owner.metrics_variables))
+        return [variable for variable in owner.variables if id(variable) not in of_metrics]
+    return list(owner.variables)
+
+
+def _how_built(owner: Any, places: dict[int, tuple[Way, int]]) -> Any:
+    if isinstance(owner, keras.Optimizer) and owner.built:
+        trained = getattr(owner, "inner_optimizer", owner)._trainable_variables
+        found = [places.get(id(variable)) for variable in trained]
+        return found if all(found) else None
+    return owner.get_build_config() if isinstance(owner, keras.Layer) and owner.built else None
+
+
+def _build(owner: Any, how: Any, groups: dict[Way, tuple[Any, list[Any]]]) -> None:
+    if isinstance(owner, keras.Layer):
+        owner.build_from_config(how)
+    elif all(way in groups and index < len(groups[way][1]) for way, index in how):
+        owner.build([groups[way][1][index] for way, index in how])

@@ -1,0 +1,112 @@
+"""All that Keras's loops ask of a back end.
+
+The seam is the whole step, and not its gradient: under JAX a step is a pure function, so nothing
+can be hooked inside it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from nbcluster.trainer.backend import Cell
+from nbcluster.trainer.keras.gang import Gang
+
+
+@dataclass
+class Batch:
+    """A global batch, from which a rank takes only its own rows."""
+
+    total: int
+    # The rows from start to end, as tensors in the structure that the step function takes.
+    rows: Callable[[int, int], Any]
+    # Checksums of the input and of the target, for ranks to compare.
+    checksums: Callable[[], list[float]]
+    # False if its tensors differ in length, and so have no rows in common.
+    divisible: bool = True
+
+    def whole(self) -> Any:
+        return self.rows(0, self.total)
+
+
+class Source:
+    """Where batches come from. By default it has no state that a checkpoint could hold."""
+
+    def epoch(self) -> Iterator[Batch]:
+        raise NotImplementedError
+
+    def can_jump(self) -> bool:
+        """Whether `save` holds all of its state. If not, only reading it again gets there."""
+        return False
+
+    def save(self) -> Any:
+        return None
+
+    def load(self, saved: Any) -> None:
+        pass
+
+    def own_objects(self) -> set[int]:
+        """The ids of what reading it advances, which a checkpoint must then leave alone."""
+        return set()
+
+
+class StepResult(NamedTuple):
+    # For the whole batch, and equal on all ranks.
+    logs: Any
+    # Whether rank 0 has a control to apply.
+    has_control: bool
+    own_rows: int
+    # The call and its wait for other ranks. None if it also compiled, and so says nothing of speed.
+    seconds: tuple[float, float] | None
+
+
+# Takes a global batch, and whether this rank has a control to apply.
+StepFunction = Callable[[Batch, bool], StepResult]
+
+
+class Seam(Protocol):
+    @property
+    def cell(self) -> Cell: ...
+
+    @property
+    def gang(self) -> Gang: ...
+
+    def can_meet(self) -> bool:
+        """False where the other ranks would not follow, as in a thread of the cell's own."""
+
+    # Placing a batch.
+
+    def whole_input(self, x: Any) -> Any:
+        """All of an input that the cell has already shared out."""
+
+    def source(self, adapter: Any, *, splits: bool) -> Source:
+        """For any of Keras's data adapters but that for arrays. If `splits`, only this rank's rows
+        of each batch are likely to be asked for."""
+
+    def column(self, array: Any) -> Callable[[np.ndarray], Any]:
+        """A function from row numbers to a tensor, converted as Keras converts it."""
+
+    def batch(self, data: Any) -> Batch: ...
+
+    # The steps.
+
+    def step_function(self, model: Any, function: Callable[[Any], Any]) -> StepFunction:
+        """For a model's `train_step` or `test_step`. It gives what one process would."""
+
+    def predict_function(self, model: Any) -> Callable[[list[Any]], Any]:
+        """The outputs for a list of whole batches' data, with no collective."""
+
+    def concatenate(self, outputs: Sequence[Any]) -> Any:
+        """One of a model's outputs for several batches, as `predict` returns it."""
+
+    # State.
+
+    def read(self, variable: Any) -> list[np.ndarray]:
+        """Its value on each of this rank's devices."""
+
+    def write(self, variable: Any, values: Sequence[np.ndarray]) -> None:
+        """The values are dealt to the devices in turn."""
+
+    def own_variables(self, value: object) -> list[Any] | None:
+        """Those of a variable or generator that is the back end's, which Keras does not track."""
