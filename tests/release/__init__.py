@@ -1,0 +1,8 @@
+"""What has been released must keep working. These tests permit additions, and nothing else."""
+
+from pathlib import Path
+
+import yaml
+
+FROZEN = Path(__file__).parent / "v0_1_0"
+SURFACE = yaml.safe_load((FROZEN / "surface.yaml").read_text())
