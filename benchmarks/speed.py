@@ -44,7 +44,7 @@ def start_variants(stack, cluster, splits):
         run = cluster.submit(CELL, names, workers=workers, logdir=logdir)
         seconds = run.result()["seconds"]
         if workers == 2:
-            splits[name] = run._record.progress.split
+            splits[name] = run._tracker.record.progress.split
         return seconds
 
     one_each = [[core] for core in CORES]

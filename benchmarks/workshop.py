@@ -65,7 +65,7 @@ def main():
         for run, slope in zip(runs, slopes, strict=True):
             np.testing.assert_allclose(run.result()["model"].get_weights()[0], slope, atol=1e-3)
             assert run.logs() == f"student {slope}\n"
-        summaries = clusters[0]._connection.summaries()
+        summaries = clusters[0]._session.connection.summaries()
 
     print("user        workers  waited      ran")
     for run in summaries:

@@ -7,11 +7,13 @@ from nbcluster.incell import epochs, rank, world_size
 from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from nbcluster.client.cluster import Cluster
     from nbcluster.client.connecting import connect, current
     from nbcluster.client.run.handle import Run
-    from nbcluster.client.sweep import Sweep, Trial
-    from nbcluster.launch import start
+    from nbcluster.client.sweep.handle import Sweep, Trial
+    from nbcluster.launch.starting import start
 
 __all__ = [
     "Cluster",
@@ -33,11 +35,11 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Run": "client.run.handle",
-    "Sweep": "client.sweep",
-    "Trial": "client.sweep",
+    "Sweep": "client.sweep.handle",
+    "Trial": "client.sweep.handle",
     "connect": "client.connecting",
     "current": "client.connecting",
-    "start": "launch",
+    "start": "launch.starting",
 }
 
 
@@ -51,5 +53,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def load_ipython_extension(ipython: Any) -> None:
+def load_ipython_extension(ipython: "InteractiveShell") -> None:
     import_module("nbcluster.notebook.magics.extension").load(ipython)

@@ -39,7 +39,7 @@ def cells(cluster, folder):
     # A test that failed must not leave the next ones waiting behind its runs.
     for run in cluster.runs():
         if not run.state.ended:
-            run._kill()
+            run._tracker.kill()
 
 
 @pytest.fixture(scope="session")

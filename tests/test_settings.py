@@ -30,7 +30,7 @@ def test_a_bad_value_is_named_with_what_to_write(key, value, kind):
 
 
 def test_nothing_starts_with_one(cluster, folder):
-    runs = len(cluster._connection.summaries())
+    runs = len(cluster._session.connection.summaries())
     with dask.config.set({"nbcluster.output.keep-rich": None}):
         for begin in (
             nbcluster.connect,
@@ -41,7 +41,7 @@ def test_nothing_starts_with_one(cluster, folder):
                 begin()
         for command in (["serve", "--host=127.0.0.1", "--port=0"], ["join", "cluster.json"]):
             assert "keep-rich is None" in CliRunner().invoke(cli.main, command).output
-    assert len(cluster._connection.summaries()) == runs
+    assert len(cluster._session.connection.summaries()) == runs
 
 
 def test_a_schedulers_is_told_at_connect(tmp_path):

@@ -9,8 +9,8 @@ from distributed import Client
 from nbcluster.client.connect.cluster_file import read_cluster_file
 from nbcluster.client.connect.connection import Connection
 from nbcluster.client.connect.dialing import dial
-from nbcluster.notebook.views.all_runs import Room
-from nbcluster.notebook.views.tables import workers_of
+from nbcluster.notebook.views.all_runs import AllRuns
+from nbcluster.notebook.views.tables import workers_table
 
 
 @contextmanager
@@ -25,4 +25,4 @@ def client_for(path: Path) -> Iterator[Client]:
 def status(path: Path) -> str:
     with client_for(path) as client:
         connection = Connection(client, joins=False)
-        return f"{workers_of(connection)!r}\n\n{Room(connection).table()!r}"
+        return f"{workers_table(connection)!r}\n\n{AllRuns(connection).table()!r}"

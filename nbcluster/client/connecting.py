@@ -4,8 +4,7 @@ import getpass
 import os
 import re
 import threading
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,14 @@ import dask.config
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client.cluster import Cluster, Nodes
+from nbcluster.client.cluster import Cluster, cluster_handle
 from nbcluster.client.connect.cluster_file import FORMAT_FIELD, ClusterFile, read_target
 from nbcluster.client.connect.connection import SchedulerLostError
-from nbcluster.client.connect.dialing import dial, wants_tls
+from nbcluster.client.connect.dialing import client_of, wants_tls
 from nbcluster.client.connect.local import LocalNodes
-from nbcluster.client.options import plain_name, whole_number
+from nbcluster.client.flags import whole_number
+from nbcluster.client.options import plain_name
+from nbcluster.client.session import Nodes, Session
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 
 DEFAULT_PORT = 8786
@@ -27,86 +28,85 @@ LONGEST_USER = 64
 _HOST_AND_PORT = re.compile(r"[\w.:%\[\]-]+")
 
 
-@dataclass
-class _Current:
-    cluster: Cluster
-    # What was asked for: an address, a cluster file, a Dask client or cluster, or None.
-    target: object
-    user: str
-
-
-_current: _Current | None = None
+_session: Session | None = None
+# What it was asked for: an address, a cluster file, a Dask client or cluster, or None.
+_target: object = None
 # The sidebar connects in a thread. A cell that runs meanwhile must not start a second cluster.
 connecting = threading.RLock()
 
 
 def current() -> Cluster | None:
-    """The cluster that the magics use: the latest connected, unless it is closed."""
-    return _current.cluster if _current and not _current.cluster._closed else None
+    """Return the cluster that the magics use: the latest connected, or None if that is closed."""
+    return cluster_handle(session) if (session := current_session()) else None
 
 
 def connect(target: Any = None, workers: int | None = None, user: str | None = None) -> Cluster:
     """Join a Dask cluster, or start local workers. Asking again for the same one is harmless.
 
-    `target` is a cluster file from `nbcluster serve`, a scheduler's address, a scheduler file, or
-    a Dask client or cluster. With none, it is Dask's configured scheduler, or else `workers` local
-    workers: one for each GPU, else 2. The queue is fair between each `user`, by default the login.
+    Args:
+        target: A cluster file from `nbcluster serve`, a scheduler's address, a scheduler file, or
+            a Dask client or cluster. None means Dask's configured scheduler, or else local workers.
+        workers: How many local workers to start: by default one for each GPU, else 2. With a
+            `target`, the fewest that it must have.
+        user: Your name on the cluster, by default the login. The queue is fair between users.
+
+    Returns:
+        The cluster, which is also `current()` from now on.
+
+    Raises:
+        ClusterError: If it cannot be reached, has too few workers, or runs other versions.
     """
-    global _current
+    return cluster_handle(open_session(target, workers, user))
+
+
+def current_session() -> Session | None:
+    return _session if _session and not _session.is_closed else None
+
+
+def open_session(target: object, workers: int | None = None, user: str | None = None) -> Session:
+    global _session, _target
     settings.check()
     if workers is not None:
         workers = whole_number("workers", workers)
-    target = resolve(target)
-    user = _user_name(user)
-    previous = _current if current() else None
-    if previous and (previous.target, previous.user) == (target, user):
-        try:
+    target, user = resolve(target), _user_name(user)
+    if (previous := current_session()) and (_target, previous.user) == (target, user):
+        with suppress(SchedulerLostError):
             # Dask's client finds a restarted scheduler by itself, which does not know us yet.
-            previous.cluster._connection.join()
-            present = len(previous.cluster._connection.workers())
-        except SchedulerLostError:
-            present = None
-        if present is not None and target is not None:
-            _check_enough(workers, present)
-            return previous.cluster
-        if present and workers in (None, present):
-            return previous.cluster
-
-    cluster = _open(target, workers, user)
-    _current = _Current(cluster, target, user)
-    return cluster
+            previous.connection.join()
+            present = len(previous.connection.workers())
+            if target is not None:
+                _check_enough(workers, present)
+            if target is not None or (present and workers in (None, present)):
+                return previous
+    _session, _target = _open(target, workers, user), target
+    return _session
 
 
-def adopt(target: object, nodes: Nodes, user: str | None = None) -> Cluster:
+def adopt(client: Client, nodes: Nodes) -> Session:
     """Connect to what a launcher has started, and make it current. Closing it closes `nodes`."""
-    global _current
-    user = _user_name(user)
-    cluster = _open(target, None, user, nodes)
-    _current = _Current(cluster, cluster._connection.address, user)
-    return cluster
+    global _session, _target
+    _session = _open(client, None, _user_name(None), nodes)
+    _target = _session.connection.address
+    return _session
 
 
-def _open(target: object, workers: int | None, user: str, nodes: Nodes | None = None) -> Cluster:
+def _open(target: object, workers: int | None, user: str, nodes: Nodes | None = None) -> Session:
     with ExitStack() as started:
         if target is None:
             nodes = local = LocalNodes(workers)
             target = local.address
         if nodes:
             started.callback(nodes.close)
-        if isinstance(target, Client):
-            client = target
-        else:
-            client = dial(target)
-            started.callback(client.close, timeout=settings.seconds("connect-timeout"))
+        client = started.enter_context(client_of(target))
         release = ExitStack()
         try:
-            cluster = Cluster(client, user, release.close, nodes)
+            session = Session(client, user, release.close, nodes)
         except OSError as error:
             raise ClusterError(f"The scheduler stopped answering ({error}). Try again.") from None
-        started.callback(cluster.close)
-        _check_enough(workers, len(cluster._connection.workers()))
+        started.callback(session.close)
+        _check_enough(workers, len(session.connection.workers()))
         release.push(started.pop_all())
-        return cluster
+        return session
 
 
 def _check_enough(wanted: int | None, present: int) -> None:

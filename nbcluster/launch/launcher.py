@@ -1,24 +1,14 @@
-"""What a kind of launch implements, and the table of kinds."""
+"""What a kind of launch implements."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
-from importlib import import_module
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from nbcluster.client.options import suggestion
-from nbcluster.launch.flags import Flag, count, flag
+from nbcluster.client.flags import cleaned, count, flag
 from nbcluster.protocol.durations import HOUR, MINUTE, duration
 from nbcluster.protocol.errors import ClusterError
 
-# Each is `module.Class` in this package. A module imports its library only inside methods.
-KINDS = {
-    "ssh": "ssh.launcher.Ssh",
-    "slurm": "slurm.launcher.Slurm",
-    "kubernetes": "kubernetes.launcher.Kubernetes",
-    "gke": "gcp.gke.Gke",
-    "vertex": "gcp.vertex.Vertex",
-}
 MOST_WORKERS = 1024
 # For the keys and logs of launches in progress.
 FOLDER = "~/.cache/nbcluster"
@@ -44,7 +34,9 @@ class Launcher(ABC):
     extra: ClassVar[str]
     library: ClassVar[str]
 
-    workers: int = flag("how many workers, one for each machine or job", "N", count, default=2)
+    workers: int = flag(
+        "how many workers, one for each machine or job", "N", count, default=2, short="-n"
+    )
     time: int = flag("stop everything after this long", "TIME", duration, default=12 * HOUR)
     idle: int = flag(
         "stop after this long with no notebook connected and no run at work",
@@ -90,37 +82,12 @@ class Launcher(ABC):
         return None
 
     @classmethod
-    def flags(cls) -> dict[str, Flag]:
-        return {each.name: each.metadata["flag"] for each in fields(cls) if "flag" in each.metadata}
-
-    @classmethod
     def from_flags(cls, given: dict[str, Any]) -> Self:
-        declared = cls.flags()
-        for name in given.keys() - declared.keys():
-            raise ClusterError(f"There is no flag {name!r}. {suggestion(name, declared)}")
-        values = {}
-        for name, each in declared.items():
-            label = name if each.positional else option(name)
-            if given.get(name) is not None:
-                values[name] = each.check(label, given[name])
-            elif each.required:
-                raise ClusterError(f"{label} is needed: {each.description}.")
+        values = cleaned(cls, given)
         check_size(values.get("workers", 1))
         return cls(**values)
-
-
-def option(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def check_size(workers: int) -> None:
     if workers > MOST_WORKERS:
         raise ClusterError(f"{workers} workers is over the limit of {MOST_WORKERS}.")
-
-
-def launcher_of(kind: object) -> type[Launcher]:
-    if not (home := KINDS.get(str(kind).strip().lower())):
-        raise ClusterError(f"Cannot start {kind!r}. {suggestion(str(kind), KINDS)}")
-    module, name = home.rsplit(".", 1)
-    found: type[Launcher] = getattr(import_module(f"nbcluster.launch.{module}"), name)
-    return found

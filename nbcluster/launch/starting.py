@@ -8,16 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client.cluster import Cluster
+from nbcluster.client.cluster import Cluster, cluster_handle
 from nbcluster.client.connect import preflight
 from nbcluster.client.connecting import adopt, connecting
-from nbcluster.launch.flags import switch
-from nbcluster.launch.launcher import Launcher, check_size, launcher_of
+from nbcluster.client.flags import Flag
+from nbcluster.client.session import Session
+from nbcluster.launch.kinds import launcher_of
+from nbcluster.launch.launcher import Launcher, check_size
 from nbcluster.launch.node.limits import Limits
 from nbcluster.protocol.errors import ClusterError
 
@@ -25,16 +27,38 @@ T = TypeVar("T")
 # Called many times a second with the latest word on a wait.
 OnProgress = Callable[[str], None]
 
+DRY_RUN = Flag("only print what it would submit", default=False)
 LEAVE_SECONDS = 180
 _POLL_SECONDS = 0.2
 # Others share the queue's controller, so a long wait asks it less and less often.
 _FIRST_ASK_SECONDS, _LAST_ASK_SECONDS = 0.5, 15
 
 
-def start(kind: str, flags: dict[str, Any]) -> Cluster | str:
-    dry_run = switch("dry_run", flags.pop("dry_run", False))
+@overload
+def start(kind: str, *, dry_run: Literal[True], **flags: Any) -> str: ...
+
+
+@overload
+def start(kind: str, **flags: Any) -> Cluster: ...
+
+
+def start(kind: str, **flags: Any) -> Cluster | str:
+    """Launch workers on other machines, and connect once they have all joined.
+
+    Args:
+        kind: `"ssh"`, `"slurm"`, `"kubernetes"`, `"gke"` or `"vertex"`.
+        **flags: Those of `%cluster start KIND`, as in `workers=4` or `time="2h"`.
+
+    Returns:
+        The cluster; closing it stops the workers. With `dry_run=True` nothing is contacted, and
+            the result is the text of what would be submitted.
+
+    Raises:
+        ClusterError: If a flag is wrong or the workers cannot start. What did start is stopped.
+    """
+    dry_run = DRY_RUN.clean("dry_run", flags.pop("dry_run", False))
     launcher = prepare(kind, flags)
-    return launcher.dry_run() if dry_run else Launch(launcher).open(print_changes())
+    return launcher.dry_run() if dry_run else cluster_handle(Launch(launcher).open(print_changes()))
 
 
 def prepare(kind: str, flags: dict[str, Any]) -> Launcher:
@@ -93,20 +117,20 @@ class _Aside:
 
 
 class Launch:
-    """A launcher's scheduler and workers, as the `Nodes` of a `Cluster`."""
+    """A launcher's scheduler and workers, as the `Nodes` of a `Session`."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
         self._aside = _Aside()
         self._client: Client | None = None
-        self._cluster: Cluster | None = None
+        self.session: Session | None = None
         self._is_closed = False
 
     @property
     def is_up(self) -> bool:
         return not self._is_closed and self._client is not None and self._client.status == "running"
 
-    def open(self, on_progress: OnProgress) -> Cluster:
+    def open(self, on_progress: OnProgress) -> Session:
         launcher = self.launcher
         with self._undone_by(self._abandon):
             on_progress("Starting the scheduler")
@@ -119,17 +143,19 @@ class Launch:
             )
             self._aside.call(lambda: self._connect(target))
             self._wait_for(launcher.workers, on_progress)
+            assert self._client
             with connecting:
-                self._cluster = adopt(self._client, self)
+                self.session = adopt(self._client, self)
             self._wait_for(launcher.workers, on_progress)
-            return self._cluster
+            return self.session
 
     def scale(self, workers: int, on_progress: OnProgress | None = None) -> None:
         check_size(workers)
         on_progress = on_progress or print_changes()
         present = self._present()
-        assert self._cluster
-        busy = {w.run for w in self._cluster._connection.workers() if w.run}
+        assert self.session
+        assert self._client
+        busy = {w.run for w in self.session.connection.workers() if w.run}
         if workers < present and busy:
             raise ClusterError(
                 f"The cluster cannot shrink while its workers run {', '.join(sorted(busy))}. "
@@ -159,7 +185,7 @@ class Launch:
             self.launcher.close()
 
     def _abandon(self) -> None:
-        (self._cluster or self).close()
+        (self.session or self).close()
 
     @contextlib.contextmanager
     def _undone_by(self, undo: Callable[[], None]) -> Iterator[None]:
@@ -198,8 +224,8 @@ class Launch:
         """Once connected, a worker counts only when it can take a run."""
         if self._client and self.is_up:
             with contextlib.suppress(OSError):
-                if self._cluster:
-                    return len(self._cluster._connection.workers())
+                if self.session:
+                    return len(self.session.connection.workers())
                 return len(self._client.nthreads())
         raise ClusterError(
             "The scheduler has stopped, perhaps at the cluster's --time limit. Start a new cluster."
@@ -212,7 +238,7 @@ class Launch:
             nonlocal present
             if (present := self._present()) >= workers:
                 return True
-            if self._cluster and (refusals := self._cluster._connection.refusals()):
+            if self.session and (refusals := self.session.connection.refusals()):
                 raise ClusterError("\n".join(refusals[: preflight.MOST_NAMED]))
             return None
 

@@ -107,7 +107,7 @@ def test_a_tls_address_works_through_dask_s_settings(running, folder):
     address = running.fields["address"]
     credentials = tls_settings(read_cluster_file(running.file).security(), folder)
     with dask.config.set(credentials), nbcluster.connect(address) as cluster:
-        assert len(cluster._connection.workers()) == 1
+        assert len(cluster._session.connection.workers()) == 1
         with dask.config.set({"distributed.comm.require-encryption": True}):
             assert nbcluster.connect(address.removeprefix("tls://")) is cluster
             with pytest.raises(ClusterError, match="require-encryption rules out tcp://"):
@@ -170,7 +170,7 @@ def test_workers_and_notebooks_come_back_after_a_drop_and_a_restart(served):
         served.serve()
         worker.says("Joined", 3)
         with nbcluster.connect(served.file) as again:
-            wait_until(lambda: len(again._connection.workers()) == 1)
+            wait_until(lambda: len(again._session.connection.workers()) == 1)
             run = again.submit("answer = 6 * 7", strategy="none")
             assert run.result(150)["answer"] == 42
     assert len(worker.listening()) == 1

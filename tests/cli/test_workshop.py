@@ -20,7 +20,7 @@ model.compile(keras.optimizers.SGD(0.3), "mse")
 model.fit(x, 3 * x, epochs=10**6, verbose=0)
 """
 SETTINGS = {"DASK_NBCLUSTER__WIDGETS": "False", "DASK_NBCLUSTER__CONNECT_TIMEOUT": "30s"}
-CONNECTION = "nbcluster.current()._connection"
+CONNECTION = "nbcluster.current()._session.connection"
 LATEST = "nbcluster.current().runs()[-1]"
 
 

@@ -152,7 +152,7 @@ def crash_a_worker(site, kernel):
     next(process for process in site.launched() if process.pid == pid).kill()
 
     def is_replaced():
-        now = kernel.value("[w.address for w in nbcluster.current()._connection.workers()]")
+        now = kernel.value("[w.address for w in nbcluster.current()._session.connection.workers()]")
         return address not in now and len(now) == len(before)
 
     wait_until(is_replaced)

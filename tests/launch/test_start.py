@@ -18,13 +18,13 @@ from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
 import nbcluster
-from nbcluster import ClusterError
+from nbcluster import Cluster, ClusterError
 from nbcluster.cluster.scheduler import registration
 from nbcluster.launch import starting
 from nbcluster.launch.launcher import Launcher
 from nbcluster.launch.ssh.launcher import Ssh
-from nbcluster.notebook.magics import launching
 from nbcluster.notebook.magics.arguments import HelpRequestedError, split_words
+from nbcluster.notebook.magics.subcommands import run_subcommand
 from nbcluster.protocol import durations
 from tests.support import wait_until
 from tests.support.stock_dask import dask_command, old_keras
@@ -32,8 +32,7 @@ from tests.support.stock_dask import dask_command, old_keras
 
 def magic(line):
     name, *words = split_words(line)
-    given = launching.parsers()[name].parse_words(words)
-    given.handler(None, given)
+    run_subcommand(None, name, words)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +123,7 @@ def test_a_missing_library_names_its_extra(kind, library, monkeypatch):
 
 def test_dry_runs_touch_nothing_and_leave_ctrl_c_alone(tmp_path):
     script = """if True:
-        import signal, sys, nbcluster, nbcluster.notebook.launching
+        import signal, sys, nbcluster, nbcluster.notebook.magics.launching
         assert not {"asyncssh", "dask_jobqueue"} & sys.modules.keys()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def refuse(event, arguments):
@@ -257,7 +256,7 @@ def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeyp
             super().close()
 
     launcher = Stock(workers=1)
-    with starting.Launch(launcher).open(print) as cluster:
+    with Cluster(starting.Launch(launcher).open(print)) as cluster:
         handlers = launcher.dask.scheduler.handlers
         enlist = handlers["nbcluster_enlist"]
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 
 import pytest
 from click.testing import CliRunner
@@ -11,10 +10,10 @@ from IPython.core.error import UsageError
 import nbcluster
 from nbcluster import cli
 from nbcluster.client.options import RunOptions
-from nbcluster.launch.launcher import launcher_of
+from nbcluster.launch.kinds import launcher_of
 from nbcluster.notebook.magics.arguments import cell_parser, split_words
-from nbcluster.notebook.magics.launching import kind_parser
-from nbcluster.notebook.magics.subcommands import all_parsers
+from nbcluster.notebook.magics.launching import KindParser
+from nbcluster.notebook.magics.subcommands import parser_of, run_subcommand
 from tests.release import SURFACE
 
 LAUNCHERS = SURFACE["launchers"]
@@ -22,16 +21,11 @@ LAUNCHERS = SURFACE["launchers"]
 
 def subcommand(line):
     name, *words = split_words(line)
-    return vars(all_parsers()[name].parse_words(words))
+    return parser_of(name).parse_words(words)
 
 
 def cell(line):
-    return vars(cell_parser().parse_words(split_words(line)))
-
-
-def start(line):
-    given = subcommand(f"start {line}")
-    given["handler"](None, __import__("argparse").Namespace(**given))
+    return cell_parser().parse_words(split_words(line))
 
 
 def plain(value):
@@ -41,7 +35,7 @@ def plain(value):
 def assert_reads(given, released):
     """Whatever the line does not name is left unset."""
     assert {name: given[name] for name in released} == released
-    assert not any(given[name] for name in given.keys() - released.keys() - {"handler"})
+    assert not any(given[name] for name in given.keys() - released.keys())
 
 
 @pytest.mark.parametrize(("line", "released"), SURFACE["subcommands"].items())
@@ -69,7 +63,7 @@ def test_a_flag_cannot_be_abbreviated_so_a_new_one_breaks_no_line():
 @pytest.mark.parametrize("kind", LAUNCHERS)
 def test_a_launchers_spellings_and_defaults(kind):
     released = LAUNCHERS[kind]
-    assert set(released["spellings"]) <= set(kind_parser(kind).flags)
+    assert set(released["spellings"]) <= set(KindParser(kind).spellings)
     launcher = launcher_of(kind).from_flags(released["needed"])
     defaults = {name: plain(getattr(launcher, name)) for name in released["defaults"]}
     assert defaults == released["defaults"]
@@ -90,7 +84,7 @@ def test_each_of_a_launchers_flags_works_alike_in_the_magic_and_in_python(kind, 
     for example in [{}, *LAUNCHERS[kind]["examples"]]:
         given = {name: __file__ if value == "FILE" else value for name, value in example.items()}
         flags = LAUNCHERS[kind]["needed"] | given
-        start(shlex.join([kind, *as_words(flags), "--dry-run"]))
+        run_subcommand(None, "start", [kind, *as_words(flags), "--dry-run"])
         from_python = nbcluster.start(kind, dry_run=True, **flags)
         assert nameless(capsys.readouterr().out) == nameless(from_python)
 

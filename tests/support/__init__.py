@@ -12,6 +12,8 @@ from textwrap import dedent
 import psutil
 from jupyter_client import KernelManager
 
+from nbcluster.client.options import RunOptions
+from nbcluster.client.run.handle import run_handle
 from nbcluster.protocol.events import Notice
 from nbcluster.shipping.functions import register_source
 
@@ -43,7 +45,7 @@ def trainers_of(worker):
 
 
 def events_of(run, kind):
-    return [event for event in run._events_from(0) if isinstance(event, kind)]
+    return [event for event in run._tracker.events_from(0) if isinstance(event, kind)]
 
 
 def notices(run):
@@ -63,11 +65,13 @@ class Cells(dict):
         exec(compile(dedent(source), filename, "exec"), self)
 
     def start(self, source, **flags):
-        return self.cluster._submit(dedent(source), self, {"workers": 2} | flags, in_place=True)
+        options = RunOptions.from_flags({"workers": 2} | flags)
+        session = self.cluster._session
+        return run_handle(session.submit(dedent(source), self, options, in_place=True))
 
     def finish(self, run):
         run.result(PATIENCE)
-        run._open().merge(self)
+        run._tracker.open().merge(self)
         return run
 
     def remote(self, source, **flags):

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from distributed import Security
 
-from nbcluster.client.options import suggestion
+from nbcluster.client.flags import suggestion
 from nbcluster.protocol.errors import ClusterError
 
 FORMAT = 1

@@ -11,6 +11,7 @@ from distributed import Client
 
 from nbcluster import settings
 from nbcluster.client.connect import preflight
+from nbcluster.client.dask_client import on_its_loop, scheduler_address
 from nbcluster.cluster import transfer
 from nbcluster.cluster.scheduler.plugin import RunScheduler, WorkerStatus
 from nbcluster.cluster.worker.plugin import TrainerSupervisor
@@ -31,11 +32,11 @@ class SchedulerLostError(ClusterError):
 
 
 class Connection:
-    def __init__(self, client: Any, *, joins: bool = True) -> None:
+    def __init__(self, client: Client, *, joins: bool = True) -> None:
         """One that only looks need not join, which would make every worker start a trainer."""
         self.client = client
         self.kernel: str = client.id
-        self.address: str = client.scheduler.address
+        self.address = scheduler_address(client)
         preflight.check(client)
         client.register_plugin(RunScheduler())
         # It waits for every worker, and one that is frozen gets the plugin if it ever wakes.
@@ -134,7 +135,7 @@ class Connection:
         if self.client.status != "running":
             work.close()
             raise lost
-        future = asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
+        future = on_its_loop(self.client, work)
         try:
             while not wait([future], timeout=0.1).done:
                 if self.client.status != "running":
@@ -157,7 +158,7 @@ def _held(answer: Any) -> Any:
     return answer
 
 
-async def _register_with_workers(client: Any) -> None:
+async def _register_with_workers(client: Client) -> None:
     registering = client.register_plugin(TrainerSupervisor())
     await asyncio.wait_for(registering, settings.seconds("stall-timeout"))
 

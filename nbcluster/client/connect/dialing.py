@@ -1,6 +1,8 @@
 """Reaching a scheduler, and saying why that failed. No message here holds a credential."""
 
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,19 @@ def dial(target: Any) -> Client:
     # The address is right, so later connections can wait out a busy scheduler or a poor link.
     client.rpc.timeout = settings.seconds("silence-timeout")
     return client
+
+
+@contextmanager
+def client_of(target: object) -> Iterator[Client]:
+    """A client that the user gave stays open."""
+    if isinstance(target, Client):
+        yield target
+        return
+    client = dial(target)
+    try:
+        yield client
+    finally:
+        client.close(timeout=settings.seconds("connect-timeout"))
 
 
 def wants_tls() -> bool:

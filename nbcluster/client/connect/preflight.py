@@ -1,9 +1,11 @@
 """The quick checks that run at connect."""
 
 import warnings
-from typing import Any
+
+from distributed import Client
 
 from nbcluster import settings
+from nbcluster.client.dask_client import scheduler_address
 from nbcluster.client.doctor import basics
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.report import Finding, listed, merge
@@ -14,16 +16,18 @@ from nbcluster.protocol.errors import ClusterError, ClusterWarning
 MOST_NAMED = 4
 
 
-def check(client: Any) -> None:
+def check(client: Client) -> None:
     """Refuse a cluster that cannot work, and warn of what may not."""
-    asker, scheduler = Asker(client), Node("scheduler", client.scheduler.address)
+    asker, scheduler = Asker(client), Node("scheduler", scheduler_address(client))
     workers = answers({scheduler: asker.workers()}, settings.seconds("silence-timeout"))[scheduler]
     if isinstance(workers, NoAnswer):
         raise ClusterError(
             f"The {scheduler} is not answering ({workers.reason}). Check that it is still running."
         )
     nodes = [scheduler, *(Node("worker", address) for address in sorted(workers))]
-    found = basics.survey(asker, Node("notebook"), nodes, settings.seconds("connect-timeout"))
+    found = basics.take_inventory(
+        asker, Node("notebook"), nodes, settings.seconds("connect-timeout")
+    )
     # A node may only be busy, and one stuck worker should not lock everybody out.
     silent = [(node, basics.unanswered(why, is_fatal=False)) for node, why in found.silent.items()]
     findings = _without_barring_others([*silent, *basics.quick_findings(found)], found)
@@ -40,7 +44,7 @@ def check(client: Any) -> None:
         warnings.warn(line, ClusterWarning, stacklevel=2)
 
 
-def _without_barring_others(findings: list[Finding], found: basics.Survey) -> list[Finding]:
+def _without_barring_others(findings: list[Finding], found: basics.Inventory) -> list[Finding]:
     """The scheduler turns away a worker whose TensorFlow does not fit, so the rest can train."""
     fatal = {finding for finding in findings if finding[1].is_fatal}
     turned_away = {

@@ -1,15 +1,15 @@
 """Examining a cluster, also one that `connect` refuses."""
 
 from collections import defaultdict
-from typing import Any
 
 from dask.utils import format_bytes
 from distributed import Client
 
 from nbcluster import settings
+from nbcluster.client.dask_client import scheduler_address
 from nbcluster.client.doctor import accelerators, basics, network
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
-from nbcluster.client.doctor.basics import Survey
+from nbcluster.client.doctor.basics import Inventory
 from nbcluster.client.doctor.report import Report, listed
 from nbcluster.client.tables import Table, counted
 from nbcluster.cluster.versions import TITLES, Fault
@@ -22,14 +22,14 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
     patience = 3 * settings.seconds("connect-timeout")
     asker, others, subject = Asker(client), [], here
     if client is not None:
-        scheduler = Node("scheduler", _scheduler_address(client))
+        scheduler = Node("scheduler", scheduler_address(client))
         workers = answers({scheduler: asker.workers()}, patience)[scheduler]
         if isinstance(workers, NoAnswer):
             return Report(str(scheduler), [(scheduler, basics.unanswered(workers))])
         others = [scheduler, *(Node("worker", address) for address in sorted(workers))]
         subject = f"{scheduler} and {counted(len(workers), 'worker')}"
 
-    found = basics.survey(asker, Node(here), others, patience)
+    found = basics.take_inventory(asker, Node(here), others, patience)
     findings = [(node, basics.unanswered(answer)) for node, answer in found.silent.items()]
     findings += [*basics.quick_findings(found), *basics.further_findings(found)]
     if others and not found.workers:
@@ -42,12 +42,7 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
     return Report(subject, [*findings, *device_findings, *link_findings], tables)
 
 
-def _scheduler_address(client: Any) -> str:
-    # A client that has lost its scheduler forgets the address.
-    return str(client.scheduler.address if client.scheduler else "(disconnected)")
-
-
-def _nodes_table(found: Survey, devices: dict[Node, str]) -> Table:
+def _nodes_table(found: Inventory, devices: dict[Node, str]) -> Table:
     has_torch = any("torch" in versions for versions in found.versions.values())
     packages = [name for name in TITLES if name != "torch" or has_torch]
     rows = []
@@ -66,7 +61,7 @@ def _nodes_table(found: Survey, devices: dict[Node, str]) -> Table:
     return Table("", ["node", "host", *titles, "devices", "free disk"], rows)
 
 
-def _proxies_table(found: Survey) -> Table:
+def _proxies_table(found: Inventory) -> Table:
     nodes = defaultdict(list)
     for node, facts in found.facts.items():
         for variable in facts["proxies"].items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbcluster.client.doctor import probes
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
-from nbcluster.client.doctor.basics import Survey, unanswered
+from nbcluster.client.doctor.basics import Inventory, unanswered
 from nbcluster.client.doctor.report import Finding
 from nbcluster.client.tables import counted
 from nbcluster.cluster.scheduler.placement import share_out
@@ -23,7 +23,9 @@ _GPU_FIXES = {
 _NONE_ON_PURPOSE = ("", "-1", "NoDevFiles")
 
 
-def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding], dict[Node, str]]:
+def examine(
+    asker: Asker, found: Inventory, patience: float
+) -> tuple[list[Finding], dict[Node, str]]:
     """The findings, and a few words on each node's devices."""
     nodes = [node for node in found.facts if node.role != "scheduler" and node not in found.silent]
     questions = {}
@@ -50,7 +52,7 @@ def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding]
 
 
 def _try_frameworks(
-    asker: Asker, found: Survey, hardware: dict[Node, dict[str, Any]], patience: float
+    asker: Asker, found: Inventory, hardware: dict[Node, dict[str, Any]], patience: float
 ) -> dict[Node, dict[str, Any]]:
     # A load takes seconds and a gigabyte, so nodes that would get the same result share one.
     alike = defaultdict(list)
@@ -103,7 +105,7 @@ def _trial_faults(trials: dict[str, Any], visible: list[str], trains: bool) -> I
             )
 
 
-def _hardware_faults(found: Survey, node: Node, has: dict[str, Any]) -> Iterator[Fault]:
+def _hardware_faults(found: Inventory, node: Node, has: dict[str, Any]) -> Iterator[Fault]:
     variable, gpus = found.facts[node]["cuda_variable"], len(has["gpus"])
     if variable is None and has["cards"] and not gpus:
         yield Fault(
@@ -129,7 +131,7 @@ def _hardware_faults(found: Survey, node: Node, has: dict[str, Any]) -> Iterator
         )
 
 
-def _share_findings(found: Survey, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
+def _share_findings(found: Inventory, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
     workers = [node for node in hardware if node.is_worker]
     shares = share_out(
         {node.address: (found.facts[node]["host"], hardware[node]["gpus"]) for node in workers}

@@ -4,17 +4,17 @@ They must get through to a node with another Python or with no nbcluster. Dask w
 function as bytecode or as a name to import, so a probe travels as its module's source instead.
 """
 
-import asyncio
 import inspect
 import json
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from distributed.versions import get_versions
+from distributed import Client
 
+from nbcluster.client.dask_client import on_its_loop
 from nbcluster.cluster.versions import PACKAGES
 
 K = TypeVar("K")
@@ -65,21 +65,18 @@ class NoAnswer:
 
 
 class Asker:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Client | None) -> None:
+        """With no client, only this process can be asked."""
         self._client = client
 
     def workers(self) -> Future[Any]:
-        return self._on_loop(lambda: self._client.scheduler.ncores())
+        return self._ask_scheduler("ncores")
 
     def versions(self, node: Node) -> Future[Any]:
-        if not node.address:
-            return _in_thread(get_versions, PACKAGES)
         if not node.is_worker:
-            return self._on_loop(lambda: self._client.scheduler.versions(packages=PACKAGES))
+            return self._ask_scheduler("versions", packages=PACKAGES)
         question = {"op": "versions", "packages": PACKAGES}
-        return self._on_loop(
-            lambda: self._client.scheduler.proxy(msg=question, worker=node.address)
-        )
+        return self._ask_scheduler("proxy", msg=question, worker=node.address)
 
     def run(self, node: Node, probe: Callable[..., Any], *arguments: Any) -> Future[Any]:
         """What goes in and comes out is JSON. A probe's `worker` parameter gets the Dask worker."""
@@ -88,23 +85,26 @@ class Asker:
         source = inspect.getsource(inspect.getmodule(probe))  # type: ignore[arg-type]
         call = (_Caller(), source, probe.__name__, json.dumps(arguments))
 
-        async def ask() -> Any:
+        async def ask(client: Client) -> Any:
             if node.is_worker:
-                text = (await self._client.run(*call, workers=[node.address]))[node.address]
+                text = (await client.run(*call, workers=[node.address]))[node.address]
             else:
-                text = await self._client.run_on_scheduler(*call)
+                text = await client.run_on_scheduler(*call)
             answer = json.loads(text)
             return NoAnswer(answer["error"]) if "error" in answer else answer["value"]
 
         return self._on_loop(ask)
 
-    def _on_loop(self, start: Callable[[], Awaitable[Any]]) -> Future[Any]:
-        async def work() -> Any:
-            return await start()
+    def _ask_scheduler(self, handler: str, **arguments: Any) -> Future[Any]:
+        async def ask(client: Client) -> Any:
+            return await getattr(client.scheduler, handler)(**arguments)
 
-        if self._client.status != "running":
+        return self._on_loop(ask)
+
+    def _on_loop(self, ask: Callable[[Client], Coroutine[Any, Any, Any]]) -> Future[Any]:
+        if self._client is None or self._client.status != "running":
             return _in_thread(NoAnswer, "the connection is closed")
-        return asyncio.run_coroutine_threadsafe(work(), self._client.loop.asyncio_loop)
+        return on_its_loop(self._client, ask(self._client))
 
 
 def _in_thread(function: Callable[..., Any], *arguments: Any) -> Future[Any]:

@@ -1,4 +1,4 @@
-"""The checks that need only a quick answer from each node: versions, disk, fence and proxies."""
+"""The checks that each node answers quickly: versions, disk, port filter and proxies."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ LOW_DISK_BYTES = 2**30
 
 
 @dataclass
-class Survey:
+class Inventory:
     """A node that gave no answer is missing from `versions` or `facts`."""
 
     here: Node
@@ -36,8 +36,8 @@ class Survey:
         return node.is_worker or self.nodes == [node]
 
 
-def survey(asker: Asker, here: Node, others: list[Node], seconds: float) -> Survey:
-    found = Survey(here, [here, *others])
+def take_inventory(asker: Asker, here: Node, others: list[Node], seconds: float) -> Inventory:
+    found = Inventory(here, [here, *others])
     questions = {(node, "versions"): asker.versions(node) for node in others}
     questions |= {(node, "facts"): asker.run(node, probes.facts) for node in found.nodes}
     found.versions[here] = versions.installed()
@@ -59,7 +59,7 @@ def unanswered(answer: NoAnswer, *, is_fatal: bool = True) -> Fault:
     )
 
 
-def quick_findings(found: Survey) -> Iterator[Finding]:
+def quick_findings(found: Inventory) -> Iterator[Finding]:
     """Those that are worth a word at every connect."""
     ours = found.versions[found.here]
     us = "the notebook" if found.here.role == "notebook" else found.here.role
@@ -73,12 +73,12 @@ def quick_findings(found: Survey) -> Iterator[Finding]:
         yield from ((node, fault) for fault in faults)
     for node, facts in found.facts.items():
         yield from ((node, fault) for fault in _disk_faults(node, facts))
-        if found.trains(node) and facts["unfenced"]:
-            yield node, _unfenced(facts["unfenced"])
+        if found.trains(node) and facts["unfiltered"]:
+            yield node, _unfiltered(facts["unfiltered"])
     yield from _loopback_findings(found)
 
 
-def _more_room(node: Node) -> str:
+def _another_disk(node: Node) -> str:
     how = "`--local-directory FOLDER`" if node.is_worker else "DASK_TEMPORARY_DIRECTORY=FOLDER"
     return f"start it with {how} on another disk"
 
@@ -88,18 +88,18 @@ def _disk_faults(node: Node, facts: dict[str, Any]) -> Iterator[Fault]:
         yield Fault(
             True,
             f"It cannot write to {facts['folder']} ({facts['unwritable']}).",
-            f"Make that folder writable, or {_more_room(node)}.",
+            f"Make that folder writable, or {_another_disk(node)}.",
         )
     elif facts["free"] < LOW_DISK_BYTES:
         yield Fault(
             False,
             f"Only {format_bytes(facts['free'])} is free in {facts['folder']}, where inputs and "
             "results are kept.",
-            f"Free some space, or {_more_room(node)}.",
+            f"Free some space, or {_another_disk(node)}.",
         )
 
 
-def _unfenced(reason: str) -> Fault:
+def _unfiltered(reason: str) -> Fault:
     return Fault(
         False,
         f"It cannot fence TensorFlow's collective port ({reason}). Once it has trained with "
@@ -109,7 +109,7 @@ def _unfenced(reason: str) -> Fault:
     )
 
 
-def _loopback_findings(found: Survey) -> Iterator[Finding]:
+def _loopback_findings(found: Inventory) -> Iterator[Finding]:
     workers = {node: facts for node, facts in found.facts.items() if node.is_worker}
     if len({facts["host"] for facts in workers.values()}) < 2:
         return
@@ -128,7 +128,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def further_findings(found: Survey) -> Iterator[Finding]:
+def further_findings(found: Inventory) -> Iterator[Finding]:
     """Those that matter only to some cells, so that connect keeps quiet about them."""
     our_proxies = _proxies(found.facts.get(found.here, {}))
     for node, facts in found.facts.items():
@@ -160,7 +160,7 @@ def _cache_faults(node: Node, facts: dict[str, Any]) -> Iterator[Fault]:
             False,
             f"Its cache may grow to {format_bytes(cache)}, but {facts['folder']} has only "
             f"{format_bytes(facts['free'])} free.",
-            f"Lower DASK_NBCLUSTER__CACHE there, or {_more_room(node)}.",
+            f"Lower DASK_NBCLUSTER__CACHE there, or {_another_disk(node)}.",
         )
 
 

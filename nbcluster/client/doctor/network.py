@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nbcluster.client.doctor import link_probes
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
-from nbcluster.client.doctor.basics import Survey, unanswered
+from nbcluster.client.doctor.basics import Inventory, unanswered
 from nbcluster.client.doctor.report import Finding, listed
 from nbcluster.client.tables import Table
 from nbcluster.cluster.versions import Fault
@@ -19,7 +19,7 @@ SLOW_BITS = 500e6
 _Link = tuple[Node, Node]
 
 
-def examine(asker: Asker, found: Survey, patience: float) -> tuple[list[Finding], Table]:
+def examine(asker: Asker, found: Inventory, patience: float) -> tuple[list[Finding], Table]:
     workers = [node for node in found.workers if node not in found.silent]
     trial = _Trial(asker, {node: found.facts[node]["ip"] for node in workers}, patience)
     rates = {}

@@ -61,7 +61,7 @@ def facts(worker: Any = None) -> dict[str, Any]:
             for name, value in sorted(os.environ.items())
             if name.lower() in _PROXY_VARIABLES and value.strip()
         },
-        "unfenced": why_unfenced(),
+        "unfiltered": why_unfiltered(),
         "cuda_variable": os.getenv("CUDA_VISIBLE_DEVICES"),
     }
 
@@ -84,7 +84,7 @@ def hide_login(name: str, value: str) -> str:
     return "(not shown: it is not a plain URL)"
 
 
-def why_unfenced() -> str:
+def why_unfiltered() -> str:
     """Empty if a socket filter like the trainer's lets a peer in and keeps a stranger out.
 
     Some sandboxes accept a filter and then ignore it, so only a trial can tell.

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nbcluster.client.connect.connection import Connection
-from nbcluster.client.options import plain_name, suggestion
+from nbcluster.client.flags import suggestion
+from nbcluster.client.options import plain_name
 from nbcluster.protocol.controls import Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.summary import RunSummary

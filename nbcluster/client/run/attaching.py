@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nbcluster.client.connect.connection import Connection
-from nbcluster.client.options import suggestion
+from nbcluster.client.flags import suggestion
 from nbcluster.client.run.all_runs import MOST_NAMED, is_named, own_labels
 from nbcluster.client.run.delivery import FetchedValues
 from nbcluster.protocol.blobs import blob_of

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import metadata
 
@@ -16,7 +16,11 @@ _KNOWN: dict[str, Framework] = {
     **dict.fromkeys(("torch", "transformers", "diffusers"), "torch"),
     **dict.fromkeys(("tensorflow", "keras", "tf_keras"), "tensorflow"),
 }
-# With none of these, a cell that uses both frameworks only takes its data from PyTorch.
+_OF_STRATEGY: dict[str, Framework] = {
+    "multiworker": "tensorflow",
+    "mirrored": "tensorflow",
+    "tpu": "tpu",
+}
 _TRAINS_WITH_TORCH = {
     "backward",
     "DistributedDataParallel",
@@ -27,23 +31,23 @@ _TRAINS_WITH_TORCH = {
 
 
 def framework_for(shipment: Shipment, options: RunOptions) -> Framework:
-    if options.strategy == "tpu":
-        return "tpu"
-    if options.strategy in ("multiworker", "mirrored"):
-        return "tensorflow"
-    used = _frameworks(shipment.packages)
-    if len(used) > 1:
-        return "torch" if shipment.code_names & _TRAINS_WITH_TORCH else "tensorflow"
-    # A cell that names neither goes where its values are. Failing that, it may import one of its
-    # packages' other modules by a computed name. Or it goes where the notebook's other cells will.
-    kept = (value for value in shipment.sent.values() if type(value) is RemoteValue)
-    used = (
-        used
-        or {value.origin.framework for value in kept}
-        or _frameworks(shipment.nearby_packages)
-        or _frameworks(shipment.notebook_packages)
-    )
-    return "torch" if used == {"torch"} else "tensorflow"
+    """The nearest use of a framework decides. With none, or a tie, it is TensorFlow."""
+    nearest = next(filter(None, _uses_nearest_first(shipment, options)), set())
+    return nearest.pop() if len(nearest) == 1 else "tensorflow"
+
+
+def _uses_nearest_first(shipment: Shipment, options: RunOptions) -> Iterator[set[Framework]]:
+    if options.strategy in _OF_STRATEGY:
+        yield {_OF_STRATEGY[options.strategy]}
+    reached = _frameworks(shipment.packages)
+    # The training call. Without one, a cell that uses both only takes its data from PyTorch.
+    if shipment.code_names & _TRAINS_WITH_TORCH:
+        yield reached & {"torch"}
+    remote = (value.origin for value in shipment.sent.values() if type(value) is RemoteValue)
+    yield reached | {"tensorflow" if o.framework == "tpu" else o.framework for o in remote}
+    # It may import one of these modules by a computed name.
+    yield _frameworks(shipment.nearby_packages)
+    yield _frameworks(shipment.notebook_packages)
 
 
 def _frameworks(packages: Iterable[str]) -> set[Framework]:

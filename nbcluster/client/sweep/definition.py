@@ -2,9 +2,9 @@
 
 import re
 from importlib.util import find_spec
-from typing import Any
 
-from nbcluster.client.options import SWEEP_FLAGS, RunOptions, whole_number
+from nbcluster.client.flags import whole_number
+from nbcluster.client.options import RunOptions
 from nbcluster.client.sweep.binding import CellTemplate
 from nbcluster.client.sweep.metric import Metric
 from nbcluster.client.sweep.values import MOST_TRIALS, Range, read_space, size_of
@@ -15,10 +15,9 @@ _LIKE_A_SLIP = re.compile(r"(?i)true|false|none|null|yes|no|[\d.e-]*\d[;|/*^ -]+
 
 
 class Definition:
-    def __init__(self, source: str, flags: dict[str, Any]) -> None:
-        self.options = RunOptions.from_flags(flags)
-        self.run_flags = {flag: value for flag, value in flags.items() if flag not in SWEEP_FLAGS}
-        sweep, trials, metric = (flags.get(flag) for flag in ("sweep", "trials", "metric"))
+    def __init__(self, source: str, options: RunOptions) -> None:
+        self.options = options
+        sweep, trials, metric = options.sweep, options.trials, options.metric
         self.space = {} if sweep is None else read_space(sweep)
         if not self.space:
             raise ClusterError(
@@ -48,7 +47,7 @@ class Definition:
             )
         return size
 
-    def _search_size(self, trials: Any) -> int:
+    def _search_size(self, trials: object) -> int:
         wanted = whole_number("trials", trials, highest=MOST_TRIALS)
         if find_spec("optuna") is None:
             raise ClusterError(

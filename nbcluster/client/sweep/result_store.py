@@ -72,9 +72,9 @@ class ResultStore:
 class _SavedFiles:
     """Stands in for the scheduler, which may have dropped an early trial's files by now."""
 
-    def __init__(self, keepers: Sequence[ResultStore]) -> None:
+    def __init__(self, stores: Sequence[ResultStore]) -> None:
         self._places = {
-            file.content: keeper.place_of(file) for keeper in keepers for file in keeper.files
+            file.content: store.place_of(file) for store in stores for file in store.files
         }
 
     def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
@@ -83,7 +83,7 @@ class _SavedFiles:
 
 
 def deliver_files(
-    keepers: Sequence[ResultStore],
+    stores: Sequence[ResultStore],
     best: ResultStore | None,
     folder: Path,
     sent: list[File],
@@ -94,7 +94,7 @@ def deliver_files(
     Yields what the user should know.
     """
     versions: defaultdict[str, set[File]] = defaultdict(set)
-    for file in (file for keeper in keepers for file in keeper.files if not file.deleted):
+    for file in (file for store in stores for file in store.files if not file.deleted):
         versions[file.path].add(file)
     # The notebook's own file is a rival too.
     inputs = {file.path for file in sent if file.content}
@@ -105,7 +105,7 @@ def deliver_files(
         # Deletions stay last, and in their order.
         chosen.pop(file.path, None)
         chosen[file.path] = file
-    delivery = FileDelivery(cast(Connection, _SavedFiles(keepers)), folder, sent, logdir)
+    delivery = FileDelivery(cast(Connection, _SavedFiles(stores)), folder, sent, logdir)
     yield from delivery.deliver(list(chosen.values()))
 
     everyones = f"Each trial's own is under {logdir / '*' / 'files'}."

@@ -5,74 +5,75 @@ import itertools
 import random
 import time
 import uuid
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 from nbcluster import settings
-from nbcluster.client.options import SEEDS, RunOptions, suggestion
+from nbcluster.client.flags import suggestion
+from nbcluster.client.options import SEEDS, run_name
 from nbcluster.client.run.eventfiles import write_hparams
+from nbcluster.client.run.record import RunRecord
+from nbcluster.client.session import Session
 from nbcluster.client.submit import logdirs
 from nbcluster.client.submit.shipment import Shipment
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.result_store import ResultStore, Shelf
-from nbcluster.client.sweep.trial import Trial
+from nbcluster.client.sweep.trial import TrialState
 from nbcluster.client.sweep.values import Range
 from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError
-
-if TYPE_CHECKING:
-    from nbcluster.client.cluster import Cluster
 
 _RECOUNT_SECONDS = 2
 
 
 class Submitter:
     def __init__(
-        self, cluster: "Cluster", definition: Definition, namespace: dict[str, Any], in_place: bool
+        self, session: Session, definition: Definition, namespace: dict[str, Any], in_place: bool
     ) -> None:
-        self._cluster, self._definition = cluster, definition
+        self._session, self._definition = session, definition
         self._namespace, self._in_place = namespace, in_place
         options = definition.options
-        self.name = options.name or _unused_name(cluster)
+        self.name = options.name or _unused_name(session)
         # The name must have room for a trial's number.
-        RunOptions(name=f"{self.name}.{definition.total}")
-        self.logdir = logdirs.for_sweep(self.name, options, cluster._logdirs())
+        run_name("name", f"{self.name}.{definition.total}")
+        self.logdir = logdirs.for_sweep(self.name, options, session.logdirs())
         self.seed = random.randrange(SEEDS) if options.seed is None else options.seed
         self._workers = options.workers or (1, 1)
         self.shipment = self._pack()
+        # The shipment has the inputs, whatever the notebook has by now.
+        self._options = replace(options, workers=self._workers, seed=self.seed, input=(), upload=())
         self._id, self._shelf = uuid.uuid4().hex, Shelf()
         self._slots, self._counted = 1, -float("inf")
 
-    def new_trial(self, number: int, params: dict[str, Any]) -> Trial:
+    def new_trial(self, number: int, params: dict[str, Any]) -> TrialState:
         name = f"{self.name}.{number}"
-        keeper = ResultStore(self._cluster._connection, self._shelf, self.logdir / name)
-        return Trial(number, name, params, keeper)
+        store = ResultStore(self._session.connection, self._shelf, self.logdir / name)
+        return TrialState(number, params, store, RunRecord(name))
 
     def slots(self) -> int:
         """As many trials as the workers could run. More would only crowd a shared queue."""
         if time.monotonic() - self._counted > _RECOUNT_SECONDS:
-            self._slots = max(len(self._cluster._connection.workers()) // self._workers[0], 1)
+            self._slots = max(len(self._session.connection.workers()) // self._workers[0], 1)
             self._counted = time.monotonic()
         return self._slots
 
-    def launch(self, trial: Trial, on_progress: OnProgress = lambda sent, total: None) -> None:
-        own = {"name": trial._record.name, "logdir": trial._keeper.logdir, "seed": self.seed}
-        # The shipment has the inputs, whatever the notebook has by now.
-        own |= {"workers": self._workers, "input": (), "upload": ()}
-        trial._run = self._cluster._submit(
-            self._definition.cell.fill(trial._params),
+    def launch(self, trial: TrialState, on_progress: OnProgress = lambda sent, total: None) -> None:
+        options = replace(self._options, name=trial.record.name, logdir=trial.store.logdir)
+        trial.tracker = self._session.submit(
+            self._definition.cell.fill(trial.params),
             self._namespace,
-            self._definition.run_flags | own,
+            options,
             in_place=self._in_place,
             on_progress=on_progress,
             shipment=self.shipment,
-            keep=trial._keeper,
+            take_outcome=trial.store,
             sweep=self._id,
         )
 
-    def write_hparams(self, trial: Trial) -> None:
+    def write_hparams(self, trial: TrialState) -> None:
         space = self._definition.space
-        hparams = {n: v if _is_plain(space[n]) else repr(v) for n, v in trial._params.items()}
-        write_hparams(trial._keeper.logdir, trial.run._id, hparams)
+        hparams = {n: v if _is_plain(space[n]) else repr(v) for n, v in trial.params.items()}
+        write_hparams(trial.store.logdir, trial.run.id, hparams)
 
     def _pack(self) -> Shipment:
         definition, namespace = self._definition, self._namespace
@@ -112,7 +113,7 @@ def _is_plain(values: list[Any] | Range) -> bool:
     return types <= {int, float} or types in ({str}, {bool})
 
 
-def _unused_name(cluster: "Cluster") -> str:
-    taken = {name.rpartition(".")[0] for name in cluster._names_in_use()}
+def _unused_name(session: Session) -> str:
+    taken = {name.rpartition(".")[0] for name in session.names_in_use()}
     names = (f"sweep-{number}" for number in itertools.count(1))
     return logdirs.unused_name(names, taken)

@@ -3,25 +3,25 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from nbcluster.client.sweep.trial import Trial, shown
+from nbcluster.client.sweep.trial import TrialState, shown
 from nbcluster.client.tables import Table
 
 
 class TrialTable(list[dict[str, Any]]):
     """A dict for each trial, which displays as a table and which pandas.DataFrame takes."""
 
-    def __init__(self, trials: Sequence[Trial], names: Collection[str], metric: str) -> None:
+    def __init__(self, trials: Sequence[TrialState], names: Collection[str], metric: str) -> None:
         def own(label: str) -> str:
             return f"({label})" if label in names else label
 
         self._names = set(names)
         super().__init__(
             {
-                own("trial"): trial._number,
+                own("trial"): trial.number,
                 **trial.params,
                 f"final {metric}": trial.value,
-                "epochs run": trial._record.progress.completed_epochs,
-                own("state"): trial._state,
+                "epochs run": trial.record.progress.completed_epochs,
+                own("state"): trial.state,
             }
             for trial in trials
         )

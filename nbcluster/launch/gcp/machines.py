@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from nbcluster.launch.flags import count, flag, switch, text
-from nbcluster.launch.launcher import Launcher, option
+from nbcluster.client.flags import count, flag, option, text
+from nbcluster.launch.launcher import Launcher
 from nbcluster.protocol.durations import DAY, spell
 from nbcluster.protocol.errors import ClusterError
 
@@ -161,13 +161,11 @@ class GoogleMachines(Launcher):
 
     service: ClassVar[str]
 
-    workers: int = flag("how many machines (default: 2, or 1 with a TPU)", "N", count)
-    machine_type: str | None = flag("such as g2-standard-8 or ct6e-standard-4t", "TYPE")
-    spot: bool = flag("use Spot machines, which are cheap and may be taken back", check=switch)
-    flex_start: bool = flag("queue for machines, then keep them up to 7 days", check=switch)
-    reservation: Reservation | None = flag(  # noqa: RUF009
-        "use this reservation's machines", "NAME", _reservation
-    )
+    workers: int = flag("how many machines (default: 2, or 1 with a TPU)", "N", count, short="-n")
+    machine_type: str | None = flag("such as g2-standard-8 or ct6e-standard-4t", "TYPE", text)
+    spot: bool = flag("use Spot machines, which are cheap and may be taken back", default=False)
+    flex_start: bool = flag("queue for machines, then keep them up to 7 days", default=False)
+    reservation: Reservation | None = flag("use this reservation's machines", "NAME", _reservation)
 
     @property
     def machine(self) -> Machine | None:

@@ -14,9 +14,8 @@ from typing import Any
 
 import yaml
 
+from nbcluster.client.flags import flag, matching, port_number, text
 from nbcluster.launch import container, node
-from nbcluster.launch.cloud_flags import image_flag, matching
-from nbcluster.launch.flags import flag, port_number, text
 from nbcluster.launch.gcp import vertex_jobs
 from nbcluster.launch.gcp.machines import LONGEST_FLEX_START, GoogleMachines, Machine
 from nbcluster.launch.node.sidecar import CLUSTER_FILE, Beside, private_folder
@@ -35,14 +34,14 @@ def _region(name: str, value: Any) -> str:
     typed = text(name, value).lower()
     if zone := re.fullmatch(rf"({_REGION})-[a-z]", typed):
         raise ClusterError(f"{name} {typed} is a zone. Its region is {zone[1]}.")
-    return str(matching(_REGION, "like us-central1")(name, typed))
+    return matching(_REGION, "like us-central1")(name, typed)
 
 
 def _network(name: str, value: Any) -> str:
     path = re.sub(r"^https://\S+?/(?=projects/)", "", text(name, value))
     network = rf"(?:projects/(?:{_PROJECT})/global/networks/)?{_NAME}"
     what = "a network's name or path, or a network attachment's path"
-    return str(matching(f"{network}|{_ATTACHMENT}", what)(name, path))
+    return matching(f"{network}|{_ATTACHMENT}", what)(name, path)
 
 
 _project = matching(_PROJECT, "a project's ID or number, not its display name")
@@ -58,10 +57,10 @@ class Vertex(GoogleMachines):
     library = "google.cloud.aiplatform_v1"
     service = "vertex"
 
-    machine_type: str = flag("such as g2-standard-8", "TYPE", default="n1-standard-4")
+    machine_type: str = flag("such as g2-standard-8", "TYPE", text, default="n1-standard-4")
     project: str = flag("the project's ID", "ID", _project, required=True)
     region: str = flag("where the job runs, such as us-central1", "NAME", _region, required=True)
-    image: str = image_flag()
+    image: str = container.image_flag()
     network: str = flag(
         "this machine's VPC network, peered with Vertex AI, or a network attachment in it",
         "NAME",
@@ -70,7 +69,7 @@ class Vertex(GoogleMachines):
     )
     zone: str | None = flag("the zone of --reservation", "NAME", _zone)
     service_account: str | None = flag("the workers' identity", "EMAIL", _email)
-    interface: str | None = flag("where the scheduler listens; default: the main one", "NAME")
+    interface: str | None = flag("where the scheduler listens; default: the main one", "NAME", text)
     scheduler_port: int | None = flag("default: any free port", "PORT", port_number)
 
     def __post_init__(self) -> None:

@@ -158,6 +158,5 @@ def new_client(context: str | None) -> Any:
 
 
 async def hang_up(api: Any) -> None:
-    # kr8s has no public way to close a client.
-    if api._session:
-        await api._session.aclose()
+    if session := api._session:  # noqa: SLF001 - kr8s has no public way to close a client
+        await session.aclose()

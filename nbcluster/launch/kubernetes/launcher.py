@@ -12,14 +12,14 @@ import time
 import uuid
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from nbcluster.client.flags import count, flag, matching, text
 from nbcluster.launch import container
-from nbcluster.launch.cloud_flags import image_flag, matching
-from nbcluster.launch.flags import count, count_from_zero, flag, text
 from nbcluster.launch.kubernetes.manifests import LAUNCH_LABEL, Manifest, Manifests, Placement
 from nbcluster.launch.kubernetes.reasons import deployment_reason, is_ready, pod_reason, role_of
 from nbcluster.launch.launcher import Launcher
@@ -63,10 +63,12 @@ class Kubernetes(Launcher):
     extra = "kubernetes"
     library = "dask_kubernetes"
 
-    image: str = image_flag()
+    image: str = container.image_flag()
     namespace: str | None = flag("default: the context's", "NAME", _name)
-    context: str | None = flag("kubectl's name for the cluster; default: the current one", "NAME")
-    gpus: int | None = flag("NVIDIA GPUs for each worker", "N", count_from_zero)
+    context: str | None = flag(
+        "kubectl's name for the cluster; default: the current one", "NAME", text
+    )
+    gpus: int | None = flag("NVIDIA GPUs for each worker", "N", partial(count, lowest=0))
     cores: int | None = flag("for each worker; default: 1, and any that are free", "N", count)
     memory: str | None = flag("for each worker; default: 4G, and any that is free", "SIZE", _memory)
     service_account: str | None = flag("the Pods' identity, and pull secrets", "NAME", _name)

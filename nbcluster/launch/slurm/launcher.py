@@ -22,8 +22,8 @@ from unittest import mock
 import dask.config
 from dask.utils import parse_bytes
 
+from nbcluster.client.flags import count, flag, text, texts
 from nbcluster.launch import node
-from nbcluster.launch.flags import count, flag, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.node.sidecar import CLUSTER_FILE, Beside
 from nbcluster.launch.slurm.jobs import Jobs, environment
@@ -75,16 +75,16 @@ class Slurm(Launcher):
     library = "dask_jobqueue"
 
     time: int = flag("each job's wall time, and the cluster's", "TIME", duration, default=2 * HOUR)
-    partition: str | None = flag("default: Slurm's", "NAME")
-    account: str | None = flag("the account to charge", "NAME")
+    partition: str | None = flag("default: Slurm's", "NAME", text)
+    account: str | None = flag("the account to charge", "NAME", text)
     gpus: str | None = flag("GPUs for each worker", "[TYPE:]N", _gpus)
     cores: int | None = flag(f"for each worker; default: {DEFAULT_CORES}", "N", count)
     memory: int | None = flag(f"for each worker; default: {DEFAULT_MEMORY}", "SIZE", _memory)
-    python: str | None = flag("Python in the jobs; default: the notebook's own", "PATH")
+    python: str | None = flag("Python in the jobs; default: the notebook's own", "PATH", text)
     setup: tuple[str, ...] = flag(
         "a shell command to run first in each job", "COMMAND", texts, default=(), repeats=True
     )
-    interface: str | None = flag("the network to use, such as ib0", "NAME")
+    interface: str | None = flag("the network to use, such as ib0", "NAME", text)
     sbatch: tuple[str, ...] = flag(
         "another option for sbatch, such as qos=high",
         "OPTION=VALUE",

@@ -19,8 +19,8 @@ from distributed.comm.addressing import get_address_host_port, unparse_host_port
 from distributed.core import rpc
 
 from nbcluster import settings
+from nbcluster.client.flags import count, flag, port_number, text, texts
 from nbcluster.launch import node
-from nbcluster.launch.flags import count, flag, port_number, text, texts
 from nbcluster.launch.launcher import FOLDER, Launcher
 from nbcluster.launch.ssh.remote import Host, Remote, parse_hosts
 from nbcluster.protocol.durations import DAY, duration, spell
@@ -50,16 +50,17 @@ class Ssh(Launcher):
         parse_hosts,
         required=True,
         positional=True,
+        many=True,
     )
-    workers: int = flag("use only the first N hosts for now", "N", count)
+    workers: int = flag("use only the first N hosts for now", "N", count, short="-n")
     time: int = flag("stop everything after this long", "TIME", duration, default=7 * DAY)
-    python: str = flag("Python on the hosts; default: the notebook's own path", "PATH")
+    python: str = flag("Python on the hosts; default: the notebook's own path", "PATH", text)
     setup: tuple[str, ...] = flag(
         "a shell command to run first on each host", "COMMAND", texts, default=(), repeats=True
     )
     key: str | None = flag("a private key; default: as ssh would choose", "FILE", _file)
     known_hosts: str | None = flag("default: ~/.ssh/known_hosts", "FILE", _file)
-    interface: str | None = flag("the network for training, such as ib0", "NAME")
+    interface: str | None = flag("the network for training, such as ib0", "NAME", text)
     scheduler_port: int | None = flag("default: any free port", "PORT", port_number)
 
     def __post_init__(self) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbcluster.client.run.handle import Run
-from nbcluster.notebook.follow.controls import unsaid_reasons
+from nbcluster.client.run.tracker import RunTracker
+from nbcluster.notebook.follow.answers import unsaid_reasons
 from nbcluster.notebook.follow.waiting import View, panel_for
 from nbcluster.notebook.views.text import CellOutput
 from nbcluster.protocol.events import Ended, Notice, Refused
@@ -30,7 +30,7 @@ class Background(ABC):
         self._names_at_start = dict(shell.user_ns)
         self._ended = False
         # Said in the next cell: between cells, printed text would land in whichever ran last.
-        self._news: list[str] = []
+        self._notices: list[str] = []
 
     def start(self) -> None:
         self._shell.events.register("pre_run_cell", self._before_cell)
@@ -47,7 +47,7 @@ class Background(ABC):
         """Take in what is new, and return whether the work has ended."""
 
     @abstractmethod
-    def _source(self) -> Run:
+    def _source(self) -> RunTracker:
         """The run whose results come to the notebook."""
 
     async def _keep_polling(self) -> None:
@@ -57,13 +57,13 @@ class Background(ABC):
 
     def _before_cell(self, info: object) -> None:
         self._poll()
-        self._say_news()
+        self._say_notices()
         if self._ended:
             self._shell.events.unregister("pre_run_cell", self._before_cell)
 
-    def _say_news(self) -> None:
-        news, self._news = self._news, []
-        for text in news:
+    def _say_notices(self) -> None:
+        notices, self._notices = self._notices, []
+        for text in notices:
             self._output.say(text)
 
     def _poll(self) -> None:
@@ -77,10 +77,10 @@ class Background(ABC):
         namespace = self._shell.user_ns
         before, self._names_at_start = self._names_at_start, {}
         try:
-            results = (run := self._source())._open()
+            results = (run := self._source()).open()
         except Exception as error:
             # Unpickling can raise anything, and there is no cell to raise it in.
-            self._news.append(f"{self._name} failed: {error}")
+            self._notices.append(f"{self._name} failed: {error}")
             return
         absent = object()
         rebound = [
@@ -90,9 +90,9 @@ class Background(ABC):
         ]
         results.merge(namespace, skip=rebound)
         if not self._panel:
-            self._news.append(f"{run.name} has {run.state}; its results are in the notebook.")
+            self._notices.append(f"{run.name} has {run.state}; its results are in the notebook.")
         if lost := [key for key in rebound if namespace.get(key) is not results.values.get(key)]:
-            self._news.append(
+            self._notices.append(
                 f"{run.name} did not overwrite {', '.join(lost)}, rebound since it started. "
                 "Its own values are in that run's result()."
             )
@@ -103,7 +103,7 @@ class BackgroundCell(Background):
 
     _panel: "Panel | None"
 
-    def __init__(self, shell: InteractiveShell, run: Run) -> None:
+    def __init__(self, shell: InteractiveShell, run: RunTracker) -> None:
         super().__init__(shell, run.name)
         self._run = run
         self._panel = panel_for(shell, run, controls_work=True)
@@ -111,19 +111,19 @@ class BackgroundCell(Background):
         self._refusals: list[Refused] = []
 
     def _follow(self) -> bool:
-        events = self._run._events_from(self._seen)
+        events = self._run.events_from(self._seen)
         self._seen += len(events)
-        self._news += [event.text for event in events if isinstance(event, Notice)]
+        self._notices += [event.text for event in events if isinstance(event, Notice)]
         self._refusals += [event for event in events if isinstance(event, Refused)]
         if self._panel:
             self._panel.update(events)
         return bool(events) and isinstance(events[-1], Ended)
 
-    def _source(self) -> Run:
+    def _source(self) -> RunTracker:
         return self._run
 
-    def _say_news(self) -> None:
+    def _say_notices(self) -> None:
         refusals, self._refusals = self._refusals, []
         for text in unsaid_reasons(self._run, refusals):
             self._output.say(f"{self._name}: {text}")
-        super()._say_news()
+        super()._say_notices()

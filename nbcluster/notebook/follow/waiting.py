@@ -13,7 +13,8 @@ from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster import settings
-from nbcluster.client.run.handle import Run
+from nbcluster.client.run.handle import run_handle
+from nbcluster.client.run.tracker import RunTracker
 from nbcluster.notebook.views.text import CellOutput, TextProgress
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import ClearOutput, Display, Ended, Event, Output, State
@@ -52,12 +53,12 @@ def shows_widgets(shell: InteractiveShell) -> bool:
     return frontend_is_built()
 
 
-def panel_for(shell: InteractiveShell, run: Run, *, controls_work: bool) -> "Panel | None":
+def panel_for(shell: InteractiveShell, run: RunTracker, *, controls_work: bool) -> "Panel | None":
     if not shows_widgets(shell):
         return None
     from nbcluster.notebook.panel import Panel
 
-    return Panel(run.name, run, controls_work=controls_work)
+    return Panel(run.name, run_handle(run), controls_work=controls_work)
 
 
 class View(Protocol):
@@ -157,8 +158,8 @@ class WaitingCell(Waiting):
 
     _view: "Panel | TextProgress"
 
-    def __init__(self, shell: InteractiveShell, run: Run, *, awaits: bool) -> None:
-        super().__init__(run.name, run.stop, run._kill)
+    def __init__(self, shell: InteractiveShell, run: RunTracker, *, awaits: bool) -> None:
+        super().__init__(run.name, run.stop, run.kill)
         self._shell, self._run = shell, run
         panel = panel_for(shell, run, controls_work=awaits)
         self._view = panel or TextProgress(run.name, self._output)
@@ -166,7 +167,7 @@ class WaitingCell(Waiting):
         self._seen = 0
 
     def _follow(self, wait: float) -> bool:
-        events = self._run._events_from(self._seen, wait)
+        events = self._run.events_from(self._seen, wait)
         self._seen += len(events)
         for event in events:
             self._show(event)
@@ -195,22 +196,22 @@ class WaitingCell(Waiting):
         self._view.show()
 
     def _abandon(self) -> None:
-        self._run._abandon("The run was killed.")
+        self._run.abandon("The run was killed.")
 
     def _deliver(self) -> object:
         if (
             self._interrupts
             and self._run.state is State.STOPPED
-            and not self._run._record.has_results
+            and not self._run.record.has_results
         ):
             raise interrupted("The run has left the line, and its cell never ran.")
         return merge_results(self._shell, self._run)
 
 
-def merge_results(shell: InteractiveShell, run: Run) -> object:
+def merge_results(shell: InteractiveShell, run: RunTracker) -> object:
     """Returns the cell's last expression."""
     with on_interrupt(signal.default_int_handler):
-        results = run._open()
+        results = run.open()
     results.merge(shell.user_ns)
     last, results.last_expression = results.last_expression, None
     return last
@@ -220,10 +221,10 @@ def _is_shutting_down() -> bool:
     return bool(getattr(get_ipython(), "exit_now", False))
 
 
-def _quietly(command: Any) -> None:
+def _quietly(control: Callable[[], None]) -> None:
     # A lost scheduler ends the run by itself, with its own message.
     with contextlib.suppress(ClusterError):
-        command()
+        control()
 
 
 def interrupted(message: str) -> KeyboardInterrupt:

@@ -4,8 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbcluster.client.cluster import Cluster
-from nbcluster.client.run.handle import Run
+from distributed import Client
+
+from nbcluster.client.connect.connection import Connection
+from nbcluster.client.run.tracker import RunTracker
+from nbcluster.client.session import Session
 from nbcluster.client.submit.logdirs import LOG_ROOT
 from nbcluster.notebook.panel.status import failure_line
 from nbcluster.protocol.events import Progress
@@ -13,43 +16,43 @@ from nbcluster.protocol.events import Progress
 MOST_ENDED_RUNS = 10
 
 
-def describe_cluster(cluster: Cluster, notebook_folder: str) -> dict[str, Any]:
+def describe_cluster(connection: Connection, notebook_folder: str) -> dict[str, Any]:
     return {
-        "address": cluster._connection.address,
-        "dashboard": _dashboard(cluster),
+        "address": connection.address,
+        "dashboard": _dashboard(connection.client),
         "logs": _folder(LOG_ROOT, notebook_folder),
     }
 
 
-def listed_runs(cluster: Cluster) -> list[Run]:
+def listed_runs(session: Session) -> list[RunTracker]:
     """Every live run, and the latest to end. Oldest first."""
-    runs = cluster.runs()
-    ended = sorted((run for run in runs if run._ended), key=lambda run: run._ended or 0)
+    runs = list(session.runs)
+    ended = sorted((run for run in runs if run.ended_at), key=lambda run: run.ended_at or 0)
     left_out = set(ended[:-MOST_ENDED_RUNS])
     return [run for run in runs if run not in left_out]
 
 
-def describe_run(run: Run, notebook_folder: str) -> dict[str, Any]:
+def describe_run(run: RunTracker, notebook_folder: str) -> dict[str, Any]:
     # Under the run's lock, so that an ended run is never seen without its outcome.
-    with run._changed:
-        record = run._record
+    with run.changed:
+        record = run.record
         return {
-            "id": run._id,
+            "id": run.id,
             "name": run.name,
             "state": record.state,
             "progress": record.progress if record.progress != Progress() else None,
-            "workers": run._workers,
+            "workers": run.workers,
             "queued": record.queued if record.state == "queued" else None,
-            "is_trial": run._keep is not None,
-            "seconds": run._ended and run._ended - run._started,
+            "is_trial": run.is_trial,
+            "seconds": run.ended_at and run.ended_at - run.started_at,
             "failure": failure_line(record),
             "logs": _folder(run.logdir, notebook_folder) if record.series else None,
         }
 
 
-def _dashboard(cluster: Cluster) -> str:
+def _dashboard(client: Client) -> str:
     try:
-        return str(cluster.client.dashboard_link or "")
+        return str(client.dashboard_link or "")
     except (AttributeError, KeyError):
         # How Dask fails once its client has closed, and for a scheduler that serves no dashboard.
         return ""

@@ -10,12 +10,14 @@ import comm
 import msgspec
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbcluster.client.cluster import Cluster
-from nbcluster.client.connecting import connect, connecting, current
-from nbcluster.client.run.handle import Run
-from nbcluster.notebook.follow.controls import apply_request
+from nbcluster.client.connecting import connecting, current_session, open_session
+from nbcluster.client.run.handle import run_handle
+from nbcluster.client.run.tracker import RunTracker
+from nbcluster.client.session import Session
+from nbcluster.cluster.scheduler.plugin import WorkerStatus
 from nbcluster.notebook.lab import overview
 from nbcluster.notebook.panel import outputs
+from nbcluster.notebook.panel.clicks import give_control
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import Refused
 
@@ -39,9 +41,9 @@ class Sidebar:
         self._wake = threading.Event()
         self._resend = False
         self._activity = self._error = ""
-        self._workers: list[Any] | None = None
+        self._workers: list[WorkerStatus] | None = None
         self._workers_due = self._lease_ends = 0.0
-        # For runs steered from the sidebar: events read so far, and why the last control failed.
+        # For runs controlled from the sidebar: events read so far, and why the last control failed.
         self._seen: dict[str, int] = {}
         self._refusals: dict[str, str] = {}
 
@@ -51,8 +53,8 @@ class Sidebar:
         self._shell.events.register("pre_run_cell", outputs.forget_cell)
         self._comm.send({"type": "loaded"})
 
-    def _answer(self, request: dict[str, Any]) -> None:
-        match request:
+    def _answer(self, message: dict[str, Any]) -> None:
+        match message:
             case {"type": "watch", "workers": bool(in_view)}:
                 self._lease_ends = time.monotonic() + WORKERS_LEASE_SECONDS * in_view
                 self._resend = True
@@ -61,13 +63,13 @@ class Sidebar:
                     _in_thread(self._send_changes)
             case {"type": "connect", "target": str(target), "workers": str(workers)}:
                 self._begin("Connecting", lambda: self._connect(target, workers))
-            case {"type": "disconnect"} if cluster := current():
-                self._begin("Disconnecting", cluster.close)
-            case {"type": "control" | "set", "run": str(run_id)} if cluster := current():
-                for run in cluster.runs():
-                    if run._id == run_id:
-                        self._steer(run, request)
-            case {"type": "output", "panel": str(panel)} if output := outputs.kept.get(panel):
+            case {"type": "disconnect"} if session := current_session():
+                self._begin("Disconnecting", session.close)
+            case {"type": "control" | "set", "run": str(run_id)} if session := current_session():
+                for run in session.runs:
+                    if run.id == run_id:
+                        self._control(run, message)
+            case {"type": "output", "panel": str(panel)} if output := outputs.by_panel.get(panel):
                 self._comm.send({"type": "output", "panel": panel, **vars(output)})
         self._wake.set()
 
@@ -93,15 +95,15 @@ class Sidebar:
         if workers and not workers.isdecimal():
             raise ClusterError(f"Workers must be a whole number, not {workers!r}.")
         named = self._shell.user_ns.get(target, target) if target else None
-        connect(named, int(workers) if workers else None)
+        open_session(named, int(workers) if workers else None)
 
-    def _steer(self, run: Run, request: dict[str, Any]) -> None:
-        self._seen[run._id] = len(run._events_from(0))
-        self._refusals[run._id] = ""
+    def _control(self, run: RunTracker, message: dict[str, Any]) -> None:
+        self._seen[run.id] = len(run.events_from(0))
+        self._refusals[run.id] = ""
         try:
-            apply_request(run, request)
+            give_control(run_handle(run), message)
         except ClusterError as error:
-            self._refusals[run._id] = str(error)
+            self._refusals[run.id] = str(error)
 
     def _send_changes(self) -> None:
         sent = b""
@@ -116,12 +118,12 @@ class Sidebar:
 
     def _state(self) -> dict[str, Any]:
         # In this order, so that the end of "Connecting" is never seen without its result.
-        activity, error, cluster = self._activity, self._error, current()
+        activity, error, session = self._activity, self._error, current_session()
         folder = self._shell.starting_dir
-        if cluster:
+        if session:
             self._error = error = ""
             try:
-                self._refresh_workers(cluster)
+                self._refresh_workers(session)
             except ClusterError as lost:
                 self._workers, error = None, str(lost)
         else:
@@ -130,35 +132,35 @@ class Sidebar:
             "type": "state",
             "activity": activity,
             "error": error,
-            "cluster": cluster and overview.describe_cluster(cluster, folder),
+            "cluster": session and overview.describe_cluster(session.connection, folder),
             "workers": self._workers,
             "runs": [
                 overview.describe_run(run, folder) | {"refusal": self._refusal(run)}
-                for run in (overview.listed_runs(cluster) if cluster else [])
+                for run in (overview.listed_runs(session) if session else [])
             ],
             "panels": [
                 {"id": panel, "cell": output.cell, "final": output.final}
-                for panel, output in outputs.kept.copy().items()
+                for panel, output in outputs.by_panel.copy().items()
             ],
         }
 
-    def _refresh_workers(self, cluster: Cluster) -> None:
+    def _refresh_workers(self, session: Session) -> None:
         now = time.monotonic()
         if now >= self._lease_ends:
             self._workers = None
         elif self._workers is None or now >= self._workers_due:
-            self._workers = cluster._connection.workers()
+            self._workers = session.connection.workers()
             self._workers_due = now + WORKERS_SECONDS
 
-    def _refusal(self, run: Run) -> str:
-        if run.state.ended or run._id not in self._seen:
+    def _refusal(self, run: RunTracker) -> str:
+        if run.state.ended or run.id not in self._seen:
             return ""
-        events = run._events_from(seen := self._seen[run._id])
-        self._seen[run._id] = seen + len(events)
+        events = run.events_from(seen := self._seen[run.id])
+        self._seen[run.id] = seen + len(events)
         for event in events:
             if isinstance(event, Refused):
-                self._refusals[run._id] = event.reason
-        return self._refusals.get(run._id, "")
+                self._refusals[run.id] = event.reason
+        return self._refusals.get(run.id, "")
 
 
 def _in_thread(work: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from typing import get_args
 
 from IPython.core.completer import (
     CompletionContext,
@@ -12,16 +11,16 @@ from IPython.core.completer import (
 )
 from IPython.core.getipython import get_ipython
 
-from nbcluster.client.connecting import current
+from nbcluster.client.connecting import current_session
+from nbcluster.client.flags import Flag
 from nbcluster.client.run.all_runs import labels
-from nbcluster.launch.launcher import KINDS
+from nbcluster.launch.kinds import KINDS
 from nbcluster.notebook.magics.arguments import Parser, cell_parser
-from nbcluster.notebook.magics.launching import kind_parser
-from nbcluster.notebook.magics.subcommands import all_parsers, runs_elsewhere
-from nbcluster.protocol.spec import StrategyName
+from nbcluster.notebook.magics.controls import SETTABLE
+from nbcluster.notebook.magics.launching import KindParser
+from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, parser_of
 
 _MAGIC_LINE = re.compile(r"\s*(?P<percents>%%?)cluster\s+(?P<before>(?:\S+\s+)*)(?P<typed>\S*)")
-_VALUES = {"--strategy": get_args(StrategyName), "--compress": ("fp16",)}
 
 
 @context_matcher(identifier="nbcluster", priority=100)
@@ -42,37 +41,36 @@ def cluster_matcher(context: CompletionContext) -> SimpleMatcherResult:
 
 
 def _subcommand_choices(before: list[str], typed: str) -> list[str]:
-    parsers = all_parsers()
     if not before:
-        return list(parsers)
-    if not (parser := parsers.get(before[0])):
-        return []
+        return list(SUBCOMMANDS)
     if before == ["start"]:
         return list(KINDS)
-    if before[0] == "start" and before[1] in KINDS:
-        parser = kind_parser(before[1])
-    if typed.startswith("-") or _awaits_value(parser, before):
+    if (name := before[0]) not in SUBCOMMANDS:
+        return []
+    parser = KindParser(before[1]) if name == "start" and before[1] in KINDS else parser_of(name)
+    if typed.startswith("-") or _awaiting_value(parser, before):
         return _flag_choices(parser, before)
-    if before[0] == "pull":
+    if name == "pull":
         return _variables()
-    runs = _run_names(before[0]) if parser.takes_run else []
-    if before[0] == "compare":
-        return [name for name in runs if name not in before]
-    settings = ["epochs=", "learning_rate="] if before[0] == "set" else []
-    return settings + (runs if len(before) == 1 else [])
+    takes_run = any("RUN" in str(flag.metavar) for flag in parser.declared.values())
+    runs = _run_names(name) if takes_run else []
+    if name == "compare":
+        return [run for run in runs if run not in before]
+    settable = [f"{key}=" for key in SETTABLE] if name == "set" else []
+    return settable + (runs if len(before) == 1 else [])
 
 
 def _flag_choices(parser: Parser, before: list[str]) -> list[str]:
     if before and before[-1] in ("-i", "--input"):
         return _variables()
-    if _awaits_value(parser, before):
-        return list(_VALUES.get(before[-1], ()))
-    return [flag for flag in parser.flags if flag.startswith("--")]
+    if flag := _awaiting_value(parser, before):
+        return list(flag.choices)
+    return [spelling for spelling in parser.spellings if spelling.startswith("--")]
 
 
-def _awaits_value(parser: Parser, before: list[str]) -> bool:
-    action = parser.action_of(before[-1]) if before else None
-    return action is not None and action.nargs != 0
+def _awaiting_value(parser: Parser, before: list[str]) -> Flag | None:
+    flag = parser.spellings.get(before[-1]) if before else None
+    return flag if flag and flag.default is not False else None
 
 
 def _variables() -> list[str]:
@@ -81,11 +79,12 @@ def _variables() -> list[str]:
 
 
 def _run_names(subcommand: str) -> list[str]:
-    if (cluster := current()) is None:
+    if (session := current_session()) is None:
         return []
-    names = [run.name for run in cluster.runs()]
+    names = [run.name for run in session.runs]
+    others = session.elsewhere(session.held_runs()) if subcommand in ("attach", "stop") else []
     if subcommand == "attach":
-        names += [run.name for run in runs_elsewhere(cluster) if run.user == cluster._user]
-    elif subcommand == "stop":
-        names += labels([run for run in runs_elsewhere(cluster) if not run.state.ended]).values()
+        names += [run.name for run in others if run.user == session.user]
+    else:
+        names += labels([run for run in others if not run.state.ended]).values()
     return [shlex.quote(name) for name in dict.fromkeys(names)]

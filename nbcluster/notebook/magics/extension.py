@@ -5,28 +5,28 @@ import inspect
 import re
 import signal
 import threading
+from contextlib import closing
 from importlib.metadata import version
-from typing import Any, Protocol
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from nbcluster.client.cluster import Cluster
-from nbcluster.client.connecting import connect, connecting, current
-from nbcluster.client.options import RunOptions, is_sweep, suggestion
-from nbcluster.client.run.handle import Run
+from nbcluster.client.connecting import connecting, current_session, open_session
+from nbcluster.client.options import RunOptions
+from nbcluster.client.session import Session
+from nbcluster.client.sweep.definition import Definition
 from nbcluster.notebook.follow import sweeping
 from nbcluster.notebook.follow.background import BackgroundCell
-from nbcluster.notebook.follow.waiting import WaitingCell, in_kernel, on_interrupt
+from nbcluster.notebook.follow.waiting import Waiting, WaitingCell, in_kernel, on_interrupt
 from nbcluster.notebook.magics import arguments
 from nbcluster.notebook.magics.completion import cluster_matcher
-from nbcluster.notebook.magics.subcommands import Subcommands, all_parsers
+from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, run_subcommand
 from nbcluster.notebook.magics.sweep_line import take_sweeps
 from nbcluster.notebook.views.tables import workers_table
 from nbcluster.notebook.views.text import UploadProgress
-from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.kinds import writers
 
 _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
@@ -34,14 +34,6 @@ _ATTACH_CALL = re.compile(r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"]a
 _AWAITED = "await get_ipython().magics_manager.registry['ClusterMagics']."
 # Earlier kernels hold back the panel's clicks even while a cell awaits.
 _FIRST_GOOD_IPYKERNEL = (7, 4)
-
-
-class Waiter(Protocol):
-    """Follows a cell's work to its end, and returns the cell's value."""
-
-    def block(self) -> object: ...
-
-    async def wait(self) -> object: ...
 
 
 class _Nesting(threading.local):
@@ -63,14 +55,12 @@ class ClusterMagics(Magics):
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        self._cell_parser = arguments.cell_parser()
-        self._parsers = all_parsers()
         self.nesting = _Nesting()
 
     # IPython's types for these decorators do not cover giving a name.
     @line_magic("cluster")  # type: ignore[arg-type]
     def cluster_line(self, line: str) -> Any:
-        """Connect to workers, and look at or steer runs.
+        """Connect to workers, and look at or control runs.
 
         ::
 
@@ -92,6 +82,12 @@ class ClusterMagics(Magics):
           %cluster set [RUN] epochs=20 learning_rate=1e-3
           %cluster disconnect
 
+        For example, to change a run while it trains::
+
+          %cluster pause digits
+          %cluster set digits learning_rate=1e-4
+          %cluster resume digits
+
         `%cluster connect --help` shows a subcommand's flags, and `%%cluster?` the cell's.
         """
         if waiter := self._run_subcommand(line, awaits=False):
@@ -104,30 +100,17 @@ class ClusterMagics(Magics):
             waiter = self._run_subcommand(self.shell.var_expand(line), awaits=_clicks_arrive())
         return await waiter.wait() if waiter else None
 
-    def _run_subcommand(self, line: str, *, awaits: bool) -> Waiter | None:
+    def _run_subcommand(self, line: str, *, awaits: bool) -> Waiting | None:
         name, *words = arguments.split_words(line) or ["status"]
         if name in ("-h", "--help", "help"):
             self.shell.run_line_magic("pinfo", "%cluster")
             return None
-        if name not in self._parsers:
-            hint = (
-                "To run a cell, write %%cluster."
-                if name[0] == "-"
-                else suggestion(name, self._parsers)
-            )
-            raise UsageError(f"%cluster has no subcommand {name!r}. {hint}")
         try:
-            given = self._parsers[name].parse_words(words)
+            run = run_subcommand(self.shell, name, words)
         except arguments.HelpRequestedError as text:
             print(text)
             return None
-        if name == "attach":
-            return WaitingCell(self.shell, _attach(given.run, self.shell.user_ns), awaits=awaits)
-        if "handler" in given:
-            given.handler(self.shell, given)
-        else:
-            getattr(Subcommands(self.shell), name)(given)
-        return None
+        return WaitingCell(self.shell, run, awaits=awaits) if run else None
 
     @no_var_expand
     @cell_magic("cluster")  # type: ignore[arg-type]
@@ -143,6 +126,13 @@ class ClusterMagics(Magics):
 
         What the cell reads is sent, and what it assigns comes back. `batch_size` is the global
         batch. Interrupt once to stop training and keep the model, twice to kill the run.
+
+        Examples::
+
+          %%cluster -n 2 --name digits        on two workers, under this name
+          %%cluster -n 2:4 --background       on two to four, while you go on working
+          %%cluster -o table --upload data    bring back a large value; send a folder
+          %%cluster --sweep lr=1e-3,1e-2      once for each value of `lr`; the best comes back
         """
         waiter = self._start(line, cell, awaits=False)
         return waiter.block() if waiter else None
@@ -153,38 +143,37 @@ class ClusterMagics(Magics):
             waiter = self._start(line, cell, awaits=_clicks_arrive())
         return await waiter.wait() if waiter else None
 
-    def _start(self, line: str, cell: str, *, awaits: bool) -> Waiter | None:
+    def _start(self, line: str, cell: str, *, awaits: bool) -> Waiting | None:
         """Returns what the cell is to wait for, if anything."""
         rest, sweeps = take_sweeps(line)
         words = arguments.split_words(self.shell.var_expand(rest))
-        if words and words[0] in self._parsers:
+        if words and words[0] in SUBCOMMANDS:
             raise UsageError(f"`{words[0]}` is a subcommand: write `%cluster {line}`, with one %.")
         try:
-            flags = vars(self._cell_parser.parse_words(words))
+            flags = arguments.cell_parser().parse_words(words)
         except arguments.HelpRequestedError as text:
             print(text)
             return None
         background = flags.pop("background")
         flags["sweep"] = [*sweeps, *(flags["sweep"] or [])] or None
-        # The line of the magic, so that line numbers are those in the editor.
-        source = f"\n{cell}"
-        if is_sweep(flags):
-            return sweeping.start(
-                self.shell, _cluster, source, flags, background=background, awaits=awaits
-            )
         # A wrong flag should not have to wait for workers to start.
-        cluster = _cluster(RunOptions.from_flags(flags).most_workers)
-        progress = UploadProgress()
-        try:
-            run = cluster._submit(
-                source, self.shell.user_ns, flags, in_place=True, on_progress=progress
-            )
-        finally:
-            progress.close()
-        if background:
-            BackgroundCell(self.shell, run).start()
+        options = RunOptions.from_flags(flags)
+        # The line of the magic, so that line numbers are those in the editor.
+        source, shell, most = f"\n{cell}", self.shell, options.most_workers
+        if options.is_sweep:
+            definition = Definition(source, options)
+            sweep = sweeping.start(shell, _session(None if most == 1 else most), definition)
+            if not background:
+                return sweeping.WaitingSweep(shell, sweep, awaits=awaits)
+            sweeping.BackgroundSweep(shell, sweep).start()
             return None
-        return WaitingCell(self.shell, run, awaits=awaits)
+        session = _session(most)
+        with closing(UploadProgress()) as bar:
+            run = session.submit(source, shell.user_ns, options, in_place=True, on_progress=bar)
+        if not background:
+            return WaitingCell(shell, run, awaits=awaits)
+        BackgroundCell(shell, run).start()
+        return None
 
     def await_in_kernel(self, lines: list[str]) -> list[str]:
         """A magic cannot await, so the cell is rewritten to. Not inside `%%time` and the like,
@@ -204,19 +193,13 @@ ClusterMagics.cluster_cell.__doc__ = "\n\n".join(  # type: ignore[assignment]
 )
 
 
-def _cluster(workers: int | None) -> Cluster:
+def _session(workers: int | None) -> Session:
     """The current one, or else a new one."""
     with connecting:
-        if (cluster := current()) is None:
-            cluster = connect(workers=workers)
-            display(workers_table(cluster))
-    return cluster
-
-
-def _attach(name: str | None, namespace: dict[str, Any]) -> Run:
-    if (cluster := current()) is None:
-        raise ClusterError("Not connected. First `%cluster connect` to the run's cluster.")
-    return cluster._attach(name, namespace, in_place=True)
+        if (session := current_session()) is None:
+            session = open_session(None, workers)
+            display(workers_table(session.connection, session.user))
+    return session
 
 
 def _is_whole_magic_call(line: str) -> bool:

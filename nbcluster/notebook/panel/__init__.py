@@ -1,4 +1,4 @@
-"""The inline panel that shows and steers a run. Its frontend is in labextension/src/panel."""
+"""The inline panel that shows and controls a run. Its frontend is in labextension/src/panel."""
 
 from nbcluster.notebook.panel.panel import Panel
 from nbcluster.notebook.panel.widget import frontend_is_built

@@ -47,8 +47,8 @@ class Comparison:
         values = self._series[chart.keys[label]].values if label in chart.keys else None
         return f"{values[-1]:.4g}" if values else "-"
 
-    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
-        match request:
+    def _answer(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        match message:
             case {"type": "detail", "title": str(title), "window": [low, high]}:
                 self.widget.send(*curves.detail(self._charts, self._series, title, (low, high)))
 

@@ -27,7 +27,7 @@ class LivePanel(ABC):
 
     def __init__(self, name: str, lock: threading.RLock, **traits: object) -> None:
         self._name = name
-        # JupyterLab sends requests through a subshell, which is another thread.
+        # JupyterLab sends messages through a subshell, which is another thread.
         self._lock = lock
         self._display: DisplayHandle | None = None
         self._curves_due = 0.0
@@ -68,7 +68,7 @@ class LivePanel(ABC):
     def _final_output(self) -> tuple[dict[str, str], dict[str, Any]]: ...
 
     @abstractmethod
-    def _answer(self, request: dict[str, Any]) -> None: ...
+    def _answer(self, message: dict[str, Any]) -> None: ...
 
     def _send_curves(self) -> None:
         started = time.monotonic()
@@ -86,11 +86,11 @@ class LivePanel(ABC):
             text = str(error)
         self.widget.send({"type": "logs", "rank": number, "text": text})
 
-    def _on_message(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
-        match request:
+    def _on_message(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        match message:
             case {"type": "detail", "title": str(title), "window": [low, high]}:
                 with self._lock:
                     reply = curves.detail(*self._charts(), title, (low, high))
                 self.widget.send(*reply)
             case _:
-                self._answer(request)
+                self._answer(message)

@@ -21,23 +21,23 @@ class PanelOutput:
 
 
 # By panel, oldest first.
-kept: dict[str, PanelOutput] = {}
+by_panel: dict[str, PanelOutput] = {}
 
 
 def keep_live(panel_id: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
     kernel = getattr(get_ipython(), "kernel", None)
     if kernel and (cell := kernel.get_parent().get("metadata", {}).get("cellId")):
-        kept[panel_id] = PanelOutput(cell, data, metadata)
-        for old in list(kept)[:-MOST_KEPT]:
-            del kept[old]
+        by_panel[panel_id] = PanelOutput(cell, data, metadata)
+        for old in list(by_panel)[:-MOST_KEPT]:
+            del by_panel[old]
 
 
 def keep_final(panel_id: str, data: dict[str, Any], metadata: dict[str, Any]) -> None:
-    if live := kept.get(panel_id):
-        kept[panel_id] = PanelOutput(live.cell, data, metadata, final=True)
+    if live := by_panel.get(panel_id):
+        by_panel[panel_id] = PanelOutput(live.cell, data, metadata, final=True)
 
 
 def forget_cell(info: ExecutionInfo) -> None:
     """A cell that runs again has no use for its old panel."""
-    for panel_id in [key for key, output in kept.items() if output.cell == info.cell_id]:
-        del kept[panel_id]
+    for panel_id in [key for key, output in by_panel.items() if output.cell == info.cell_id]:
+        del by_panel[panel_id]

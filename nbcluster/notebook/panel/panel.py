@@ -1,13 +1,14 @@
-"""Feeds a run's events to the widget, and answers the widget's requests."""
+"""Feeds a run's events to the widget, and answers the widget's messages."""
 
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nbcluster.client.run.handle import Run
 from nbcluster.client.run.record import RunRecord, Series
-from nbcluster.notebook.follow.controls import Controls, apply_request
 from nbcluster.notebook.panel import curves, saved, status
+from nbcluster.notebook.panel.clicks import give_control
 from nbcluster.notebook.panel.live import LivePanel
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import (
@@ -29,7 +30,7 @@ STATUS_SECONDS = 0.2
 class Panel(LivePanel):
     """One run's live charts, ranks and controls."""
 
-    def __init__(self, name: str, run: Controls, *, controls_work: bool = True) -> None:
+    def __init__(self, name: str, run: Run, *, controls_work: bool = True) -> None:
         self._run = run
         self._controls_work = controls_work
         self._record = RunRecord(name)
@@ -88,14 +89,14 @@ class Panel(LivePanel):
         self.widget.status = self._status()
         self._status_due = time.monotonic() + STATUS_SECONDS
 
-    def _answer(self, request: dict[str, Any]) -> None:
-        match request:
+    def _answer(self, message: dict[str, Any]) -> None:
+        match message:
             case {"type": "logs", "rank": int(rank)}:
                 self._send_logs(rank, lambda: self._run.logs(rank))
             case {"type": "control" | "set"}:
                 self._refuse("")
                 try:
-                    apply_request(self._run, request)
+                    give_control(self._run, message)
                 except ClusterError as error:
                     self._refuse(str(error))
 

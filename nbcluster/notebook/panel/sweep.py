@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
+from nbcluster.client.run.handle import run_handle
 from nbcluster.client.run.record import Series
-from nbcluster.client.sweep import Sweep, Trial
-from nbcluster.client.sweep.trial import shown
+from nbcluster.client.sweep.standings import Standings
+from nbcluster.client.sweep.trial import TrialState, shown
 from nbcluster.notebook.panel import curves, saved
 from nbcluster.notebook.panel.comparison import MOST_RUNS, overlay
 from nbcluster.notebook.panel.live import LivePanel
@@ -22,16 +23,16 @@ MOST_DRAWN = 3 * MOST_RUNS
 
 
 class SweepPanel(LivePanel):
-    def __init__(self, sweep: Sweep, *, controls_work: bool = True) -> None:
-        self._sweep, self._standings = sweep, sweep._standings
+    def __init__(self, standings: Standings, *, controls_work: bool = True) -> None:
+        self._standings = standings
         self._controls_work = controls_work
         # By trial number: what the user has ticked or unticked, and the colours of those drawn.
         self._ticks: dict[int, bool] = {}
         self._colors: dict[int, int] = {}
         self._status_due = 0.0
         self._drawn: object = None
-        with self._standings.lock:
-            super().__init__(sweep.name, self._standings.lock, sweep=self._status())
+        with standings.lock:
+            super().__init__(standings.name, standings.lock, sweep=self._status())
 
     def update(self) -> None:
         with self._lock:
@@ -39,7 +40,7 @@ class SweepPanel(LivePanel):
             if now >= self._status_due:
                 self._send_status()
             if now >= self._curves_due:
-                drawn = [(n, self._standings.trials[n - 1]._seen) for n in self._colors]
+                drawn = [(n, self._standings.trials[n - 1].seen) for n in self._colors]
                 if drawn != self._drawn:
                     self._drawn = drawn
                     self._send_curves()
@@ -58,40 +59,40 @@ class SweepPanel(LivePanel):
             "name": standings.name,
             "state": standings.state,
             "tally": standings.tally(),
-            "done": sum(trial._record.state.ended for trial in standings.trials) / standings.total,
+            "done": sum(trial.record.state.ended for trial in standings.trials) / standings.total,
             "names": standings.names,
             "metric": standings.metric.name,
             "maximize": standings.metric.maximize,
-            "best": best._number if best else None,
+            "best": best.number if best else None,
             "trials": [self._row(trial, places[trial]) for trial in standings.trials],
             "halted": standings.halted,
             "closed": self._closed,
             "controls_work": self._controls_work,
         }
 
-    def _row(self, trial: Trial, place: int) -> dict[str, Any]:
-        record, state = trial._record, trial._state
+    def _row(self, trial: TrialState, place: int) -> dict[str, Any]:
+        record, state = trial.record, trial.state
         queued = record.queued if state == "queued" else None
         return {
-            "number": trial._number,
+            "number": trial.number,
             "state": state,
             "note": f"place {queued.place} in line" if queued else failure_line(record),
-            "params": [_cell(value) for value in trial._params.values()],
+            "params": [_cell(value) for value in trial.params.values()],
             "value": "" if trial.value is None else f"{trial.value:.4g}",
             "place": place,
             "epochs": record.progress.completed_epochs,
-            "color": self._colors.get(trial._number),
-            "can_stop": not (trial._stop_wanted or record.state.ended),
-            "events": trial._seen,
+            "color": self._colors.get(trial.number),
+            "can_stop": not (trial.stop_wanted or record.state.ended),
+            "events": trial.seen,
         }
 
     def _choose_lines(self) -> None:
         """As many as the palette tells apart: the best so far, those in progress, the next best."""
         standings = self._standings
         leader = standings.leader()
-        ranked = [trial for trial in standings.ranked() if trial._run]
-        ranked.sort(key=lambda trial: (trial is not leader, not trial._is_live))
-        numbers = {t._number for t in ranked[:MOST_RUNS] if self._ticks.get(t._number, True)}
+        ranked = [trial for trial in standings.ranked() if trial.tracker]
+        ranked.sort(key=lambda trial: (trial is not leader, not trial.is_live))
+        numbers = {t.number for t in ranked[:MOST_RUNS] if self._ticks.get(t.number, True)}
         ticked = [number for number, is_on in self._ticks.items() if is_on]
         numbers.update(ticked[-(MOST_DRAWN - MOST_RUNS) :])
         self._colors = {n: color for n, color in self._colors.items() if n in numbers}
@@ -103,10 +104,10 @@ class SweepPanel(LivePanel):
     def _charts(self) -> tuple[list[curves.Chart], Mapping[str, Series]]:
         trials = {f"#{n}": self._standings.trials[n - 1] for n in sorted(self._colors)}
         charts, series = overlay(
-            {label: trial._record for label, trial in trials.items()},
-            {label: self._colors[trial._number] for label, trial in trials.items()},
+            {label: trial.record for label, trial in trials.items()},
+            {label: self._colors[trial.number] for label, trial in trials.items()},
         )
-        deciding = {id(trial._curve(self._standings.metric)) for trial in trials.values()}
+        deciding = {id(trial.curve(self._standings.metric)) for trial in trials.values()}
         charts.sort(
             key=lambda chart: not any(id(series[k]) in deciding for k in chart.keys.values())
         )
@@ -119,16 +120,16 @@ class SweepPanel(LivePanel):
             self.widget.panel_id, summary, *self._charts(), table_html=table._repr_html_()
         )
 
-    def _answer(self, request: dict[str, Any]) -> None:
-        trials = {trial._number: trial for trial in list(self._standings.trials)}
-        match request:
+    def _answer(self, message: dict[str, Any]) -> None:
+        trials = {trial.number: trial for trial in list(self._standings.trials)}
+        match message:
             case {"type": "logs", "rank": int(number)} if number in trials:
                 self._send_logs(number, lambda: _output_of(trials[number]))
                 return
             case {"type": "control", "action": "stop"}:
-                self._sweep.stop()
+                self._standings.halt()
             case {"type": "stop", "trial": int(number)} if number in trials:
-                trials[number]._stop_wanted = True
+                trials[number].stop_wanted = True
             case {"type": "draw", "trial": int(number), "on": bool(is_on)} if number in trials:
                 with self._lock:
                     self._ticks.pop(number, None)
@@ -146,6 +147,6 @@ def _cell(value: object) -> tuple[str, float | None]:
     return shown(value), None
 
 
-def _output_of(trial: Trial) -> str:
-    printed = trial.run.logs() if trial._run else ""
-    return printed + (str(RemoteError(trial._failure)) if trial._failure else "")
+def _output_of(trial: TrialState) -> str:
+    printed = run_handle(trial.run).logs() if trial.tracker else ""
+    return printed + (str(RemoteError(trial.failure)) if trial.failure else "")

@@ -18,7 +18,7 @@ MOST_FETCHES = 10
 _HEADER = ("run", "state", "workers", "epoch", "waited", "ran", "loss", "val_loss", "curve")
 
 
-class Room:
+class AllRuns:
     """A refresh fetches only the points that are new, and none of the runs' output."""
 
     def __init__(self, connection: Connection) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from dask.utils import format_bytes, format_time
 
-from nbcluster.client.cluster import Cluster
 from nbcluster.client.connect.connection import Connection
 from nbcluster.client.connect.dialing import ServedClient
-from nbcluster.client.run.handle import Run
+from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.tables import Table, counted
 from nbcluster.cluster.scheduler.plugin import WorkerStatus
 from nbcluster.protocol.summary import RunSummary
@@ -23,11 +22,7 @@ def clock(seconds: float | None) -> str:
     )
 
 
-def workers_table(cluster: Cluster) -> Table:
-    return workers_of(cluster._connection, cluster._user)
-
-
-def workers_of(connection: Connection, user: str | None = None) -> Table:
+def workers_table(connection: Connection, user: str | None = None) -> Table:
     workers = connection.workers()
     caption = f"Connected to {connection.address}: {counted(len(workers), 'worker')}."
     if not workers:
@@ -48,8 +43,8 @@ def _work_of(worker: WorkerStatus, user: str | None) -> str:
     return worker.run if worker.user == user else f"{worker.user}/{worker.run}"
 
 
-def _state_of(run: Run) -> str:
-    queued = run._record.queued
+def _state_of(run: RunTracker) -> str:
+    queued = run.record.queued
     if queued and run.state == "queued":
         return f"queued ({queued.place} of {queued.waiting})"
     return run.state
@@ -69,16 +64,16 @@ def earlier_runs_table(caption: str, runs: Sequence[RunSummary], label: Mapping[
     return Table(caption, ("run", "state", "workers", "epochs", "time"), rows)
 
 
-def runs_table(caption: str, runs: Sequence[Run]) -> Table:
+def runs_table(caption: str, runs: Sequence[RunTracker]) -> Table:
     rows = [
         (
             run.name,
             _state_of(run),
-            run._workers,
-            run.epoch,
-            format_time((run._ended or time.time()) - run._started),
-            run._seed,
-            run.logdir if run.scalars else "",
+            run.workers,
+            run.record.progress.completed_epochs,
+            format_time((run.ended_at or time.time()) - run.started_at),
+            run.seed,
+            run.logdir if run.record.series else "",
         )
         for run in runs
     ]

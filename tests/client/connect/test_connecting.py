@@ -49,7 +49,7 @@ def test_a_stock_dask_cluster_from_empty_to_lost(folder, tmp_path):
 
         address = json.loads(file.read_text())["address"]
         worker = stack.enter_context(dask_command("worker", address, "--nworkers=2", cwd=tmp_path))
-        wait_until(lambda: len(cluster._connection.workers()) == 2)
+        wait_until(lambda: len(cluster._session.connection.workers()) == 2)
         assert nbcluster.connect(address.removeprefix("tcp://")) is cluster is nbcluster.current()
         result = cluster.submit("""
             import os, tensorflow as tf
@@ -101,7 +101,7 @@ def test_a_slow_worker_that_goes_by_its_host_s_name_counts_and_checkpoints(folde
             """)
             wait_until(lambda: run.state.ended or events_of(run, Checkpointed))
             assert int(run.checkpoint()[0]) == 7
-            run._kill()
+            run._tracker.kill()
 
 
 SLOW_SETUP = """
@@ -132,13 +132,13 @@ def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
             before.submit("1")
         # A run's copy of its checkpoint stays within reach only if this is the error.
         with pytest.raises(ClusterError, match="has restarted"):
-            before._connection.checkpoint("a run", hold=False)
+            before._session.connection.checkpoint("a run", hold=False)
 
         cluster = stack.enter_context(nbcluster.connect(address))
         unfit = start("worker", address, "--no-nanny", **old_keras(tmp_path))
         start("worker", address, "--no-nanny", "--preload", tmp_path / "slow_setup.py")
         wait_until(lambda: len(cluster.client.nthreads()) == 2)
-        assert len(cluster._connection.workers()) == 1
+        assert len(cluster._session.connection.workers()) == 1
         assert "does not fit this cluster. It has Keras 3.1.0" in str(
             cluster.client.get_scheduler_logs()
         )
@@ -171,7 +171,7 @@ def test_a_scheduler_file_saved_on_windows(cluster, folder):
     text = json.dumps({"address": cluster.client.scheduler.address}, indent=1).replace("\n", "\r\n")
     (folder / "my cluster.json").write_bytes(codecs.BOM_UTF8 + text.encode())
     with nbcluster.connect("my cluster.json") as second:
-        assert len(second._connection.workers()) == 3
+        assert len(second._session.connection.workers()) == 3
 
 
 def test_nothing_outlives_a_killed_kernel(folder, tmp_path):

@@ -131,15 +131,15 @@ def test_the_fence_is_judged_by_what_it_does(machine, monkeypatch):
     def reject(listener):
         raise OSError(errno.ENOPROTOOPT, "Protocol not available")
 
-    assert probes.why_unfenced() == ""
+    assert probes.why_unfiltered() == ""
     monkeypatch.setattr(probes, "_admit_only_127_0_0_1", reject)
-    assert "Protocol not available" in probes.why_unfenced()
+    assert "Protocol not available" in probes.why_unfiltered()
     monkeypatch.setattr(probes, "_admit_only_127_0_0_1", lambda listener: None)
     report = examine(None)
     assert report.ok
     assert "collective port (its system ignores socket filters)" in str(report)
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert probes.why_unfenced() == "only Linux has socket filters"
+    assert probes.why_unfiltered() == "only Linux has socket filters"
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_tpu_is_left_to_its_run(machine):
 def test_findings_that_compare_workers():
     here, first, second = Node("notebook"), Node("worker", "a"), Node("worker", "b")
     facts = probes.facts() | {"proxies": {}, "free": 2**50}
-    found = basics.Survey(here, [here, first, second], {here: OURS})
+    found = basics.Inventory(here, [here, first, second], {here: OURS})
     found.facts = {
         here: facts | {"proxies": {"https_proxy": "http://proxy.test"}},
         first: facts | {"host": "one", "ip": "127.0.0.1", "proxies": {"https_proxy": "x"}},

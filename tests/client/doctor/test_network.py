@@ -13,7 +13,7 @@ import pytest
 
 from nbcluster.client.doctor import link_probes, network
 from nbcluster.client.doctor.asking import Node
-from nbcluster.client.doctor.basics import Survey
+from nbcluster.client.doctor.basics import Inventory
 from tests.client.doctor.test_doctor import FIT, environment_with, node
 from tests.support import PATIENCE
 
@@ -123,7 +123,7 @@ def test_the_network_trial_among_64_workers(monkeypatch):
 
     monkeypatch.setattr(network, "MEASURE_SECONDS", 0.01)
     workers = [Node("worker", str(number)) for number in range(64)]
-    found = Survey(Node("notebook"), workers, facts={w: {"ip": "127.0.0.1"} for w in workers})
+    found = Inventory(Node("notebook"), workers, facts={w: {"ip": "127.0.0.1"} for w in workers})
     with ThreadPoolExecutor(2) as threads:
         findings, links = network.examine(SimpleNamespace(run=run_probe), found, PATIENCE)
     assert findings == []

@@ -116,7 +116,7 @@ def test_the_tensorboard_server_opens_a_runs_folder(cells):
 def test_a_name_used_again_gets_a_fresh_folder(cells):
     first, second = (cells.remote("", name="same") for _ in range(2))
     assert first.logdir != second.logdir
-    assert cells.cluster._find_run("same") is second
+    assert cells.cluster._session.find_run("same") is second._tracker
 
 
 def test_output_from_below_python_is_kept_by_rank(cells):

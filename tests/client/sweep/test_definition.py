@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
+from nbcluster.client.options import RunOptions
 from nbcluster.client.sweep import definition
 from nbcluster.client.sweep.binding import CellTemplate
 from nbcluster.client.sweep.definition import Definition
@@ -16,6 +17,10 @@ from nbcluster.client.sweep.metric import Metric
 from nbcluster.client.sweep.values import Range, read_space
 from nbcluster.notebook.magics.sweep_line import take_sweeps
 from nbcluster.protocol.errors import ClusterError
+
+
+def define(cell, flags):
+    return Definition(cell, RunOptions.from_flags(flags))
 
 
 def typed(line):
@@ -146,13 +151,13 @@ def test_python_gives_lists_of_any_kind():
 )
 def test_bad_flags(flags, message):
     with pytest.raises(ClusterError, match=message):
-        Definition("print(a)", flags)
+        define("print(a)", flags)
 
 
 def test_a_search_without_optuna_gives_the_fix(monkeypatch):
     monkeypatch.setattr(definition, "find_spec", lambda name: None)
     with pytest.raises(ClusterError, match="pip install optuna"):
-        Definition("print(a)", {"sweep": "a=1:9", "trials": 3})
+        define("print(a)", {"sweep": "a=1:9", "trials": 3})
 
 
 @pytest.mark.parametrize(
@@ -170,7 +175,7 @@ def test_a_search_without_optuna_gives_the_fix(monkeypatch):
     ],
 )
 def test_text_that_may_be_a_slip_is_pointed_out(cell, values, doubted):
-    notices = Definition(cell, {"sweep": f"a={values}"}).notices
+    notices = define(cell, {"sweep": f"a={values}"}).notices
     assert [notice.rpartition(" for ")[2] for notice in notices] == [f"{doubted}."] * bool(doubted)
 
 

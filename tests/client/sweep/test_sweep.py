@@ -44,7 +44,7 @@ def start(cluster, folder):
     yield start
     for sweep in started:
         sweep.stop()
-        assert sweep._ended.wait(PATIENCE)
+        assert sweep._tracker.standings.ended.wait(PATIENCE)
 
 
 def column(sweep, name):
@@ -232,7 +232,7 @@ def test_results_wait_on_disk(start):
     start("report(x)", "x=0,").result(PATIENCE)
     tracemalloc.start()
     sweep = start("blob = bytearray([x]) * 20_000_000\nreport(x)", {"x": range(5)})
-    sweep._ended.wait(PATIENCE)
+    sweep._tracker.standings.ended.wait(PATIENCE)
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -259,7 +259,7 @@ def test_one_trial_or_all_can_be_stopped_and_others_get_a_turn(start, cluster):
 def test_stopping_everything_on_the_cluster_ends_the_sweep(start, cluster):
     sweep = start(ENDLESS, {"x": range(9)})
     training(sweep, 3)
-    connection = cluster._connection
+    connection = cluster._session.connection
     assert all_runs.stop_with_sweeps(connection, connection.summaries(), "teacher") == 3
     sweep.result(PATIENCE)
     assert len(sweep.trials) == 3

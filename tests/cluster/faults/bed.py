@@ -142,7 +142,7 @@ class Bed(contextlib.ExitStack):
         self.await_workers(count)
 
     def await_workers(self, count):
-        wait_until(lambda: len(self.cluster._connection.workers()) == count)
+        wait_until(lambda: len(self.cluster._session.connection.workers()) == count)
 
     def trainer_of(self, run, rank):
         """Its host and its process. The cell begins by printing the process's id."""

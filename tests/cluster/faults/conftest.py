@@ -32,7 +32,7 @@ def bed(shared_bed):
     shared_bed.keep(2)
     yield shared_bed
     for run in shared_bed.cluster.runs():
-        run._kill()
+        run._tracker.kill()
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def connected(folder, cluster):
 
 
 def summary(cluster, name):
-    return next((run for run in cluster._connection.summaries() if run.name == name), None)
+    return next((run for run in cluster._session.connection.summaries() if run.name == name), None)
 
 
 def test_a_run_that_was_disconnected_from_can_still_recover(cluster, folder, tmp_path, every_epoch):
@@ -65,7 +65,7 @@ def test_attaching_to_a_live_run_and_to_one_that_ended_meanwhile(cluster, folder
         )
         # As the Restart button does, with an interrupt first.
         first.manager.restart_kernel()
-    cluster._connection.command(summary(cluster, "ended").id, Resume())
+    cluster._session.connection.control(summary(cluster, "ended").id, Resume())
     wait_until(lambda: summary(cluster, "ended").state == "finished")
 
     with connected(folder, cluster) as second:
@@ -73,7 +73,7 @@ def test_attaching_to_a_live_run_and_to_one_that_ended_meanwhile(cluster, folder
         reply = second.read(second.start("%cluster attach"), lambda reply: "began" in reply.stdout)
         assert summary(cluster, "live").state == "paused"
         assert any("jupyter.widget" in str(shown) for shown in reply.displays)
-        cluster._connection.command(summary(cluster, "live").id, Resume())
+        cluster._session.connection.control(summary(cluster, "live").id, Resume())
         assert second.read(reply).status == "ok", reply.traceback
         assert second.value("model.predict(x, verbose=0).tolist() == prediction")
         assert second.value("(notes, int(model.optimizer.iterations.numpy()))") == (

@@ -31,7 +31,7 @@ def held(hosts, *gates, **flags):
 def reach(hosts, run, gate):
     epoch = int(gate.partition("-")[2])
     wait_until(lambda: hosts.is_at(gate) and saved_at(run) == (epoch, 0) and run.state == "running")
-    wait_until(lambda: "trainer" in run.logs(run._workers - 1))
+    wait_until(lambda: "trainer" in run.logs(run._tracker.workers - 1))
 
 
 def test_rank_0s_machine_is_lost_and_replaced(bed, hosts, undisturbed, every_epoch):
@@ -157,9 +157,9 @@ def test_a_long_computation_a_sleep_and_a_pause_are_not_faults(hosts, impatient)
     """
     run = hosts.start(source, "asleep", step=True)
     wait_until(lambda: run.state == "paused")
-    statuses = len(run._events_from(0))
+    statuses = len(run._tracker.events_from(0))
     # Each rank reports once a second, so this is a pause of twice the limit.
-    wait_until(lambda: len(run._events_from(statuses)) > 20)
+    wait_until(lambda: len(run._tracker.events_from(statuses)) > 20)
     assert said(run) == []
     run.resume()
     (told,) = wait_until(lambda: said(run))
@@ -213,7 +213,7 @@ def test_the_checkpoint_outlasts_the_scheduler(folder, tmp_path, every_epoch):
     with Bed(tmp_path, workers=1) as bed:
         hosts = Trials(bed.cluster, tmp_path / "faults")
         run = held(hosts, "epoch-2", workers=1, name="long")
-        wait_until(lambda: getattr(run._mirror.position, "epochs_done", 0) == 2)
+        wait_until(lambda: getattr(run._tracker.mirror.position, "epochs_done", 0) == 2)
         bed.scheduler.kill()
         with pytest.raises(RemoteError, match=r"(?s)not answering.*as it was after epoch 2"):
             result(run)

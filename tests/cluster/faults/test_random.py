@@ -148,7 +148,7 @@ def test_soak(bed, hosts):
     results, samples = set(), []
     for _ in range(200):
         weights = result(hosts.start(CELL.format(1)))["model"].get_weights()
-        bed.cluster._runs.clear()
+        bed.cluster._session.runs.clear()
         results.add(b"".join(array.tobytes() for array in weights))
         with contextlib.suppress(psutil.NoSuchProcess):
             samples.append(footprint(bed))

@@ -47,7 +47,7 @@ def test_no_port_of_a_local_cluster_is_open_to_another_host(bed, folder, tmp_pat
 
 def test_the_collective_port_admits_the_gangs_hosts_alone(bed, hosts, every_epoch):
     run = hosts.start(gated(), "epoch-1")
-    wait_until(lambda: saved_at(run) and run._mirror.position and "trainer" in run.logs(1))
+    wait_until(lambda: saved_at(run) and run._tracker.mirror.position and "trainer" in run.logs(1))
     (first, trainer), (second, _) = (bed.trainer_of(run, rank) for rank in (0, 1))
     with bed.network.on(first):
         (port,) = listening([trainer])
@@ -57,7 +57,7 @@ def test_the_collective_port_admits_the_gangs_hosts_alone(bed, hosts, every_epoc
 
     stores = [path for path in bed.folder.rglob("nbcluster-*") if path.is_dir()]
     assert len(stores) >= 3
-    for store in (*stores, run._mirror._store().folder):
+    for store in (*stores, run._tracker.mirror._store().folder):
         assert stat.S_IMODE(store.stat().st_mode) == 0o700
     hosts.open("epoch-1")
     result(run)

@@ -98,7 +98,7 @@ def test_a_cell_trains_on_jobs_that_come_and_go(site, kernel):
 
     kernel.run("%%cluster --background --name busy\nimport time; time.sleep(600)")
     assert "its workers run busy" in kernel.attempt("%cluster scale 1").traceback
-    kernel.run("nbcluster.current().runs()[-1]._kill()")
+    kernel.run("nbcluster.current().runs()[-1]._tracker.kill()")
     wait_until(lambda: kernel.value("nbcluster.current().runs()[-1].state.ended"))
     assert "1 worker." in kernel.run("%cluster scale 1").displays[0]["text/plain"]
     wait_until(lambda: jobs(site) == ["RUNNING"])

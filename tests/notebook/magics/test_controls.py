@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nbcluster.notebook.follow.controls import ANSWER_SECONDS
+from nbcluster.notebook.follow.answers import ANSWER_SECONDS
 from tests.support import PATIENCE, wait_until
 
 STEPS = 4
@@ -30,7 +30,7 @@ def kernel(kernel):
 
 
 def wait_for_answers(kernel, seconds):
-    kernel.run(f"__import__('nbcluster').notebook.steering.ANSWER_SECONDS = {seconds}")
+    kernel.run(f"__import__('nbcluster').notebook.follow.answers.ANSWER_SECONDS = {seconds}")
 
 
 def wait_for(kernel, state, epoch):

@@ -120,5 +120,5 @@ def test_a_second_interrupt_kills_every_trial(text_kernel):
 
     assert "The sweep was killed" in text_kernel.read(reply).traceback
     assert text_kernel.value("'x' in globals()") is False
-    workers = "__import__('nbcluster').current()._connection.workers()"
+    workers = "__import__('nbcluster').current()._session.connection.workers()"
     wait_until(lambda: not any(text_kernel.value(f"[worker.run for worker in {workers}]")))

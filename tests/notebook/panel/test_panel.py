@@ -8,7 +8,7 @@ from unittest.mock import Mock, call
 import pytest
 from PIL import Image
 
-from nbcluster.notebook.follow.controls import Controls
+from nbcluster import Run
 from nbcluster.notebook.panel import Panel, live, widget
 from nbcluster.notebook.panel import panel as panel_module
 from nbcluster.notebook.panel.terminal import MAX_CHARACTERS, screen_text
@@ -31,7 +31,7 @@ from nbcluster.protocol.spec import Outcome
 
 @pytest.fixture
 def run():
-    return Mock(spec=Controls)
+    return Mock(spec=Run)
 
 
 @pytest.fixture

@@ -2,14 +2,15 @@
 
 import json
 import math
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
+from nbcluster.client.options import RunOptions
+from nbcluster.client.run.record import RunRecord
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.standings import Standings
-from nbcluster.client.sweep.trial import Trial
+from nbcluster.client.sweep.trial import TrialState
 from nbcluster.notebook.panel.sweep import SweepPanel
 from nbcluster.protocol.events import Ended, Queued, Scalars, State
 from nbcluster.protocol.spec import Blob, Failure, Outcome, Parcel
@@ -19,15 +20,17 @@ FINISHED = Ended(State.FINISHED, Outcome(Parcel(Blob("", 0), [])))
 
 @pytest.fixture
 def standings():
-    standings = Standings("tune", Definition("state", {"sweep": {"state": range(20)}}))
-    standings.trials += [Trial(n, f"tune.{n}", {"state": n}, Mock()) for n in range(1, 21)]
+    standings = Standings("tune", Definition("state", RunOptions(sweep={"state": range(20)})))
+    standings.trials += [
+        TrialState(n, {"state": n}, Mock(), RunRecord(f"tune.{n}")) for n in range(1, 21)
+    ]
     return standings
 
 
 def play(standings, number, loss, *events):
     points = {key: [(0, loss, 0.0)] for key in ("train/epoch_loss", "validation/epoch_loss")}
     trial = standings.trials[number - 1]
-    trial._run = Mock(**{"_events_from.return_value": [Scalars(points), *events]})
+    trial.tracker = Mock(**{"events_from.return_value": [Scalars(points), *events]})
     standings.catch_up(trial)
 
 
@@ -38,7 +41,7 @@ def panel(standings):
     play(standings, 13, math.nan, FINISHED)
     play(standings, 14, 0.0, Ended(State.FAILED, Outcome(failure=Failure("KeyError", "'a'"))))
     play(standings, 15, 99.0, Queued(2, 3))
-    panel = SweepPanel(SimpleNamespace(name="tune", _standings=standings, stop=standings.halt))
+    panel = SweepPanel(standings)
     panel.update()
     yield panel
     panel.widget.close()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from nbcluster import ClusterError
 from nbcluster.client.run.all_runs import find_live, labels, stop_with_sweeps, trials_of
 from nbcluster.client.run.attaching import find_run
-from nbcluster.notebook.views.all_runs import MOST_ENDED, MOST_WAITING, Room
+from nbcluster.notebook.views.all_runs import MOST_ENDED, MOST_WAITING, AllRuns
 from nbcluster.notebook.views.sparklines import MOST_POINTS, Sparkline
 from nbcluster.protocol.controls import Stop
 from nbcluster.protocol.events import Progress, Scalars, State
@@ -30,7 +30,7 @@ class Scheduler:
     kernel = "teacher"
 
     def __init__(self, *runs):
-        self.runs, self.scalars, self.sent, self.commands = runs, {}, 0, []
+        self.runs, self.scalars, self.sent, self.controls = runs, {}, 0, []
 
     def workers(self):
         return []
@@ -43,8 +43,8 @@ class Scheduler:
         self.sent += sum(map(len, found.values()))
         return {run: (cursors[run] + len(added), added) for run, added in found.items()}
 
-    def command(self, run, command):
-        self.commands.append((run, command))
+    def control(self, run, control):
+        self.controls.append((run, control))
 
 
 def test_runs_in_progress_come_first_then_the_line_then_the_latest_to_end():
@@ -56,10 +56,10 @@ def test_runs_in_progress_come_first_then_the_line_then_the_latest_to_end():
     )
     scheduler.scalars["d"] = [scalars("train/epoch_loss", [8 - n], n) for n in range(8)]
     scheduler.scalars["d"].append(scalars("validation/epoch_loss", [math.nan]))
-    room = Room(scheduler)
-    assert repr(room.table()) == repr(room.table())
+    view = AllRuns(scheduler)
+    assert repr(view.table()) == repr(view.table())
     assert scheduler.sent == 9
-    assert repr(room.table()).splitlines() == [
+    assert repr(view.table()).splitlines() == [
         "0 of 0 workers busy. 1 run in progress, 2 in line, 1 ended.",
         "run        state       workers  epoch  waited  ran   loss  val_loss  curve",
         "dan/run-1  running     1        2/5    0:03    1:15  1     nan       █▇▆▅▄▃▂▁",
@@ -75,7 +75,7 @@ def test_the_table_stays_small_however_many_runs_and_points():
     scheduler = Scheduler(*ended, *waiting)
     long = scalars("train/batch_loss", [1 / n for n in range(1, 5000)])
     scheduler.scalars = {run.id: [long] for run in ended}
-    table = Room(scheduler).table()
+    table = AllRuns(scheduler).table()
     assert (len(table.rows), scheduler.sent) == (MOST_ENDED + MOST_WAITING, MOST_ENDED)
     assert "630 not shown" in table.caption
     assert len(table._repr_html_()) < 60_000
@@ -84,7 +84,7 @@ def test_the_table_stays_small_however_many_runs_and_points():
 def test_names_stay_text():
     scheduler = Scheduler(summary("a", "<img src=x>", "\x1b[2J\x9b"))
     scheduler.scalars["a"] = [scalars("<b>reward", [1, 2])]
-    table = Room(scheduler).table()
+    table = AllRuns(scheduler).table()
     assert not re.search("<img|<b>", table._repr_html_())
     assert "<img src=x>/?[2J?" in repr(table)
     assert "2 (<b>reward)" in repr(table)
@@ -195,7 +195,7 @@ def test_stopping_all_empties_the_line_before_it_frees_a_worker():
         summary("d", "dan", state="queued", place=2),
     )
     assert stop_with_sweeps(scheduler, scheduler.runs, "ms k") == 3
-    assert scheduler.commands == [(run, Stop(with_sweep=True, by="ms k")) for run in "dcb"]
+    assert scheduler.controls == [(run, Stop(with_sweep=True, by="ms k")) for run in "dcb"]
 
 
 def test_a_sweep_is_found_by_its_name_and_stopped_even_between_trials():
@@ -207,10 +207,10 @@ def test_a_sweep_is_found_by_its_name_and_stopped_even_between_trials():
     assert trials_of(scheduler.runs, "sweep-1", "teacher") == []
     trials = trials_of(scheduler.runs, "ana/sweep-1", "teacher")
     assert stop_with_sweeps(scheduler, trials, "ms k") == 0
-    assert scheduler.commands == [("b", Stop(with_sweep=True, by="ms k"))]
+    assert scheduler.controls == [("b", Stop(with_sweep=True, by="ms k"))]
 
 
 def test_a_long_run_is_still_shown_when_it_has_just_ended():
     ages = [0, *range(1000, 1000 - MOST_ENDED, -1)]
     runs = [summary(f"{n}", f"user{n}", state="finished", seconds_since_end=n) for n in ages]
-    assert Room(Scheduler(*runs)).table().rows[0][0] == "user0/run-1"
+    assert AllRuns(Scheduler(*runs)).table().rows[0][0] == "user0/run-1"

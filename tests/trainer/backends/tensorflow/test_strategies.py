@@ -109,7 +109,7 @@ PROGRAMS = {"fit": ARRAYS, "gan": GAN, "dice": CORRECTED["Dice"], "own loop": GU
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_several_devices(cells, layout, program):
     run = assert_parity(cells, PROGRAMS[program], **LAYOUTS[layout])
-    assert len(run._record.ranks[0].devices) == LAYOUTS[layout]["devices"]
+    assert len(run._tracker.record.ranks[0].devices) == LAYOUTS[layout]["devices"]
 
 
 def test_the_strategy_none_leaves_each_rank_on_its_own(cells):

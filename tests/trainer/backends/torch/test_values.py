@@ -186,7 +186,7 @@ def test_a_value_left_on_the_workers_is_found_by_a_cell_that_names_no_framework(
     assert cells["wide"].weight.shape == (400, 400)
     names = {"big": cells["big"]}
     assert cluster.submit("total = big.sum().item()", names, workers=2).result()["total"] == 100_000
-    assert cluster._pull("big", cells["big"], {}).shape == (100_000,)
+    assert cluster._session.pull("big", cells["big"], {}).shape == (100_000,)
 
 
 def test_settings_follow_the_notebook_and_not_the_last_cell(cells):

@@ -1,113 +1,74 @@
-"""A handle on a sweep, and the thread that keeps its trials going."""
+"""The thread that keeps a sweep's trials going."""
 
 import contextlib
 import math
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbcluster.client.session import Session
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.plans import Grid, Plan, Search
 from nbcluster.client.sweep.result_store import deliver_files
 from nbcluster.client.sweep.standings import Standings
 from nbcluster.client.sweep.submitter import Submitter
-from nbcluster.client.sweep.trial import Trial
+from nbcluster.client.sweep.trial import TrialState
 from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError, ClusterWarning
 from nbcluster.protocol.events import State
 
-if TYPE_CHECKING:
-    from nbcluster.client.cluster import Cluster
-
 POLL_SECONDS = 0.05
 
 
-class Sweep:
-    """One cell, run once for each set of values. `Cluster.submit(..., sweep=...)` makes it."""
+class SweepTracker:
+    """Only its thread holds the `_Driver`, so that the inputs are freed as the sweep ends."""
 
     def __init__(
         self,
-        cluster: "Cluster",
+        session: Session,
         definition: Definition,
         namespace: dict[str, Any],
         *,
-        _in_place: bool = False,
-        _on_progress: OnProgress = lambda sent, total: None,
+        in_place: bool = False,
+        on_progress: OnProgress = lambda sent, total: None,
     ) -> None:
-        submitter = Submitter(cluster, definition, namespace, _in_place)
-        self._standings = standings = Standings(submitter.name, definition)
-        self._ended = threading.Event()
-        self._warned = _in_place
+        submitter = Submitter(session, definition, namespace, in_place)
+        self.standings = standings = Standings(submitter.name, definition)
+        self._warned = in_place
         self._killed = False
         plan: Plan = Grid(definition.space)
         if definition.searches:
             plan = Search(definition.space, definition.metric, definition.total, submitter.seed)
         driver = _Driver(submitter, plan, standings)
         # Here, so that the caller gets any refusal, and the inputs are sent before it goes on.
-        driver.begin(_on_progress)
+        driver.begin(on_progress)
         name = f"nbcluster {submitter.name}"
         threading.Thread(target=self._drive, args=(driver,), name=name, daemon=True).start()
 
-    @property
-    def name(self) -> str:
-        return self._standings.name
-
-    @property
-    def trials(self) -> list[Trial]:
-        """Those that have begun, in order."""
-        return self._standings.begun()
-
-    @property
-    def best(self) -> Trial:
-        """The trial with the best final value of the metric. Waits for the sweep to end."""
-        return self._wait(None)
-
-    def table(self) -> list[dict[str, Any]]:
-        """A row for each trial as it stands now, best first."""
-        return self._standings.table()
-
-    def result(self, timeout: float | None = None) -> dict[str, Any]:
-        """Wait, then return what the best trial assigned or changed."""
-        return self._wait(timeout).run.result()
-
-    def stop(self) -> None:
-        """Stop the trials in progress and begin no more. The best so far is then the best."""
-        self._standings.halt()
-
-    def __repr__(self) -> str:
-        return f"<Sweep {self._standings.headline()}>"
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[()], dict[str, Any]]:
-        # So that a later %%cluster cell can read `sweep.best.params`.
-        if not self._ended.is_set():
-            raise ClusterError(f"{self.name} has not ended")
-        best = {"best": self._standings.best} if self._standings.best else {}
-        return SimpleNamespace, (), {"name": self.name, "trials": self.trials, **best}
-
-    def _wait(self, timeout: float | None) -> Trial:
-        if not self._ended.wait(timeout):
-            raise TimeoutError(f"The sweep {self.name} is still running after {timeout} s.")
+    def best(self, timeout: float | None = None) -> TrialState:
+        if not self.standings.ended.wait(timeout):
+            raise TimeoutError(
+                f"The sweep {self.standings.name} is still running after {timeout} s."
+            )
         if not self._warned:
             self._warned = True
-            for text in self._standings.notices:
+            for text in self.standings.notices:
                 warnings.warn(text, ClusterWarning, stacklevel=3)
         if self._killed:
             raise ClusterError("The sweep was killed. `sweep.table()` shows how far it came.")
-        if self._standings.best is None:
-            raise self._standings.why_no_best()
-        return self._standings.best
+        if self.standings.best is None:
+            raise self.standings.why_no_best()
+        return self.standings.best
 
-    def _kill(self) -> None:
+    def kill(self) -> None:
         """End the trainers at once. Nothing comes to the notebook."""
         self._killed = True
-        self._standings.halt()
+        self.standings.halt()
         # Chosen first, since the cell abandons them if the scheduler is slow to answer.
-        for run in [trial.run for trial in self.trials if not trial.run.state.ended]:
+        for run in [t.run for t in self.standings.begun() if not t.run.state.ended]:
             with contextlib.suppress(ClusterError):
-                run._kill()
+                run.kill()
 
     def _drive(self, driver: "_Driver") -> None:
         try:
@@ -117,11 +78,10 @@ class Sweep:
                 driver.conclude()
         except Exception as error:
             # Whatever went wrong, nobody may be left waiting.
-            self._standings.say(f"The sweep could not go on: {error!r}")
-            self._kill()
+            self.standings.say(f"The sweep could not go on: {error!r}")
+            self.kill()
         finally:
-            self._standings.has_ended = True
-            self._ended.set()
+            self.standings.ended.set()
 
 
 class _Driver:
@@ -155,49 +115,51 @@ class _Driver:
     def conclude(self) -> None:
         standings, submitter = self._standings, self._submitter
         standings.conclude()
-        keepers = [trial._keeper for trial in standings.trials]
-        best = standings.best._keeper if standings.best else None
+        stores = [trial.store for trial in standings.trials]
+        best = standings.best.store if standings.best else None
         folder, sent = submitter.shipment.folder, submitter.shipment.files
-        for text in deliver_files(keepers, best, folder, sent, submitter.logdir):
+        for text in deliver_files(stores, best, folder, sent, submitter.logdir):
             standings.say(text)
 
-    def _add_trial(self) -> Trial:
+    def _add_trial(self) -> TrialState:
         trials = self._standings.trials
         trial = self._submitter.new_trial(len(trials) + 1, self._plan.propose())
         with self._standings.lock:
             trials.append(trial)
         return trial
 
-    def _next_trial(self) -> Trial | None:
+    def _next_trial(self) -> TrialState | None:
         standings = self._standings
-        waiting = next((trial for trial in standings.trials if trial._state == "waiting"), None)
+        waiting = next((trial for trial in standings.trials if trial.state == "waiting"), None)
         if standings.halted or not (waiting or len(standings.trials) < standings.total):
             return None
         if len(standings.live()) >= self._submitter.slots():
             return None
         return waiting or self._add_trial()
 
-    def _launch(self, trial: Trial, on_progress: OnProgress = lambda sent, total: None) -> None:
+    def _launch(
+        self, trial: TrialState, on_progress: OnProgress = lambda sent, total: None
+    ) -> None:
         self._submitter.launch(trial, on_progress)
         try:
             self._submitter.write_hparams(trial)
         except OSError as error:
             self._standings.say(f"The values cannot be written for TensorBoard: {error.strerror}.")
 
-    def _follow(self, trial: Trial) -> None:
+    def _follow(self, trial: TrialState) -> None:
         standings = self._standings
         standings.catch_up(trial)
-        curve, record = trial._curve(standings.metric), trial._record
-        if curve and self._plan.is_hopeless(trial._number, curve) and not trial._stop_wanted:
+        curve, record = trial.curve(standings.metric), trial.record
+        if curve and self._plan.is_hopeless(trial.number, curve) and not trial.stop_wanted:
             # After its last epoch there is nothing left to save.
-            trial._pruned = record.progress.epoch < (record.progress.epochs or math.inf)
-            trial._stop_wanted = trial._pruned
+            trial.pruned = record.progress.epoch < (record.progress.epochs or math.inf)
+            trial.stop_wanted = trial.pruned
         if record.state.ended:
             self._refused = False
-            value = trial.value if trial._record.has_results else None
-            self._plan.learn(trial._number, value, cut_short=record.state is State.STOPPED)
-        elif (trial._stop_wanted or standings.halted) and not trial._stop_sent:
-            trial._stop_sent = True
+            value = trial.value if trial.record.has_results else None
+            self._plan.learn(trial.number, value, cut_short=record.state is State.STOPPED)
+        elif (trial.stop_wanted or standings.halted) and not trial.stop_sent:
+            trial.stop_sent = True
             # A lost scheduler ends the run by itself, with its own message.
             with contextlib.suppress(ClusterError):
                 trial.run.stop()

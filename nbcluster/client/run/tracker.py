@@ -1,0 +1,233 @@
+"""Following one run: its events, its event files and its results."""
+
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from nbcluster.client.connect.connection import Connection, SchedulerLostError
+from nbcluster.client.run.attaching import RebuiltInputs
+from nbcluster.client.run.delivery import FetchedValues, FileDelivery
+from nbcluster.client.run.eventfiles import EventFiles
+from nbcluster.client.run.mirror import CheckpointMirror
+from nbcluster.client.run.record import RunRecord
+from nbcluster.cluster.scheduler.displays import DisplayBudget
+from nbcluster.protocol import controls, events
+from nbcluster.protocol.blobs import Bytes
+from nbcluster.protocol.errors import ClusterError, RemoteError
+from nbcluster.protocol.events import Event, State
+from nbcluster.protocol.spec import Blob, Failure, Outcome, Parcel, RunSpec
+from nbcluster.shipping.results import Results
+
+
+class Fetched(Protocol):
+    parcel: Parcel
+
+    def open(self, blob: Blob) -> Bytes: ...
+
+
+# A sweep takes a trial's files and values itself.
+TakeOutcome = Callable[[Outcome], Fetched | None]
+
+
+class RunTracker:
+    """Its thread writes `record` under `changed`, and other threads read."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        spec: RunSpec,
+        folder: Path,
+        logdir: Path,
+        namespace: dict[str, Any],
+        anchors: list[object] | None,
+        take_outcome: TakeOutcome | None = None,
+        in_place: bool | None = None,
+    ) -> None:
+        """With no `anchors`, another kernel has submitted it."""
+        self._take_outcome = take_outcome
+        self._connection = connection
+        self.id, self.name, self.seed = spec.id, spec.name, spec.seed
+        self.is_trial = take_outcome is not None
+        self.workers = self.most_ranks = spec.workers[1] if spec.workers else 1
+        self._inputs = spec.inputs if anchors is None else None
+        self._rebuilt: RebuiltInputs | None = None
+        self.mirror = CheckpointMirror(connection, spec.id)
+        self._folder, self.logdir = folder, logdir
+        self.namespace, self._anchors = namespace, anchors or []
+        self.in_place = spec.in_place if in_place is None else in_place
+        self._delivery = FileDelivery(connection, folder, spec.files, logdir)
+        self.record = RunRecord(spec.name)
+        self._events: list[Event] = []
+        self._displays = DisplayBudget()
+        self.changed = threading.Condition()
+        self._opening = threading.Lock()
+        self._fetched: Fetched | None = None
+        self.results: Results | None = None
+        # This kernel has stopped following it, though it may have gone on.
+        self.is_abandoned = False
+        self.started_at = time.time()
+        self.ended_at: float | None = None
+        self._files: EventFiles | None = EventFiles(logdir, spec.id)
+        threading.Thread(target=self._follow, name=f"nbcluster {spec.name}", daemon=True).start()
+
+    @property
+    def state(self) -> State:
+        return self.record.state
+
+    def control(self, control: controls.Control) -> None:
+        if self.state.ended:
+            raise ClusterError(f"The run {self.name} has already ended: it {self.state}.")
+        self._connection.control(self.id, control)
+
+    def stop(self) -> None:
+        if not self.state.ended:
+            self._connection.control(self.id, controls.Stop())
+
+    def kill(self) -> None:
+        self._connection.control(self.id, controls.Kill())
+
+    def wait(self, timeout: float | None = None) -> None:
+        with self.changed:
+            if not self.changed.wait_for(lambda: self.state.ended, timeout):
+                raise TimeoutError(f"The run {self.name} is still {self.state} after {timeout} s.")
+
+    def events_from(self, start: int, wait: float = 0) -> list[Event]:
+        with self.changed:
+            self.changed.wait_for(lambda: len(self._events) > start, wait)
+            return self._events[start:]
+
+    def open(self) -> Results:
+        """Unpickle the results, once, in the caller's thread: Keras's settings are per thread."""
+        outcome = self.record.outcome
+        assert outcome is not None
+        if outcome.failure:
+            raise RemoteError(outcome.failure)
+        if not self.record.has_results:
+            raise ClusterError(f"{self.name} was stopped while in line, so its cell never ran.")
+        with self._opening:
+            if self.results is None:
+                self.results = self._unpickle()
+                self._fetched, self._anchors, self._rebuilt = None, [], None
+            return self.results
+
+    def _unpickle(self) -> Results:
+        assert self._fetched is not None
+        # Functions from the cell need its other names, which must not enter the caller's dict.
+        namespace = self.namespace if self.in_place else dict(self.namespace)
+        try:
+            anchors = self._rebuilt.open(namespace) if self._rebuilt else self._anchors
+            results = Results.open(self._fetched.parcel, self._fetched.open, namespace, anchors)
+        except ModuleNotFoundError as error:
+            raise ClusterError(
+                f"The cell's results need the package {error.name}, which the workers have but "
+                "this notebook does not. Install it here, or `del` the names that use it at the "
+                "end of the cell."
+            ) from None
+        except Exception as error:
+            raise ClusterError(
+                f"The cell's results could not be rebuilt here ({error!r}). Check that the "
+                "notebook and the workers have the same package versions."
+            ) from error
+        if self._rebuilt:
+            results.adopt_inputs(self._rebuilt.values, namespace)
+        if not self.in_place:
+            namespace.update(results.values)
+        return results
+
+    def _follow(self) -> None:
+        received = 0
+        try:
+            while not self.state.ended:
+                for event in self._connection.events(self.id, received):
+                    received += 1
+                    if isinstance(event, events.Scalars):
+                        self._write_event_files(event)
+                    elif isinstance(event, events.Checkpointed):
+                        self.mirror.note_new()
+                    elif isinstance(event, events.Formed):
+                        self.workers = event.workers
+                        self.most_ranks = max(self.most_ranks, event.ranks)
+                    self._publish(
+                        self._collect(event) if isinstance(event, events.Ended) else event
+                    )
+            if not self.is_abandoned:
+                self._connection.claimed(self.id)
+        except SchedulerLostError as error:
+            self.abandon(f"{error} If the run has gone on, `%cluster attach` then rejoins it.")
+        except Exception as error:
+            # Whatever went wrong, nobody may be left waiting.
+            self.abandon(str(error) or repr(error))
+        finally:
+            self.mirror.close(keep=self.state is State.FAILED)
+            if self._files:
+                self._files.close()
+
+    def _write_event_files(self, scalars: events.Scalars) -> None:
+        try:
+            if self._files:
+                self._files.write(scalars)
+        except OSError as error:
+            self._files = None
+            advice = "Training goes on; --logdir chooses another folder."
+            self._publish(events.Notice(f"The event files cannot be written: {error}. {advice}"))
+
+    def _collect(self, ended: events.Ended) -> events.Ended:
+        """Fetch the results first, so that a run that has ended no longer needs the cluster."""
+        outcome = ended.outcome
+        if self._take_outcome:
+            self._fetched = self._take_outcome(outcome)
+        else:
+            for problem in self._delivery.deliver(outcome.files):
+                self._publish(events.Notice(problem))
+            if outcome.values:
+                self._fetched = FetchedValues(self._connection, outcome.values)
+        if outcome.values and self._inputs:
+            self._rebuilt = RebuiltInputs(self._connection, self._inputs)
+        if outcome.failure:
+            self._anchors = []
+            self.mirror.close(keep=True)
+            failure = self._with_offer(_with_hint(outcome.failure, self.namespace, self._folder))
+            return replace(ended, outcome=replace(outcome, failure=failure))
+        return ended
+
+    def abandon(self, reason: str) -> None:
+        self.is_abandoned = not self.state.ended
+        failure = self._with_offer(Failure("", reason))
+        self._publish(events.Ended(State.FAILED, Outcome(failure=failure)))
+
+    def _with_offer(self, failure: Failure) -> Failure:
+        if (position := self.mirror.position) is None:
+            return failure
+        call = f"nbcluster.current().attach({self.name!r}).checkpoint()"
+        return replace(failure, advice=f"`{call}` gives the model as it was {position}.")
+
+    def _publish(self, event: Event) -> None:
+        with self.changed:
+            if not self.state.ended:
+                self._events.append(event)
+                if isinstance(event, events.Display):
+                    dropped = self._displays.add(len(self._events) - 1, event)
+                    for number, stand_in in dropped.items():
+                        self._events[number] = stand_in
+                self.record.apply(event)
+                self.ended_at = time.time() if self.state.ended else None
+                self.changed.notify_all()
+
+
+def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Failure:
+    """Name the flag for a variable or file that exists here but was not sent."""
+    missing, hint = failure.missing, ""
+    if missing and failure.kind == "NameError" and missing in namespace:
+        hint = f"The notebook has `{missing}`, but the cell does not name it: add `-i {missing}`."
+    elif missing and failure.kind != "NameError" and (folder / missing).exists():
+        hint = f"The notebook has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
+        if Path(missing).is_absolute():
+            hint = "An absolute path is looked up on the worker. A relative one is sent from here."
+    elif missing and failure.kind != "NameError" and not Path(missing).is_absolute():
+        hint = f"It is not in the notebook's folder, {folder}, either."
+    return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure

@@ -1,0 +1,108 @@
+"""The subcommands that show runs, and fetch what they have made."""
+
+from collections.abc import Sequence
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+
+from nbcluster.client.connecting import current_session
+from nbcluster.client.flags import flag
+from nbcluster.client.run import all_runs
+from nbcluster.client.run.handle import run_handle
+from nbcluster.client.run.record import RunRecord
+from nbcluster.client.run.tracker import RunTracker
+from nbcluster.client.tables import counted
+from nbcluster.notebook.follow.waiting import in_kernel, shows_widgets
+from nbcluster.notebook.magics.clusters import connected
+from nbcluster.notebook.views.tables import earlier_runs_table, runs_table
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.terminal import drop_overwritten
+from nbcluster.shipping.remote_values import RemoteValue
+
+MOST_EARLIER_RUNS = 20
+RUN = flag("default: the latest", "RUN", positional=True)
+
+_EARLIER = "{} of {} from other or earlier kernels; `%cluster attach RUN` brings one here."
+
+
+def runs(shell: InteractiveShell) -> None:
+    """List this notebook's runs, and yours from earlier kernels."""
+    session = connected()
+    display(runs_table(f"{counted(len(session.runs), 'run')}.", session.runs))
+    held = session.held_runs()
+    if earlier := [run for run in session.elsewhere(held) if run.user == session.user]:
+        caption = _EARLIER.format(counted(len(earlier), "run"), session.user)
+        if len(earlier) > MOST_EARLIER_RUNS:
+            caption += f" These are the latest {MOST_EARLIER_RUNS}."
+        # Of all, since a run that is not shown may have the same name.
+        labels = all_runs.own_labels(held, session.user)
+        display(earlier_runs_table(caption, earlier[-MOST_EARLIER_RUNS:], labels))
+
+
+def attach(shell: InteractiveShell, run: str | None = RUN) -> RunTracker:
+    """Rejoin a run that an earlier kernel started."""
+    if (session := current_session()) is None:
+        raise ClusterError("Not connected. First `%cluster connect` to the run's cluster.")
+    return session.attach(run, shell.user_ns, in_place=True)
+
+
+def logs(
+    shell: InteractiveShell,
+    run: str | None = RUN,
+    rank: int = flag("default: 0", "R", default=0, parse=int),
+) -> None:
+    """Show what a rank printed."""
+    found = run_handle(connected().find_run(run))
+    text = drop_overwritten(found.logs(rank)).removesuffix("\n")
+    print(text or f"Rank {rank} of {found.name} has printed nothing.")
+
+
+def pull(
+    shell: InteractiveShell,
+    names: Sequence[str] = flag("variables", "NAME", positional=True, many=True, required=True),
+) -> None:
+    """Fetch values that stayed on the workers."""
+    namespace = shell.user_ns
+    for name in ",".join(names).replace(",", " ").split():
+        if name not in namespace:
+            raise ClusterError(f"There is no variable `{name}`.")
+        if isinstance(value := namespace[name], RemoteValue):
+            namespace[name] = connected().pull(name, value, namespace)
+        else:
+            print(f"`{name}` is already in the notebook.")
+
+
+def compare(
+    shell: InteractiveShell,
+    runs: Sequence[str] = flag(
+        "default: the latest that have curves", "RUN", positional=True, many=True
+    ),
+) -> None:
+    """Lay the curves of several runs over each other."""
+    # Here, because the other subcommands never need the widget libraries.
+    from nbcluster.notebook.panel.comparison import MOST_RUNS, Comparison
+
+    chosen = list(dict.fromkeys(map(connected().find_run, runs)))
+    if len(chosen) > MOST_RUNS:
+        raise UsageError(f"At most {MOST_RUNS} runs can be compared, not {len(chosen)}.")
+    if bare := [run.name for run in chosen if not run.record.series]:
+        raise ClusterError(f"There are no curves in {', '.join(bare)}.")
+    if not (chosen := chosen or [run for run in connected().runs if run.record.series]):
+        raise ClusterError("No run has curves yet. Train a model in a %%cluster cell.")
+    if len(chosen) > MOST_RUNS:
+        print(f"The latest {MOST_RUNS} of {len(chosen)} runs; name others to see them.")
+    comparison = Comparison([_copy_record(run) for run in chosen[-MOST_RUNS:]])
+    if in_kernel(shell):
+        data, metadata = comparison.output(interactive=shows_widgets(shell))
+        display(data, metadata=metadata, raw=True)
+    else:
+        print(comparison.text())
+
+
+def _copy_record(run: RunTracker) -> RunRecord:
+    """The run's own record goes on changing, in another thread."""
+    record = RunRecord(run.name)
+    for event in run.events_from(0):
+        record.apply(event)
+    return record
