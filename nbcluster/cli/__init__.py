@@ -1,12 +1,13 @@
 """The `nbcluster` command. Each subcommand imports what it needs, so that --help is quick."""
 
-import asyncio
-from contextlib import ExitStack
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from nbcluster.client.flags import Flag, flag, flags_of, option
 from nbcluster.protocol.durations import duration, spell
 from nbcluster.protocol.errors import ClusterError
 
@@ -22,10 +23,6 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-def _duration(context: click.Context, flag: click.Parameter, text: str | None) -> str | None:
-    return None if text is None else spell(duration(flag.opts[0], text))
-
-
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="nbcluster")
 def main() -> None:
@@ -36,18 +33,36 @@ def main() -> None:
     """
 
 
-@main.command()
-@click.argument("file", type=_FILE, default="cluster.json")
-@click.option("--host", help="The address to listen on. Default: this machine's on its network.")
-@click.option("--port", type=_PORT, metavar="PORT", help="Default: 8786. 0 takes a free one.")
-@click.option(
-    "--advertise", metavar="HOST[:PORT]", help="What others dial, if a router is in between."
-)
-@click.option("--most-workers", type=click.IntRange(1), metavar="N", help="For one run.")
-@click.option("--longest-run", callback=_duration, metavar="TIME", help="Such as 10m.")
-@click.option("--longest-pause", callback=_duration, metavar="TIME", help="Such as 90s.")
-def serve(
-    file: Path, host: str | None, port: int | None, advertise: str | None, **limits: object
+def _command(function: Callable[..., None]) -> None:
+    parameters = [_parameter(name, each) for name, each in flags_of(function).items()]
+    name, about = function.__name__.lstrip("_"), inspect.getdoc(function)
+    main.add_command(click.Command(name, callback=function, params=parameters, help=about))
+
+
+def _parameter(name: str, declared: Flag) -> click.Parameter:
+    def clean(context: click.Context, parameter: click.Parameter, value: object) -> object:
+        return None if value is None else declared.clean(option(name), value)
+
+    how = {"type": declared.parse, "required": declared.required, "callback": clean}
+    how |= {} if declared.default is None else {"default": declared.default}
+    if declared.positional:
+        return click.Argument([name], **how)
+    return click.Option([option(name)], help=declared.description, metavar=declared.metavar, **how)
+
+
+def _time(name: str, value: str) -> str:
+    return spell(duration(name, value))
+
+
+@_command
+def _serve(
+    file: Path = flag("to write", positional=True, parse=_FILE, default="cluster.json"),
+    host: str | None = flag("The address to listen on. Default: this machine's on its network."),
+    port: int | None = flag("Default: 8786. 0 takes a free one.", "PORT", parse=_PORT),
+    advertise: str | None = flag("What others dial, if a router is in between.", "HOST[:PORT]"),
+    most_workers: int | None = flag("For one run.", "N", parse=click.IntRange(1)),
+    longest_run: str | None = flag("Such as 10m.", "TIME", _time),
+    longest_pause: str | None = flag("Such as 90s.", "TIME", _time),
 ) -> None:
     """Start a scheduler, and write its cluster FILE.
 
@@ -55,51 +70,44 @@ def serve(
     else gets in. If it exists, its key and address are used again, so that copies stay valid.
     A run that passes a time limit is stopped, and has a minute to return its model.
     """
-    from nbcluster import settings
-    from nbcluster.cli import serve
+    from nbcluster.cli.serve import serve
 
-    settings.check()
-    given = {name.replace("_", "-"): value for name, value in limits.items() if value is not None}
-    asyncio.run(serve.serve(file, host, port, advertise, given))
+    limits = {"most-workers": most_workers, "longest-run": longest_run}
+    serve(file, host, port, advertise, limits | {"longest-pause": longest_pause})
 
 
-@main.command()
-@click.argument("file", type=_FILE)
-@click.option("--host", help="The address to listen on. Default: the one facing the scheduler.")
-@click.option("--port", type=_PORT, default=0, metavar="PORT", help="Default: a free one.")
-def join(file: Path, host: str | None, port: int) -> None:
+@_command
+def _join(
+    file: Path = flag("a cluster file", positional=True, parse=_FILE, required=True),
+    host: str | None = flag("The address to listen on. Default: the one facing the scheduler."),
+    port: int = flag("Default: a free one.", "PORT", default=0, parse=_PORT),
+) -> None:
     """Make this machine a worker of FILE's cluster.
 
     It waits for the scheduler, and joins again whenever it has been cut off.
     """
-    from nbcluster import settings
-    from nbcluster.cli import join
+    from nbcluster.cli.join import join
 
-    settings.check()
-    join.join(file, host, port)
+    join(file, host, port)
 
 
-@main.command()
-@click.argument("file", type=_FILE)
-def status(file: Path) -> None:
+@_command
+def _status(
+    file: Path = flag("a cluster file", positional=True, parse=_FILE, required=True),
+) -> None:
     """Show the workers, everyone's runs and the queue."""
-    from nbcluster.cli import status
+    from nbcluster.cli.status import status
 
-    click.echo(status.status(file))
+    click.echo(status(file))
 
 
-@main.command()
-@click.argument("file", type=_FILE, required=False)
-def doctor(file: Path | None) -> None:
+@_command
+def _doctor(file: Path | None = flag("a cluster file", positional=True, parse=_FILE)) -> None:
     """Check this machine and, with FILE, the cluster.
 
     Each failure comes with its fix, and makes the exit status 1.
     """
-    from nbcluster.cli import status
-    from nbcluster.client.doctor import examine
+    from nbcluster.cli.status import doctor
 
-    with ExitStack() as stack:
-        client = stack.enter_context(status.client_for(file)) if file else None
-        report = examine(client, here="this machine")
-    click.echo(str(report))
+    click.echo(str(report := doctor(file)))
     raise SystemExit(0 if report.ok else 1)

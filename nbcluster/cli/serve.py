@@ -1,11 +1,12 @@
 """`nbcluster serve`."""
 
-import asyncio
 import errno
 import ipaddress
 import re
 import shlex
 import socket
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,15 @@ from distributed.comm.addressing import get_address_host_port, parse_host_port, 
 from distributed.protocol.pickle import dumps
 from distributed.utils import get_ip
 
-from nbcluster.cli.nodes import TlsOnlyScheduler, quiet_dask, say, told_to_stop
+from nbcluster import settings
+from nbcluster.cli.foreground import run_in_foreground, say
 from nbcluster.client.connect.cluster_file import ClusterFile, read_cluster_file
 from nbcluster.client.connecting import DEFAULT_PORT
+from nbcluster.cluster.releases import ReleaseGuard
 from nbcluster.cluster.scheduler.plugin import RunScheduler
 from nbcluster.cluster.scheduler.quotas import Quotas
 from nbcluster.cluster.worker.plugin import TrainerSupervisor
+from nbcluster.launch.node.lifecycle import TlsOnlyScheduler, new_scheduler, started
 from nbcluster.protocol.errors import ClusterError
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
@@ -36,20 +40,23 @@ class _Announcer(SchedulerPlugin):
         say(f"The worker {worker} left; there are {len(scheduler.workers)}.")
 
 
-async def serve(
-    path: Path, host: str | None, port: int | None, advertise: str | None, limits: dict[str, object]
+def serve(
+    path: Path, host: str | None, port: int | None, advertise: str | None, limits: Mapping[str, Any]
 ) -> None:
-    quiet_dask()
-    stop = told_to_stop()
-    dask.config.set({f"nbcluster.limits.{name}": value for name, value in limits.items()})
+    settings.check()
+    dask.config.set({f"nbcluster.limits.{name}": value for name, value in limits.items() if value})
+    run_in_foreground(_serve(path, host, port, advertise))
+    say("Stopped. The workers wait for it to be served again.")
+
+
+async def _serve(path: Path, host: str | None, port: int | None, advertise: str | None) -> None:
     quotas = Quotas.from_settings()
     earlier = _earlier_file(path)
     file = earlier or ClusterFile.create("", "")
     host, port = _where_to_listen(earlier, host, port)
     public = _host_and_port(advertise, "--advertise") if advertise else None
 
-    scheduler = await _start(file, host, port)
-    try:
+    async with _listening(file, host, port) as scheduler:
         await _add_plugins(scheduler)
         listen = _tls(host, scheduler.port)
         if public:
@@ -62,11 +69,7 @@ async def serve(
         if file != earlier or _others_can_read(path):
             file.write(path)
         click.echo(_instructions(path, file, earlier, quotas))
-        ended = asyncio.create_task(scheduler.finished())
-        await asyncio.wait([stop, ended], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await scheduler.close()
-    say("Stopped. The workers wait for it to be served again.")
+        await scheduler.finished()
 
 
 def _earlier_file(path: Path) -> ClusterFile | None:
@@ -111,12 +114,14 @@ def _tls(host: str, port: int) -> str:
     return f"tls://{unparse_host_port(host, port)}"
 
 
-async def _start(file: ClusterFile, host: str, port: int) -> Scheduler:
-    scheduler = TlsOnlyScheduler(
-        host=_tls(host, port), security=file.security(), dashboard=False, plugins=[_Announcer()]
+@asynccontextmanager
+async def _listening(file: ClusterFile, host: str, port: int) -> AsyncIterator[Scheduler]:
+    scheduler = new_scheduler(
+        TlsOnlyScheduler, host=_tls(host, port), security=file.security(), plugins=[_Announcer()]
     )
     try:
-        await scheduler
+        async with started(scheduler):
+            yield scheduler
     except RuntimeError as error:
         if not isinstance(cause := error.__cause__, OSError):
             raise
@@ -126,12 +131,11 @@ async def _start(file: ClusterFile, host: str, port: int) -> Scheduler:
         }.get(cause.errno or 0, "Give one of this machine's addresses with --host.")
         where = unparse_host_port(host, port)
         raise ClusterError(f"Cannot listen on {where}: {cause.strerror}. {fix}") from None
-    return scheduler
 
 
 async def _add_plugins(scheduler: Scheduler) -> None:
     """A notebook would add them too, but `nbcluster status` may come before the first one."""
-    runs, supervisor = RunScheduler(), TrainerSupervisor()
+    runs, supervisor = RunScheduler(), ReleaseGuard(TrainerSupervisor())
     await scheduler.register_scheduler_plugin(dumps(runs), runs.name, idempotent=True)
     await scheduler.register_worker_plugin(
         None, dumps(supervisor), supervisor.name, idempotent=True

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from distributed.versions import get_versions
 
+from nbcluster.cluster.releases import mismatch
 from nbcluster.protocol.tested import TESTED
 
 TITLES = {
@@ -51,11 +52,7 @@ def core_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
             f"Start it from an environment with Python {our_python}.",
         )
     if theirs.get("nbcluster") != ours["nbcluster"]:
-        yield Fault(
-            True,
-            f"It has {_named('nbcluster', theirs)}, but {us} has {ours['nbcluster']}.",
-            f"Install nbcluster {ours['nbcluster']} there and restart it.",
-        )
+        yield Fault(True, *mismatch(theirs.get("nbcluster"), ours["nbcluster"], us))
 
 
 def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:

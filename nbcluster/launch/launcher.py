@@ -1,17 +1,20 @@
 """What a kind of launch implements."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from nbcluster.client.flags import cleaned, count, flag
+from distributed import Security
+
+from nbcluster.client.flags import cleaned, count, flag, matching, text
 from nbcluster.protocol.durations import HOUR, MINUTE, duration
 from nbcluster.protocol.errors import ClusterError
 
 MOST_WORKERS = 1024
-# For the keys and logs of launches in progress.
-FOLDER = "~/.cache/nbcluster"
+# A scheduler's address, and the keys to it.
+Contact = tuple[str, Security | None]
 
 
 @dataclass(kw_only=True)
@@ -54,9 +57,8 @@ class Launcher(ABC):
         """Ask for a scheduler, here or there. It need not be up on return."""
 
     @abstractmethod
-    def scheduler(self) -> Any:
-        """None until the scheduler is up; it is polled. Then what a Dask `Client` connects to:
-        an address, a Dask cluster, or a pair of an address and a `Security`."""
+    def scheduler(self) -> Contact | None:
+        """None until the scheduler is up; it is polled."""
 
     @abstractmethod
     def scale(self, workers: int) -> None:
@@ -86,6 +88,17 @@ class Launcher(ABC):
         values = cleaned(cls, given)
         check_size(values.get("workers", 1))
         return cls(**values)
+
+
+def image_flag() -> Any:
+    description = "a container image with this nbcluster and Python; see docker/Dockerfile"
+    return flag(description, "IMAGE", _image, required=True)
+
+
+def _image(name: str, value: Any) -> str:
+    # A registry's web page shows the name as a link.
+    bare = re.sub(r"^(https?|docker)://", "", text(name, value))
+    return matching(r"[a-z0-9][\w./:@-]*", "like REGISTRY/PATH:TAG")(name, bare)
 
 
 def check_size(workers: int) -> None:

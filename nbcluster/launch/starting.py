@@ -1,6 +1,7 @@
 """What every kind of launch shares: waiting for workers, resizing, and leaving nothing behind."""
 
 import contextlib
+import logging
 import queue
 import sys
 import threading
@@ -18,8 +19,9 @@ from nbcluster.client.connect import preflight
 from nbcluster.client.connecting import adopt, connecting
 from nbcluster.client.flags import Flag
 from nbcluster.client.session import Session
+from nbcluster.cluster.releases import CLIENT_NAME
 from nbcluster.launch.kinds import launcher_of
-from nbcluster.launch.launcher import Launcher, check_size
+from nbcluster.launch.launcher import Contact, Launcher, check_size
 from nbcluster.launch.node.limits import Limits
 from nbcluster.protocol.errors import ClusterError
 
@@ -32,6 +34,8 @@ LEAVE_SECONDS = 180
 _POLL_SECONDS = 0.2
 # Others share the queue's controller, so a long wait asks it less and less often.
 _FIRST_ASK_SECONDS, _LAST_ASK_SECONDS = 0.5, 15
+
+logger = logging.getLogger(__name__)
 
 
 @overload
@@ -132,21 +136,23 @@ class Launch:
 
     def open(self, on_progress: OnProgress) -> Session:
         launcher = self.launcher
+        logger.info("Launching %d workers with %s", launcher.workers, type(launcher).__name__)
         with self._undone_by(self._abandon):
             on_progress("Starting the scheduler")
             self._aside.call(launcher.start)
             self._aside.call(lambda: launcher.scale(launcher.workers))
-            target = self._wait(
+            contact = self._wait(
                 lambda: self._aside.call(launcher.scheduler),
                 lambda: "Starting the scheduler",
                 on_progress,
             )
-            self._aside.call(lambda: self._connect(target))
+            self._aside.call(lambda: self._connect(contact))
             self._wait_for(launcher.workers, on_progress)
             assert self._client
             with connecting:
                 self.session = adopt(self._client, self)
             self._wait_for(launcher.workers, on_progress)
+            logger.info("The launch is up at %s", contact[0])
             return self.session
 
     def scale(self, workers: int, on_progress: OnProgress | None = None) -> None:
@@ -161,6 +167,7 @@ class Launch:
                 f"The cluster cannot shrink while its workers run {', '.join(sorted(busy))}. "
                 "Wait for the end, or `%cluster stop` first."
             )
+        logger.info("Scaling the launch from %d to %d workers", present, workers)
         resize = self.launcher.scale
         # Workers that came after a failure would be paid for by someone who does not expect them.
         with self._undone_by(lambda: self._aside.call(lambda: resize(min(present, workers)))):
@@ -174,6 +181,7 @@ class Launch:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
+            logger.info("Stopping the launch")
             self._aside.call(self._stop, is_last=True)
 
     def _stop(self) -> None:
@@ -192,6 +200,7 @@ class Launch:
         try:
             yield
         except BaseException as error:
+            logger.info("Cleaning up after %r", error)
             try:
                 undo()
             except ClusterError as second:
@@ -200,16 +209,16 @@ class Launch:
                     raise ClusterError(f"{first}\nCleaning up failed too. {second}") from error
             raise
 
-    def _connect(self, target: Any) -> None:
-        address, security = target if isinstance(target, tuple) else (target, None)
+    def _connect(self, contact: Contact) -> None:
+        address, security = contact
         timeout = settings.seconds("connect-timeout")
         try:
             self._client = Client(
-                address, security=security, timeout=timeout, set_as_default=False, name="nbcluster"
+                address, security=security, timeout=timeout, set_as_default=False, name=CLIENT_NAME
             )
         except OSError as error:
             raise ClusterError(
-                f"The scheduler started at {getattr(address, 'scheduler_address', address)}, but "
+                f"The scheduler started at {address}, but "
                 f"did not answer within {timeout:g} s ({error.__cause__ or error}). This machine "
                 "must reach that port directly: open it, or run the notebook in that network."
             ) from None
@@ -262,7 +271,9 @@ class Launch:
         reason = None
         while (found := poll()) is None:
             if (now := time.monotonic()) >= ask_at:
-                reason = self._aside.call(self.launcher.waiting_reason)
+                before, reason = reason, self._aside.call(self.launcher.waiting_reason)
+                if reason and reason != before:
+                    logger.info("%s: %s", describe(), reason)
                 ask_at = now + min(_FIRST_ASK_SECONDS + (now - began) / 20, _LAST_ASK_SECONDS)
             on_progress(f"{describe()} ({reason})" if reason else describe())
             time.sleep(_POLL_SECONDS)

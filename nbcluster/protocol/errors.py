@@ -9,7 +9,7 @@ DISK_ADVICE = (
 
 
 class ClusterError(Exception):
-    """Something that nbcluster could not do. The message gives the fix."""
+    """Something that nbcluster could not do. Its text gives the cause and the fix."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of our own frames, which would only bury the message.
@@ -17,7 +17,10 @@ class ClusterError(Exception):
 
 
 class RemoteError(ClusterError):
-    """A run failed: its cell raised an exception, or a rank was lost."""
+    """A run failed: its cell raised an exception, or a rank was lost.
+
+    Its text names the ranks that failed, and holds the cell's own traceback.
+    """
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
@@ -35,7 +38,10 @@ class RemoteError(ClusterError):
 
 
 class ClusterWarning(UserWarning):
-    """The cell went on, but not quite as it would have in the notebook."""
+    """The cell went on, but not quite as it would have in the notebook.
+
+    `connect` gives one for a node that may cause trouble, and `result` for each of a run's notices.
+    """
 
 
 def too_few_workers(wanted: int, present: int) -> str:

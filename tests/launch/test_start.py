@@ -189,7 +189,7 @@ class Unlucky(Launcher):
         self.dask = LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0")
 
     def scheduler(self):
-        return self.dask.scheduler_address
+        return self.dask.scheduler_address, None
 
     def scale(self, workers):
         self.calls.append("scale")
@@ -245,7 +245,7 @@ def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeyp
                 started.pop().close()
             while len(started) < workers:
                 started.append(stack := ExitStack())
-                worker = ("worker", self.scheduler(), "--no-nanny")
+                worker = ("worker", self.dask.scheduler_address, "--no-nanny")
                 stack.enter_context(dask_command(*worker, cwd=tmp_path, **variables))
 
         def waiting_reason(self):

@@ -13,6 +13,7 @@ from nbcluster import settings
 from nbcluster.client.connect import preflight
 from nbcluster.client.dask_client import on_its_loop, scheduler_address
 from nbcluster.cluster import transfer
+from nbcluster.cluster.releases import OldClientNotice, ReleaseGuard
 from nbcluster.cluster.scheduler.plugin import RunScheduler, WorkerStatus
 from nbcluster.cluster.worker.plugin import TrainerSupervisor
 from nbcluster.protocol.blobs import Bytes, Span
@@ -32,17 +33,18 @@ class SchedulerLostError(ClusterError):
 
 
 class Connection:
-    def __init__(self, client: Client, *, joins: bool = True) -> None:
-        """One that only looks need not join, which would make every worker start a trainer."""
+    def __init__(self, client: Client, *, is_notebook: bool = True) -> None:
+        """A terminal only looks. Joining would make every worker start a trainer."""
         self.client = client
         self.kernel: str = client.id
         self.address = scheduler_address(client)
-        preflight.check(client)
+        preflight.check(client, is_notebook=is_notebook)
+        client.register_plugin(OldClientNotice())
         client.register_plugin(RunScheduler())
         # It waits for every worker, and one that is frozen gets the plugin if it ever wakes.
         with contextlib.suppress(TimeoutError):
             client.sync(_register_with_workers, client)
-        if joins:
+        if is_notebook:
             self.join()
 
     def join(self) -> None:
@@ -159,7 +161,7 @@ def _held(answer: Any) -> Any:
 
 
 async def _register_with_workers(client: Client) -> None:
-    registering = client.register_plugin(TrainerSupervisor())
+    registering = client.register_plugin(ReleaseGuard(TrainerSupervisor()))
     await asyncio.wait_for(registering, settings.seconds("stall-timeout"))
 
 

@@ -12,6 +12,7 @@ from distributed.comm.core import CommClosedError
 
 from nbcluster import settings
 from nbcluster.client.connect.cluster_file import ClusterFile
+from nbcluster.cluster.releases import CLIENT_NAME
 from nbcluster.protocol.errors import ClusterError
 
 _TLS = "distributed.comm.tls"
@@ -37,7 +38,7 @@ def dial(target: Any) -> Client:
     timeout = settings.seconds("connect-timeout")
     try:
         client: Client = kind(
-            address, security=security, timeout=timeout, set_as_default=False, name="nbcluster"
+            address, security=security, timeout=timeout, set_as_default=False, name=CLIENT_NAME
         )
     except (OSError, TimeoutError, ValueError, TypeError) as error:
         raise ClusterError(explain(target, error)) from None

@@ -1,10 +1,9 @@
 """A scheduler and workers on this machine, which cannot outlive this process."""
 
 import contextlib
+import logging
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -13,13 +12,15 @@ import dask.config
 from dask.system import CPU_COUNT
 
 from nbcluster import settings
+from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.cluster.worker.devices import visible_gpus
 from nbcluster.protocol.errors import ClusterError
 
 DEFAULT_WORKERS = 2
 MOST_WORKERS = 64
 EXIT_SECONDS = 15
-_Process = subprocess.Popen[str]
+
+logger = logging.getLogger(__name__)
 
 
 class LocalNodes:
@@ -37,12 +38,13 @@ class LocalNodes:
         self._folder = Path(tempfile.mkdtemp(prefix="nbcluster-", dir=settings.scratch_folder()))
         self._threads = max(1, CPU_COUNT // self.workers)
         self._config = dask.config.serialize(dask.config.config)
-        self._scheduler: list[_Process] = []
-        self._workers: list[_Process] = []
+        self._scheduler: Sidecar | None = None
+        self._workers: list[Sidecar] = []
         self._changing = threading.RLock()
         try:
-            self._scheduler.append(self._spawn([]))
-            self.address = self._await_address(self._scheduler[0])
+            self._scheduler = self._spawn()
+            self.address = self._scheduler.await_address("local cluster")
+            logger.info("Started a local scheduler at %s, in %s", self.address, self._folder)
             self.scale(self.workers)
         except BaseException:
             self.close()
@@ -52,55 +54,42 @@ class LocalNodes:
         if 0 < self._gpus < _checked(workers):
             raise ClusterError(f"This machine has {self._gpus} GPUs, so at most as many workers.")
         with self._changing:
+            logger.info("Scaling local workers from %d to %d", len(self._workers), workers)
             self.workers = workers
             surplus, self._workers = self._workers[workers:], self._workers[:workers]
-            _end(surplus)
-            arguments = [self.address, str(self._threads)]
-            added = [self._spawn(arguments) for _ in range(workers - len(self._workers))]
+            end(surplus, EXIT_SECONDS)
+            missing = workers - len(self._workers)
+            added = [self._spawn(self.address, str(self._threads)) for _ in range(missing)]
             self._workers += added
-            for process in added:
-                self._await_address(process)
-                threading.Thread(target=self._replace, args=[process], daemon=True).start()
+            for worker in added:
+                worker.await_address("local cluster")
+                threading.Thread(target=self._replace, args=[worker], daemon=True).start()
 
     def close(self) -> None:
+        logger.info("Stopping the local cluster in %s", self._folder)
         with self._changing:
-            groups, self._workers, self._scheduler = (self._workers, self._scheduler), [], []
-            for group in groups:
-                _end(group)
+            workers, self._workers = self._workers, []
+            end(workers, EXIT_SECONDS)
+            end([self._scheduler], EXIT_SECONDS)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _replace(self, process: _Process) -> None:
+    def _replace(self, worker: Sidecar) -> None:
         """A worker that was killed comes back, as under Dask's nanny."""
-        was_killed = process.wait() != 0
+        status = worker.process.wait()
         with self._changing, contextlib.suppress(ClusterError):
-            if process in self._workers:
-                self._workers.remove(process)
-                _end([process])
-                if was_killed and self._scheduler[0].poll() is None:
+            if worker in self._workers:
+                self._workers.remove(worker)
+                end([worker])
+                if status and self._scheduler and self._scheduler.process.poll() is None:
+                    logger.info("Replacing %s, which ended with status %d", worker.address, status)
                     self.scale(len(self._workers) + 1)
 
-    def _spawn(self, arguments: list[str]) -> _Process:
+    def _spawn(self, *arguments: str) -> Sidecar:
         environment = os.environ | {"DASK_INTERNAL_INHERIT_CONFIG": self._config}
         if self._hides_gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        with (self._folder / "nodes.log").open("a") as log:
-            return subprocess.Popen(
-                [sys.executable, "-P", "-m", "nbcluster.cluster.node", self._folder, *arguments],
-                cwd=self._folder,
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                start_new_session=True,
-            )
-
-    def _await_address(self, process: _Process) -> str:
-        assert process.stdout
-        if address := process.stdout.readline().strip():
-            return str(address)
-        log = (self._folder / "nodes.log").read_text(errors="replace")
-        raise ClusterError(f"The local cluster did not start. Its log ends:\n{log[-2000:]}")
+        command = ["nbcluster.launch.node.local", str(self._folder), *arguments]
+        return Sidecar(command, self._folder / "nodes.log", cwd=self._folder, env=environment)
 
 
 def _checked(workers: int) -> int:
@@ -110,19 +99,3 @@ def _checked(workers: int) -> int:
             f"its own TensorFlow. This machine has {CPU_COUNT} cores; try `-n {CPU_COUNT}`."
         )
     return workers
-
-
-def _end(processes: list[_Process]) -> None:
-    for process in processes:
-        assert process.stdin
-        assert process.stdout
-        process.stdout.close()
-        # Closing alone is not seen while a forked child of the kernel holds the pipe.
-        with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write("\n")
-    for process in processes:
-        try:
-            process.wait(EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()

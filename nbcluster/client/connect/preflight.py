@@ -16,7 +16,7 @@ from nbcluster.protocol.errors import ClusterError, ClusterWarning
 MOST_NAMED = 4
 
 
-def check(client: Client) -> None:
+def check(client: Client, *, is_notebook: bool = True) -> None:
     """Refuse a cluster that cannot work, and warn of what may not."""
     asker, scheduler = Asker(client), Node("scheduler", scheduler_address(client))
     workers = answers({scheduler: asker.workers()}, settings.seconds("silence-timeout"))[scheduler]
@@ -25,9 +25,8 @@ def check(client: Client) -> None:
             f"The {scheduler} is not answering ({workers.reason}). Check that it is still running."
         )
     nodes = [scheduler, *(Node("worker", address) for address in sorted(workers))]
-    found = basics.take_inventory(
-        asker, Node("notebook"), nodes, settings.seconds("connect-timeout")
-    )
+    here = Node("notebook" if is_notebook else "this machine")
+    found = basics.take_inventory(asker, here, nodes, settings.seconds("connect-timeout"))
     # A node may only be busy, and one stuck worker should not lock everybody out.
     silent = [(node, basics.unanswered(why, is_fatal=False)) for node, why in found.silent.items()]
     findings = _without_barring_others([*silent, *basics.quick_findings(found)], found)
@@ -38,7 +37,8 @@ def check(client: Client) -> None:
     if failures := [line for fault, line in lines.items() if fault.is_fatal]:
         # An address alone does not get through TLS.
         target = scheduler.address if scheduler.address.startswith("tcp://") else "TARGET"
-        advice = f"`%cluster doctor {target}` examines every node."
+        doctor = f"%cluster doctor {target}" if is_notebook else "nbcluster doctor FILE"
+        advice = f"`{doctor}` examines every node."
         raise ClusterError("\n".join(["This cluster cannot run cells.", *failures, advice]))
     for line in lines.values():
         warnings.warn(line, ClusterWarning, stacklevel=2)

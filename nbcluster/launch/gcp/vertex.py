@@ -1,4 +1,4 @@
-"""Workers as the replicas of a Vertex AI custom job, with the scheduler beside the notebook.
+"""Workers as the replicas of a Vertex AI custom job, with the scheduler next to the notebook.
 
 A job does not tell its replicas' addresses, so they dial out, over a private network.
 """
@@ -14,11 +14,14 @@ from typing import Any
 
 import yaml
 
+from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.client.flags import flag, matching, port_number, text
-from nbcluster.launch import container, node
+from nbcluster.launch.folder import CLUSTER_FILE, private_folder, start_sidecar
 from nbcluster.launch.gcp import vertex_jobs
 from nbcluster.launch.gcp.machines import LONGEST_FLEX_START, GoogleMachines, Machine
-from nbcluster.launch.node.sidecar import CLUSTER_FILE, Beside, private_folder
+from nbcluster.launch.launcher import Contact, image_flag
+from nbcluster.launch.node import container
+from nbcluster.launch.node.orders import MODULE, BeScheduler, Keys, line_of
 from nbcluster.protocol.errors import ClusterError
 
 # The job's own timeout is this much later than the scheduler's, which stops more gently.
@@ -60,7 +63,7 @@ class Vertex(GoogleMachines):
     machine_type: str = flag("such as g2-standard-8", "TYPE", text, default="n1-standard-4")
     project: str = flag("the project's ID", "ID", _project, required=True)
     region: str = flag("where the job runs, such as us-central1", "NAME", _region, required=True)
-    image: str = container.image_flag()
+    image: str = image_flag()
     network: str = flag(
         "this machine's VPC network, peered with Vertex AI, or a network attachment in it",
         "NAME",
@@ -78,7 +81,7 @@ class Vertex(GoogleMachines):
         self._check_zone()
         self._name = f"nbcluster-{uuid.uuid4().hex[:8]}"
         self._job: vertex_jobs.Job | None = None
-        self._scheduler: Beside | None = None
+        self._scheduler: Sidecar | None = None
         self._folder: Path | None = None
 
     def dry_run(self) -> str:
@@ -93,10 +96,10 @@ class Vertex(GoogleMachines):
     def start(self) -> None:
         self._job = job = vertex_jobs.Job(self.project, self.region, self._name)
         network = self._network_path(job.project_number)
-        self._keys = node.Keys.temporary()
+        self._keys = Keys.temporary()
         self._folder = private_folder(self._name)
         cancel = (vertex_jobs.__name__, self.project, self.region, self._name, str(self._mark))
-        orders = node.BeScheduler(
+        orders = BeScheduler(
             self._keys,
             self.time,
             self.idle,
@@ -105,17 +108,18 @@ class Vertex(GoogleMachines):
             last_command=(sys.executable, "-P", "-m", *cancel),
             folder=str(self._folder),
         )
-        self._scheduler = Beside("scheduler", node.MODULE, node.line_of(orders), self._folder)
-        self._keys.cluster_file(self._scheduler.address).write(self._folder / CLUSTER_FILE)
+        self._scheduler = start_sidecar(
+            "scheduler", MODULE, line_of(orders), self._folder, self._keys
+        )
         self._mark.touch()
         try:
-            job.submit(self._describe(self._scheduler.address, container.pack(self._keys), network))
+            job.submit(self._describe(self._scheduler.address, self._keys.pack(), network))
         except ClusterError as error:
             if not isinstance(error, vertex_jobs.UnreachableError):
                 self._mark.unlink()
             raise
 
-    def scheduler(self) -> Any:
+    def scheduler(self) -> Contact:
         assert self._scheduler
         return self._scheduler.address, self._keys.security()
 
@@ -142,8 +146,7 @@ class Vertex(GoogleMachines):
         finally:
             if self._job:
                 self._job.close()
-            if self._scheduler:
-                self._scheduler.close()
+            end([self._scheduler])
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -236,11 +239,13 @@ class Vertex(GoogleMachines):
                 "acceleratorType": machine.vertex_accelerator,
                 "acceleratorCount": machine.gpus,
             }
-        if kept := self.reservation:
-            place = f"projects/{kept.project or self.project}/zones/{kept.zone or self.zone}"
+        if reserved := self.reservation:
+            place = (
+                f"projects/{reserved.project or self.project}/zones/{reserved.zone or self.zone}"
+            )
             spec["reservationAffinity"] = {
                 "reservationAffinityType": "SPECIFIC_RESERVATION",
                 "key": "compute.googleapis.com/reservation-name",
-                "values": [f"{place}/reservations/{kept.name}"],
+                "values": [f"{place}/reservations/{reserved.name}"],
             }
         return spec

@@ -1,11 +1,12 @@
 """One launch's custom job on Vertex AI, through Google's client.
 
-`python -m nbcluster.launch.vertex_jobs PROJECT REGION NAME MARK` cancels it if the file MARK is
-there. The scheduler runs that as it ends, so that a dead kernel's job does not leave the queue.
+`python -m nbcluster.launch.gcp.vertex_jobs PROJECT REGION NAME MARK` cancels it if the file MARK
+is there. The scheduler runs that as it ends, so that a dead kernel's job does not leave the queue.
 """
 
 import contextlib
 import json
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ _FIXES = {
     429: "Ask for more quota, or try another --region or --machine-type.",
     501: "Check --region.",
 }
+
+logger = logging.getLogger(__name__)
 
 
 class UnreachableError(ClusterError):
@@ -66,6 +69,7 @@ class Job:
                 parent=self._parent, custom_job=job, timeout=CALL_SECONDS
             )
         self._path = made.name
+        logger.info("Submitted %s", made.name)
 
     def waiting_reason(self) -> str:
         assert self._path
@@ -89,6 +93,7 @@ class Job:
         try:
             for path in [self._path] if self._path else self._find():
                 self._path = path
+                logger.info("Cancelling %s", path)
                 self._cancel(path)
         except ClusterError as error:
             raise ClusterError(

@@ -5,6 +5,7 @@ TLS, and shrinks by retiring working Pods while pending ones stay.
 """
 
 import json
+import logging
 import re
 import shlex
 import shutil
@@ -18,13 +19,14 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.client.flags import count, flag, matching, text
-from nbcluster.launch import container
+from nbcluster.launch.folder import CLUSTER_FILE, private_folder, start_sidecar
 from nbcluster.launch.kubernetes.manifests import LAUNCH_LABEL, Manifest, Manifests, Placement
 from nbcluster.launch.kubernetes.reasons import deployment_reason, is_ready, pod_reason, role_of
-from nbcluster.launch.launcher import Launcher
-from nbcluster.launch.node import Keys
-from nbcluster.launch.node.sidecar import CLUSTER_FILE, Beside, private_folder
+from nbcluster.launch.launcher import Contact, Launcher, image_flag
+from nbcluster.launch.node import container
+from nbcluster.launch.node.orders import Keys
 from nbcluster.protocol.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ _POLL_SECONDS = 0.3
 _TUNNEL = "nbcluster.launch.kubernetes.tunnel"
 _SEE_OPERATOR = "The manual's page on Kubernetes shows how to install it."
 _name = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "lower-case letters, digits and hyphens")
+
+logger = logging.getLogger(__name__)
 
 
 def _memory(name: str, value: Any) -> str:
@@ -63,7 +67,7 @@ class Kubernetes(Launcher):
     extra = "kubernetes"
     library = "dask_kubernetes"
 
-    image: str = container.image_flag()
+    image: str = image_flag()
     namespace: str | None = flag("default: the context's", "NAME", _name)
     context: str | None = flag(
         "kubectl's name for the cluster; default: the current one", "NAME", text
@@ -80,7 +84,7 @@ class Kubernetes(Launcher):
         self._deadline = self.time + SPARE_SECONDS
         self._opened: Namespace | None = None
         self._folder: Path | None = None
-        self._tunnel: Beside | None = None
+        self._tunnel: Sidecar | None = None
         self._may_exist = self._has_had_workers = False
 
     def placement(self) -> Placement:
@@ -114,10 +118,11 @@ class Kubernetes(Launcher):
         except RefusedError:
             self._may_exist = False
             raise
-        for each in self._owned(job["metadata"]["uid"], container.pack(self._keys)):
+        for each in self._owned(job["metadata"]["uid"], self._keys.pack()):
             api.create(each)
+        logger.info("Made the Job and DaskCluster %s in the namespace %s", self._name, api.name)
 
-    def scheduler(self) -> Any:
+    def scheduler(self) -> Contact | None:
         from nbcluster.launch.kubernetes.api import UnreachableError
 
         try:
@@ -126,8 +131,9 @@ class Kubernetes(Launcher):
             return None
         orders = [self._api.context, self._api.name, pod, str(self._folder), self._deadline]
         assert self._folder
-        self._tunnel = Beside("tunnel", _TUNNEL, json.dumps(orders), self._folder)
-        self._keys.cluster_file(self._tunnel.address).write(self._folder / CLUSTER_FILE)
+        self._tunnel = start_sidecar(
+            "tunnel", _TUNNEL, f"{json.dumps(orders)}\n", self._folder, self._keys
+        )
         return self._tunnel.address, self._keys.security()
 
     def rejoin_file(self) -> Path | None:
@@ -137,6 +143,7 @@ class Kubernetes(Launcher):
         if workers < self._replicas:
             # Left to choose, the operator would keep Pods that are still waiting for a Node.
             for name in self._most_wanted_first()[workers:]:
+                logger.info("Deleting the surplus Deployment %s", name)
                 self._api.delete("Deployment", name)
         if workers != self._replicas:
             self._replicas = workers
@@ -166,8 +173,7 @@ class Kubernetes(Launcher):
                 f"{shlex.join(command)}"
             ) from None
         finally:
-            if self._tunnel:
-                self._tunnel.close()
+            end([self._tunnel])
             if self._folder:
                 shutil.rmtree(self._folder, ignore_errors=True)
             self._opened.close()

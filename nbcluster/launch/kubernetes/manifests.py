@@ -8,7 +8,7 @@ The operator's `idleTimeout` stays off: it counts tasks, and would delete a clus
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbcluster.launch import container
+from nbcluster.launch.node import container
 
 Manifest = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """A port on loopback that leads to the scheduler's Pod, as `kubectl port-forward` opens.
 
-It runs `Beside` the notebook. If the kernel dies, it stays for as long as that Pod does.
+It runs as a `Sidecar`. If the kernel dies, it stays for as long as that Pod does.
 """
 
 import asyncio
@@ -13,9 +13,9 @@ import time
 
 import httpx_ws
 
-from nbcluster.launch.container import PORT
+from nbcluster.client.connect.sidecar import announce
 from nbcluster.launch.kubernetes.api import Namespace, hang_up, new_client
-from nbcluster.launch.node import UP
+from nbcluster.launch.node.container import PORT
 from nbcluster.protocol.errors import ClusterError
 
 _DATA_CHANNEL = b"\0"
@@ -85,7 +85,7 @@ def main() -> None:
     context, name, pod, folder, most_seconds = json.loads(sys.stdin.readline())
     namespace = Namespace(context, name)
     tunnel = Tunnel(namespace, pod)
-    print(f"\n{UP}{tunnel.address}", flush=True)
+    announce(tunnel.address)
     if sys.stdin.readline():
         return
     # This machine may never reach the cluster again.

@@ -1,6 +1,7 @@
 """The Slurm jobs of one launch, which share a name."""
 
 import getpass
+import logging
 import os
 import shlex
 import subprocess
@@ -31,6 +32,8 @@ _HOPELESS = {
     "InvalidQOS": "Check the QOS given with --sbatch.",
     "AccountNotAllowed": "Give an --account that may use this --partition.",
 }
+
+logger = logging.getLogger(__name__)
 
 
 class _Job(NamedTuple):
@@ -64,6 +67,7 @@ class Jobs:
         # This takes in a job whose sbatch timed out, and yet was accepted.
         surplus = [job for job in listed if listed[job].state in _LIVE and job not in live[:count]]
         if surplus:
+            logger.info("Cancelling the surplus jobs %s", ", ".join(surplus))
             _run(["scancel", *surplus])
         self._wanted = live[:count]
         while len(self._wanted) < count:
@@ -79,6 +83,7 @@ class Jobs:
             ids = (line.partition(";")[0].strip() for line in reversed(printed.splitlines()))
             if not (job := next(filter(str.isdigit, ids), None)):
                 raise ClusterError(f"sbatch printed no job's number:\n{tail(printed)}")
+            logger.info("Submitted job %s, named %s", job, self.name)
             self._wanted.append(job)
 
     def waiting_reason(self, logs: Path) -> str | None:

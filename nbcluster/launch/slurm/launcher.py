@@ -1,4 +1,4 @@
-"""Workers as Slurm jobs, one each, with the scheduler beside the notebook.
+"""Workers as Slurm jobs, one each, with the scheduler next to the notebook.
 
 dask-jobqueue writes the job script, so a site's `jobqueue.yaml` applies. Its SLURMCluster is not
 used: it keeps the scheduler inside the kernel, and only logs what sbatch refuses.
@@ -22,10 +22,11 @@ from unittest import mock
 import dask.config
 from dask.utils import parse_bytes
 
+from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.client.flags import count, flag, text, texts
-from nbcluster.launch import node
-from nbcluster.launch.launcher import FOLDER, Launcher
-from nbcluster.launch.node.sidecar import CLUSTER_FILE, Beside
+from nbcluster.launch.folder import CLUSTER_FILE, FOLDER, start_sidecar
+from nbcluster.launch.launcher import Contact, Launcher
+from nbcluster.launch.node.orders import MODULE, BeScheduler, Keys, line_of
 from nbcluster.launch.slurm.jobs import Jobs, environment
 from nbcluster.protocol.durations import HOUR, duration
 from nbcluster.protocol.errors import ClusterError
@@ -95,7 +96,7 @@ class Slurm(Launcher):
 
     def __post_init__(self) -> None:
         self._jobs = Jobs(f"nbcluster-{uuid.uuid4().hex[:8]}")
-        self._scheduler: Beside | None = None
+        self._scheduler: Sidecar | None = None
 
     def dry_run(self) -> str:
         times = "once" if self.workers == 1 else f"{self.workers} times"
@@ -111,7 +112,7 @@ class Slurm(Launcher):
                 "There is no `sbatch` on this machine. Run the notebook on a login node of the "
                 "Slurm cluster, with Slurm's commands on its PATH."
             )
-        self._keys = node.Keys.temporary()
+        self._keys = Keys.temporary()
         try:
             self._folder.mkdir(mode=0o700, parents=True)
             (self._folder / "certificate.pem").write_text(self._keys.certificate)
@@ -122,10 +123,22 @@ class Slurm(Launcher):
                 f"Cannot write to {self._folder}: {error.strerror}. Set Dask's "
                 "jobqueue.slurm.shared-temp-directory to a folder that the nodes share."
             ) from None
-        self._address = self._start_scheduler()
-        self._keys.cluster_file(self._address).write(self.rejoin_file())
+        # A login node's interfaces often have other names than the compute nodes'.
+        own = (_site("scheduler-options") or {}).get("interface")
+        orders = BeScheduler(
+            self._keys,
+            self.time,
+            self.idle,
+            own or self.interface or _site("interface"),
+            last_command=self._jobs.cancel_command,
+            folder=str(self._folder),
+        )
+        self._scheduler = start_sidecar(
+            "scheduler", MODULE, line_of(orders), self._folder, self._keys, environment()
+        )
+        self._address = self._scheduler.address
 
-    def scheduler(self) -> Any:
+    def scheduler(self) -> Contact:
         return self._address, self._keys.security()
 
     def rejoin_file(self) -> Path:
@@ -140,8 +153,7 @@ class Slurm(Launcher):
     def close(self) -> None:
         try:
             # The scheduler first, so that workers end in good order and delete their files.
-            if self._scheduler:
-                self._scheduler.close()
+            end([self._scheduler])
             self._jobs.close()
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -151,22 +163,6 @@ class Slurm(Launcher):
         """For keys and logs. The jobs must see it too."""
         shared = _site("shared-temp-directory") or FOLDER
         return Path(os.path.expandvars(shared)).expanduser().absolute() / self._jobs.name
-
-    def _start_scheduler(self) -> str:
-        # A login node's interfaces often have other names than the compute nodes'.
-        own = (_site("scheduler-options") or {}).get("interface")
-        orders = node.BeScheduler(
-            self._keys,
-            self.time,
-            self.idle,
-            own or self.interface or _site("interface"),
-            last_command=self._jobs.cancel_command,
-            folder=str(self._folder),
-        )
-        self._scheduler = Beside(
-            "scheduler", node.MODULE, node.line_of(orders), self._folder, environment()
-        )
-        return self._scheduler.address
 
     def _sbatch_command(self) -> list[str]:
         """Here, unlike in the script, names need no quoting and overrule SBATCH_* variables."""
@@ -194,7 +190,7 @@ class Slurm(Launcher):
         python = self.python or _site("python") or sys.executable
         certificate, key = f"{self._folder}/certificate.pem", f"{self._folder}/key.pem"
         # Dask's memory limit would count the worker, which holds little, and not its trainers.
-        extra = ["--memory-limit", "0", "--no-dashboard", "--dashboard-address", node.HTTP_ADDRESS]
+        extra = ["--memory-limit", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         extra += ["--tls-ca-file", certificate, "--tls-cert", certificate, "--tls-key", key]
         interface = self.interface or _site("interface")
         memory = self.memory or parse_bytes(_site("memory") or DEFAULT_MEMORY)

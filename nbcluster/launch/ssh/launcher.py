@@ -20,8 +20,9 @@ from distributed.core import rpc
 
 from nbcluster import settings
 from nbcluster.client.flags import count, flag, port_number, text, texts
-from nbcluster.launch import node
-from nbcluster.launch.launcher import FOLDER, Launcher
+from nbcluster.launch.folder import FOLDER
+from nbcluster.launch.launcher import Contact, Launcher
+from nbcluster.launch.node.orders import MODULE, BeScheduler, BeWorker, Keys
 from nbcluster.launch.ssh.remote import Host, Remote, parse_hosts
 from nbcluster.protocol.durations import DAY, duration, spell
 from nbcluster.protocol.errors import ClusterError
@@ -89,13 +90,13 @@ class Ssh(Launcher):
         )
 
     def start(self) -> None:
-        self._keys = node.Keys.temporary()
+        self._keys = Keys.temporary()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._run(self._start())
 
-    def scheduler(self) -> Any:
+    def scheduler(self) -> Contact | None:
         assert self._scheduler
         if not (address := self._scheduler.address):
             return None
@@ -143,9 +144,9 @@ class Ssh(Launcher):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _start(self) -> None:
-        async def orders() -> node.BeScheduler:
+        async def orders() -> BeScheduler:
             port = self.scheduler_port or 0
-            return node.BeScheduler(
+            return BeScheduler(
                 self._keys, self.time, self.idle, self.interface, self._at_ssh_address, port
             )
 
@@ -170,11 +171,11 @@ class Ssh(Launcher):
                 self._workers[host] = self._worker(host)
 
     def _worker(self, host: Host) -> Remote:
-        async def orders() -> node.BeWorker:
+        async def orders() -> BeWorker:
             assert self._scheduler
             await self._scheduler.is_up.wait()
             assert self._scheduler.address
-            return node.BeWorker(self._keys, self._scheduler.address, host.label, self.interface)
+            return BeWorker(self._keys, self._scheduler.address, host.label, self.interface)
 
         return Remote(host, "worker", self._options(), self._command(), orders)
 
@@ -192,7 +193,7 @@ class Ssh(Launcher):
             raise ClusterError(
                 f"{self.hosts[0].label} did not confirm that the scheduler has stopped. If it has "
                 f"not, it will within {spell(self.idle)} of its last run. To stop it now, end the "
-                f"process `{node.MODULE}` there."
+                f"process `{MODULE}` there."
             )
 
     async def _ask_scheduler(self, request: str, **arguments: Any) -> Any:
@@ -217,7 +218,7 @@ class Ssh(Launcher):
     def _command(self) -> str:
         # SSH starts in the home folder, and quotes would keep the shell from expanding `~`.
         python = re.sub(r"^~/", "./", self.python or sys.executable)
-        command = f"exec {shlex.join([python, '-P', '-m', node.MODULE])}"
+        command = f"exec {shlex.join([python, '-P', '-m', MODULE])}"
         if not self.setup:
             return command
         # Until the node reads the input, a guard does, and ends a step that hangs when we stop.

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import re
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nbcluster.launch import node
+from nbcluster.client.connect.sidecar import UP
+from nbcluster.launch.node.orders import READY, BeScheduler, BeWorker, line_of
 from nbcluster.protocol.errors import ClusterError
 
 EXIT_SECONDS = 30
@@ -19,6 +21,9 @@ _HOST = re.compile(
     r"(?:ssh://)?(?:(?P<user>[\w.][\w.@\\-]*)@)?"
     r"(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[\da-fA-F:.]+)\])(?::(?P<port>\d{1,5}))?/?"
 )
+_Orders = Callable[[], Awaitable[BeScheduler | BeWorker]]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,7 @@ class Remote:
     """Starts at once, in the running event loop."""
 
     def __init__(
-        self,
-        host: Host,
-        role: str,
-        options: dict[str, Any],
-        command: str,
-        orders: Callable[[], Awaitable[node.BeScheduler | node.BeWorker]],
+        self, host: Host, role: str, options: dict[str, Any], command: str, orders: _Orders
     ) -> None:
         self.host = host
         # The host's IP address as seen from here, and the node's address as it sees itself.
@@ -102,7 +102,7 @@ class Remote:
         await asyncio.wait([self._task])
         return not self._has_orders or self._process.returncode is not None
 
-    async def _run(self, options: dict[str, Any], command: str, orders: Any) -> None:
+    async def _run(self, options: dict[str, Any], command: str, orders: _Orders) -> None:
         import asyncssh
 
         host = self.host
@@ -138,10 +138,11 @@ class Remote:
         except Exception as error:
             cause = str(error) or "no answer in time"
             self.failure = f"SSH to {host.label} failed: {cause}. Try `{host.ssh_command}`."
+        logger.info("%s", self.failure)
 
-    async def _send(self, orders: Any) -> None:
+    async def _send(self, orders: _Orders) -> None:
         await self._is_ready.wait()
-        line = node.line_of(await orders())
+        line = line_of(await orders())
         with contextlib.suppress(OSError):
             self._process.stdin.write(line)
             self._has_orders = True
@@ -150,13 +151,15 @@ class Remote:
         """Reads to the end, since a node whose output nobody takes would block."""
         lines: deque[str] = deque(maxlen=_LINES_KEPT)
         async for line in self._process.stdout:
-            if line.startswith(node.UP):
-                self.address = line.removeprefix(node.UP).strip()
+            if line.startswith(UP):
+                self.address = line.removeprefix(UP).strip()
                 self.is_up.set()
-            elif line.strip() == node.READY:
+                logger.info("Started a %s on %s at %s", self._role, self.host.label, self.address)
+            elif line.strip() == READY:
                 self._is_ready.set()
             elif line.strip():
                 lines.append(line.rstrip()[:500])
+                logger.debug("The %s on %s: %s", self._role, self.host.label, lines[-1])
         await self._process.wait_closed()
         output, status = "\n".join(lines), self._process.returncode
         if status == _COMMAND_NOT_FOUND or re.search("No module named|Unknown option", output):

@@ -186,7 +186,7 @@ def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
         kernel.read(kernel.start(source), lambda reply: "started" in reply.stdout)
         wait_until(lambda: [p.name() for p in kernel.process.children(True)].count("sleep") == 2)
         family = kernel.process.children(recursive=True)
-        nodes = [p for p in family if "nbcluster.cluster.node" in p.cmdline()]
+        nodes = [p for p in family if "nbcluster.launch.node.local" in p.cmdline()]
         listening = [c.laddr.ip for p in nodes for c in p.net_connections() if c.status == "LISTEN"]
         assert (len(nodes), set(listening)) == (3, {"127.0.0.1"})
         kernel.process.kill()

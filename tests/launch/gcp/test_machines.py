@@ -180,11 +180,11 @@ def test_the_operators_idle_timeout_stays_off():
 
 def test_a_dry_run_contacts_nothing_loads_no_client_and_has_no_key():
     script = f"""
-import sys, nbcluster, nbcluster.launch.starting, nbcluster.launch.node
+import sys, nbcluster, nbcluster.launch.starting, nbcluster.launch.node.orders
 def refuse(event, arguments):
     assert event not in ("socket.connect", "socket.getaddrinfo", "subprocess.Popen"), event
 sys.addaudithook(refuse)
-nbcluster.launch.node.Keys.temporary = None
+nbcluster.launch.node.orders.Keys.temporary = None
 for kind, flags in {NEEDED!r}.items():
     print(nbcluster.start(kind, dry_run=True, **flags))
 assert not {{"kr8s", "google.auth", "dask_kubernetes"}} & sys.modules.keys()

@@ -1,0 +1,49 @@
+"""What an operator can read of a launch and its nodes."""
+
+import logging
+import signal
+
+import pytest
+
+from nbcluster.client.connect.local import LocalNodes
+from nbcluster.client.connect.sidecar import end
+from nbcluster.launch.folder import start_sidecar
+from nbcluster.launch.node.orders import MODULE, BeScheduler, Keys, line_of
+from tests.support import PATIENCE, wait_until
+
+
+def test_a_local_cluster_logs_why_it_replaces_a_worker_and_prints_nothing(caplog, capfd):
+    caplog.set_level(logging.INFO, "nbcluster")
+    nodes = LocalNodes(1)
+    try:
+        (first,) = nodes._workers
+        first.process.kill()
+        wait_until(lambda: [worker for worker in nodes._workers if worker.address != first.address])
+        nodes.scale(0)
+        log = (nodes._folder / "nodes.log").read_text()
+    finally:
+        nodes.close()
+    assert f"Replacing {first.address}, which ended with status -9" in caplog.text
+    assert f"INFO - Started a scheduler at {nodes.address}" in log
+    assert log.count("INFO - Started a worker") == 2
+    assert "INFO - Stopping: the notebook has released it" in log
+    # Python prints a warning that no handler takes.
+    assert {record.levelname for record in caplog.records} == {"INFO"}
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("reason", ["the notebook has told it to", "it got SIGTERM"])
+def test_a_launched_node_logs_why_it_ends_and_never_its_key(reason, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG, "nbcluster")
+    keys = Keys.temporary()
+    orders = line_of(BeScheduler(keys, 600, 600, "lo"))
+    scheduler = start_sidecar("scheduler", MODULE, orders, tmp_path, keys)
+    if "SIGTERM" in reason:
+        scheduler.process.send_signal(signal.SIGTERM)
+        scheduler.process.wait(PATIENCE)
+    end([scheduler])
+    log = (tmp_path / "scheduler.log").read_text()
+    assert scheduler.process.returncode == 0
+    assert f"Stopping: {reason}" in log
+    assert f"Started the scheduler at {scheduler.address}" in caplog.text
+    assert keys.key.splitlines()[1][48:] not in log + caplog.text
