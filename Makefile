@@ -19,7 +19,7 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 SUITES := browser faults install launchers lessons torch workshop
 SPACE := $() $()
 
-.PHONY: setup demo lab test $(SUITES:%=test-%) soak lint docs bench
+.PHONY: setup demo lab test test-all $(SUITES:%=test-%) soak lint docs bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -31,13 +31,18 @@ lab: setup
 	"$(BIN)/jupyter" lab $(if $(filter 0,$(shell id -u)),--allow-root) demo_notebooks/quickstart.ipynb
 
 test: setup
-	"$(BIN)/pytest" -m "not (soak or $(subst $(SPACE), or ,$(SUITES)))"
+	$(NPM) test
+	"$(BIN)/pytest" -m "not (wide or soak or $(subst $(SPACE), or ,$(SUITES)))"
 
 # Only its own files, since some of the others are slow to import.
 $(SUITES:%=test-%): test-%: setup
-	"$(BIN)/pytest" -m $* $$(grep -rl --include='test_*.py' 'mark\.$*' tests | sort)
+	"$(BIN)/pytest" -m "$* and not wide" $$(grep -rl --include='test_*.py' 'mark\.$*' tests | sort)
 
 test-torch: .venv/.torch
+
+test-all: setup .venv/.torch
+	$(NPM) test
+	"$(BIN)/pytest" -m "not soak"
 
 soak: setup
 	"$(BIN)/pytest" -m soak -s tests/faults/test_random.py

@@ -11,11 +11,6 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
-# Symbolic links, by which two tests of the launchers read the manual.
-exclude_docs: |
-  /gke.md
-  /kubernetes.md
-
 theme:
   name: material
   # The theme would fetch its fonts from Google.

@@ -1,1 +1,1 @@
-"""Benchmarks. `make bench` runs `speed`; docs/performance.md has the results."""
+"""Benchmarks. `make bench` runs `speed`; docs/reference/performance.md has the results."""

@@ -105,7 +105,7 @@ class ForkServer:
                 start_new_session=True,
             )
         logger.info("Importing %s in fork server %d", framework, self.process.pid)
-        self.task = asyncio.create_task(self._listen())
+        self.task = asyncio.create_task(self._serve())
 
     def fork(self, connection: socket.socket, folder: Path) -> Child:
         child = Child()
@@ -115,7 +115,7 @@ class ForkServer:
         self._requested.append(child)
         self.takes_requests &= self.can_fork
         descriptor = os.open(folder, os.O_RDONLY)
-        # If the server has died, `_listen` is about to say so.
+        # If the server has died, `_serve` is about to say so.
         with contextlib.suppress(OSError):
             socket.send_fds(self._socket, [b"\0"], [connection.fileno(), descriptor])
         os.close(descriptor)
@@ -133,8 +133,27 @@ class ForkServer:
         self.takes_requests = False
         self.process.kill()
 
-    async def _listen(self) -> None:
+    async def _serve(self) -> None:
         reader, writer = await asyncio.open_connection(sock=self._socket)
+        try:
+            await self._listen(reader)
+            self.has_failed = self.takes_requests
+        finally:
+            # Also when the worker's loop ends, since trainers' tasks wait for their exit codes.
+            self.takes_requests = False
+            writer.close()
+            if not self.has_failed and self.process.pid not in self._children:
+                self.kill()
+            code = await asyncio.to_thread(self.process.wait)
+            with self._log:
+                self.last_words = last_words(self._log)
+            if self.has_failed:
+                logger.warning("The fork server ended with code %d.%s", code, self.last_words)
+            self.imported.set()
+            for child in (*self._requested, *self._children.values()):
+                child.end(code if child.pid in (None, self.process.pid) else None)
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
         async for message in read_frames(reader, FromForkServer):
             self.messages += 1
             match message:
@@ -149,16 +168,6 @@ class ForkServer:
                     child.started.set()
                 case Exited(pid, code):
                     self._children.pop(pid).end(code)
-        self.has_failed, self.takes_requests = self.takes_requests, False
-        writer.close()
-        code = await asyncio.to_thread(self.process.wait)
-        with self._log:
-            self.last_words = last_words(self._log)
-        if self.has_failed:
-            logger.warning("The fork server ended with code %d.%s", code, self.last_words)
-        self.imported.set()
-        for child in (*self._requested, *self._children.values()):
-            child.end(code if child.pid in (None, self.process.pid) else None)
 
 
 class ForkServers:

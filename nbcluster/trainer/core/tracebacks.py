@@ -9,11 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
-import nbcluster
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.spec import Failure
 
-_OURS = str(Path(nbcluster.__file__).parent)
+_OURS = str(Path(__file__).parents[2])
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
 _LONGEST_MESSAGE = 20_000
 # TensorFlow's and PyTorch's.

@@ -3,12 +3,10 @@
 import keras
 
 from nbcluster.shipping import kinds
-from nbcluster.shipping.kinds import writers
 
 
 class Defaults:
     def __init__(self) -> None:
-        writers.remember_folders()
         self._settings = {library: library.settings() for library in kinds.frameworks()}
         self._registered = dict(keras.saving.get_custom_objects())
 

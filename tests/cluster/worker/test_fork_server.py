@@ -2,6 +2,7 @@
 
 import os
 import site
+from functools import partial
 from pathlib import Path
 
 import dask.config
@@ -11,6 +12,7 @@ import pytest
 import nbcluster
 from nbcluster import RemoteError
 from tests.support import NO_FRAMEWORK, PATIENCE, is_gone, wait_until
+from tests.support.stock_dask import dask_command
 
 WHO = "import os; pid, parent = os.getpid(), os.getppid()"
 LEAVE_TRACES = """
@@ -127,3 +129,18 @@ def test_a_failed_import_is_shown_to_the_user(start):
         pytest.raises(RemoteError, match=r"(?s)exited with code 1.*no such library"),
     ):
         trainer(cluster, max_restarts=0)
+
+
+def test_a_stock_worker_ends_at_sigterm_with_its_server_and_trainer(folder, tmp_path):
+    file = tmp_path / "scheduler.json"
+    node = partial(dask_command, cwd=tmp_path, PYTHONPATH=NO_FRAMEWORK)
+    with (
+        node("scheduler", "--port=0", "--scheduler-file", file),
+        node("worker", "--no-nanny", "--scheduler-file", file) as worker,
+    ):
+        wait_until(lambda: file.exists() and file.read_text().endswith("}"))
+        with nbcluster.connect(file) as cluster:
+            wait_until(lambda: cluster.client.run(lambda: 1) and worker.children())
+            family = [worker, *trainer(cluster)]
+            worker.terminate()
+            wait_until(lambda: all(map(is_gone, family)))

@@ -195,7 +195,7 @@ assert not {{"kr8s", "google.auth", "dask_kubernetes"}} & sys.modules.keys()
 
 
 def test_the_manual_lists_every_machine_type():
-    manual = (ROOT / "docs" / "gke.md").read_text()
+    manual = (ROOT / "docs/reference/launchers.md").read_text()
     listed = {
         f"{before}{size}{after}"
         for before, sizes, after in re.findall(r"`([\w-]+)\{([\d,]+)\}(\w?)`", manual)

@@ -40,7 +40,7 @@ _numbers = itertools.count()
 
 def documented_role():
     """The tests' user may do only what the manual says that a user needs."""
-    blocks = (ROOT / "docs" / "kubernetes.md").read_text().split("```")
+    blocks = (ROOT / "docs/guides/kubernetes.md").read_text().split("```")
     (role,) = (block for block in blocks if "kind: Role\n" in block)
     return yaml.safe_load(role.removeprefix("yaml"))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from nbcluster.protocol.orders import Execute
+from nbcluster.shipping.kinds import writers
 from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.tensorflow import (
     losses,
@@ -34,6 +35,7 @@ class Backend:
     controlled_loop = staticmethod(controlled_loop)
 
     def __init__(self) -> None:
+        writers.remember_folders()
         self.context = context = Seam()
         self._defaults, self._own_loops = Defaults(), OwnLoops(context)
         self._randomness, self._summaries = Randomness(context), Summaries()
