@@ -53,6 +53,7 @@ def test_a_wheel(python, tmp_path):
     assert_quickstart_runs(python, tmp_path)
 
 
+@pytest.mark.wide
 def test_pip_from_git(python, tmp_path):
     run(python, "-m", "pip", "uninstall", "--yes", "nbcluster", cwd=tmp_path)
     run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", "scikit-learn", cwd=tmp_path)

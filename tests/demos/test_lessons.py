@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import nbformat
 import pytest
 
-from tests.support import ROOT, Kernel
+from tests.support import ROOT, Kernel, in_ci
 from tests.support.served import Served
 
 pytestmark = pytest.mark.lessons
@@ -62,7 +62,7 @@ def classroom(tmp_path_factory):
         yield Student(kernel, f"{served.file} --user ana", workers=1)
 
 
-@pytest.fixture(scope="module", params=["laptop", "classroom"])
+@pytest.fixture(scope="module", params=in_ci(["laptop", "classroom"], "laptop"))
 def student(request):
     return request.getfixturevalue(request.param)
 

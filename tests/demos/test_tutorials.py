@@ -3,13 +3,13 @@
 import nbformat
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, in_ci
 
 TUTORIALS = ROOT / "demo_notebooks" / "tutorials"
 NAMES = ["image_folder", "text", "tabular", "transfer_learning", "autoencoder", "gan"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", in_ci(NAMES, "text"))
 def test_it_runs_with_only_the_magic_added(kernel, name):
     notebook = nbformat.read(TUTORIALS / f"{name}.ipynb", as_version=4)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]

@@ -10,6 +10,7 @@ from queue import Empty
 from textwrap import dedent
 
 import psutil
+import pytest
 from jupyter_client import KernelManager
 
 from nbcluster.client.options import RunOptions
@@ -30,6 +31,14 @@ def wait_until(condition, timeout=PATIENCE):
         assert time.monotonic() < deadline, "the awaited state never came"
         time.sleep(0.02)
     return value
+
+
+def in_ci(cases, *chosen):
+    """Parameters for all of the cases. Those not chosen run only under `make test-all`."""
+    assert set(chosen) <= set(cases)
+    return [
+        case if case in chosen else pytest.param(case, marks=pytest.mark.wide) for case in cases
+    ]
 
 
 def is_gone(process):

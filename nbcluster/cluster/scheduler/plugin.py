@@ -46,7 +46,7 @@ class RunScheduler(SchedulerPlugin):
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
-        logs.share_dask_log()
+        logs.share_dask_log("scheduler")
         self._scheduler = scheduler
         try:
             settings.check()

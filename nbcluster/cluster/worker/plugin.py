@@ -35,7 +35,7 @@ class TrainerSupervisor(WorkerPlugin):
     idempotent = True
 
     async def setup(self, worker: Worker) -> None:
-        logs.share_dask_log()
+        logs.share_dask_log("worker")
         self._worker = worker
         self._folder = tempfile.TemporaryDirectory(prefix="nbcluster-", dir=worker.local_directory)
         self._blobs = BlobStore(Path(self._folder.name, "blobs"))

@@ -101,6 +101,7 @@ def test_input(cells, case):
     assert_parity(cells, CASES[case])
 
 
+@pytest.mark.wide
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
 @given(
     rows=st.integers(1, 101),

@@ -2,7 +2,7 @@ import dask.config
 import keras
 import pytest
 
-from tests.support import notices
+from tests.support import in_ci, notices
 from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
 
 OPTIMIZERS = [
@@ -13,7 +13,7 @@ OPTIMIZERS = [
 ]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", in_ci(OPTIMIZERS, *OPTIMIZERS[:2]))
 def test_optimizer(cells, optimizer):
     assert_parity(cells, f"out = fit(classifier(keras.optimizers.{optimizer}), x, y)")
 

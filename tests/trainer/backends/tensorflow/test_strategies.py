@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import in_ci
 from tests.support.parity import assert_parity
 from tests.trainer.backends.tensorflow.test_split_check import CORRECTED, GAN
 from tests.trainer.keras.test_inputs import ARRAYS
@@ -105,7 +106,7 @@ LAYOUTS = {
 PROGRAMS = {"fit": ARRAYS, "gan": GAN, "dice": CORRECTED["Dice"], "own loop": GUIDE_LOOP}
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", in_ci(PROGRAMS, "fit", "own loop"))
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_several_devices(cells, layout, program):
     run = assert_parity(cells, PROGRAMS[program], **LAYOUTS[layout])
