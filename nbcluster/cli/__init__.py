@@ -2,14 +2,18 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from nbcluster.client.flags import Flag, flag, flags_of, option
 from nbcluster.protocol.durations import duration, spell
 from nbcluster.protocol.errors import ClusterError
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _FILE = click.Path(path_type=Path, readable=False)
 _PORT = click.IntRange(0, 65535)
@@ -48,6 +52,13 @@ def _parameter(name: str, declared: Flag) -> click.Parameter:
     if declared.positional:
         return click.Argument([name], **how)
     return click.Option([option(name)], help=declared.description, metavar=declared.metavar, **how)
+
+
+def _client_of(file: Path) -> "AbstractContextManager[Client]":
+    from nbcluster.client.connect.cluster_file import read_cluster_file
+    from nbcluster.client.connect.dialing import client_of
+
+    return client_of(read_cluster_file(file))
 
 
 def _time(name: str, value: str) -> str:
@@ -96,9 +107,13 @@ def _status(
     file: Path = flag("a cluster file", positional=True, parse=_FILE, required=True),
 ) -> None:
     """Show the workers, everyone's runs and the queue."""
-    from nbcluster.cli.status import status
+    from nbcluster.client.connect.connection import Connection
+    from nbcluster.notebook.views.all_runs import AllRuns
+    from nbcluster.notebook.views.tables import workers_table
 
-    click.echo(status(file))
+    with _client_of(file) as client:
+        connection = Connection(client, is_notebook=False)
+        click.echo(f"{workers_table(connection)!r}\n\n{AllRuns(connection).table()!r}")
 
 
 @_command
@@ -107,7 +122,8 @@ def _doctor(file: Path | None = flag("a cluster file", positional=True, parse=_F
 
     Each failure comes with its fix, and makes the exit status 1.
     """
-    from nbcluster.cli.status import doctor
+    from nbcluster.client.doctor import examine
 
-    click.echo(str(report := doctor(file)))
+    with _client_of(file) if file else nullcontext() as client:
+        click.echo(str(report := examine(client)))
     raise SystemExit(0 if report.ok else 1)

@@ -5,7 +5,7 @@ import numbers
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self, get_args
@@ -108,6 +108,11 @@ class RunOptions:
                 f"The strategy {self.strategy!r} uses the devices of one worker. Leave out the "
                 "number of workers, or use 'multiworker'."
             )
+
+    def check_inputs(self, variables: Container[str]) -> None:
+        for name in self.input:
+            if name not in variables:
+                raise ClusterError(f"There is no variable `{name}` to send as an input.")
 
     @property
     def most_workers(self) -> int | None:

@@ -90,7 +90,7 @@ class Session:
         options: RunOptions,
         *,
         in_place: bool = False,
-        on_progress: OnProgress = lambda sent, total: None,
+        on_progress: OnProgress | None = None,
         shipment: Shipment | None = None,
         take_outcome: TakeOutcome | None = None,
         sweep: str | None = None,
@@ -98,9 +98,7 @@ class Session:
         if self.is_closed:
             raise ClusterError("This cluster is closed. Connect again.")
         settings.check()
-        for name in options.input:
-            if name not in namespace:
-                raise ClusterError(f"There is no variable `{name}` to send as an input.")
+        options.check_inputs(namespace)
         for earlier in list(self.runs):
             if earlier.results:
                 earlier.results.release_replaced(earlier.namespace)

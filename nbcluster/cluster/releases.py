@@ -4,18 +4,21 @@ This file travels as source to workers of any release or none, so it imports not
 """
 
 import asyncio
+import contextlib
 import inspect
+import logging
 import pickle
 import re
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
-from distributed import Scheduler, SchedulerPlugin, WorkerPlugin
+from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin
 
 # 0.1.0 calls its clients plain "nbcluster", which is how a scheduler tells them apart.
 CLIENT_NAME = "nbcluster-client"
 _OLD_CLIENT = re.compile(r"\w+-nbcluster-[0-9a-f]{8}-")
+LEAVE_SECONDS = 1
 # It is not on PyPI, where the name may be a stranger's.
 _HOW = (
     "with `pip install .` in a checkout of that release or `pip install` of its wheel; "
@@ -49,7 +52,7 @@ def _numbers(release: str | None) -> list[int]:
 
 class ReleaseGuard(WorkerPlugin):
     """Arrives as the plugin that it wraps. A worker of another release could not even load that,
-    so it ends with the fix in place of an ImportError."""
+    so it gets a `Misfit` in its place."""
 
     idempotent = True
 
@@ -63,14 +66,28 @@ class ReleaseGuard(WorkerPlugin):
 
 
 def _admit(release: str, plugin: bytes) -> Any:
-    if installed() != release:
-        raise worker_refusal(release)
-    return pickle.loads(plugin)
+    return pickle.loads(plugin) if installed() == release else Misfit(release)
 
 
-def worker_refusal(schedulers: str) -> RuntimeError:
-    problem, fix = mismatch(installed(), schedulers, "the scheduler")
-    return RuntimeError(f"This worker does not fit the cluster. {problem} {fix}")
+class Misfit(WorkerPlugin):
+    """Says why, and leaves. A worker that failed to start would hang under its nanny."""
+
+    # 0.1.0's scheduler makes one with no arguments: see worker/__init__.py.
+    schedulers = "0.1.0"
+
+    def __init__(self, schedulers: str) -> None:
+        self.schedulers = schedulers
+
+    async def setup(self, worker: Worker) -> None:
+        problem, fix = mismatch(installed(), self.schedulers, "the scheduler")
+        reason = f"This worker does not fit the cluster. {problem} {fix}"
+        logging.getLogger("distributed.worker").error(reason)
+        # So that the scheduler logs it too, and a launch stops waiting.
+        with contextlib.suppress(ImportError, OSError):
+            packages = import_module("nbcluster.cluster.versions").installed()
+            enlist = worker.scheduler.nbcluster_enlist
+            await enlist(worker=worker.contact_address, packages=packages, joined=b"")
+        worker.loop.call_later(LEAVE_SECONDS, worker.close, reason=reason)
 
 
 class OldClientNotice(SchedulerPlugin):

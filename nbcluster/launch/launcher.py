@@ -3,18 +3,20 @@
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from distributed import Security
-
 from nbcluster.client.flags import cleaned, count, flag, matching, text
+from nbcluster.launch.folder import Contact, LaunchFolder
 from nbcluster.protocol.durations import HOUR, MINUTE, duration
 from nbcluster.protocol.errors import ClusterError
 
 MOST_WORKERS = 1024
-# A scheduler's address, and the keys to it.
-Contact = tuple[str, Security | None]
+
+
+class UnreachableError(ClusterError):
+    """The service did not answer, so what was asked may or may not have happened."""
 
 
 @dataclass(kw_only=True)
@@ -56,9 +58,9 @@ class Launcher(ABC):
     def start(self) -> None:
         """Ask for a scheduler, here or there. It need not be up on return."""
 
-    @abstractmethod
     def scheduler(self) -> Contact | None:
         """None until the scheduler is up; it is polled."""
+        return self.folder.contact
 
     @abstractmethod
     def scale(self, workers: int) -> None:
@@ -71,7 +73,8 @@ class Launcher(ABC):
     def waiting_reason(self) -> str | None:
         """Why the scheduler or a worker is not here yet, in the queue's words, if it says.
 
-        Raises `ClusterError`, with the cause, if waiting longer is of no use.
+        Raises `ClusterError`, with the cause, if waiting longer is of no use. An
+        `UnreachableError` is only one more reason: an outage must not cost a place in the queue.
         """
 
     @abstractmethod
@@ -80,14 +83,26 @@ class Launcher(ABC):
         if something may be left."""
 
     def rejoin_file(self) -> Path | None:
-        """A cluster file, written by now, with which a new kernel can connect."""
-        return None
+        """A cluster file with which a new kernel can connect."""
+        return self.folder.cluster_file if self.folder.cluster_file.exists() else None
+
+    @cached_property
+    def folder(self) -> LaunchFolder:
+        return LaunchFolder()
 
     @classmethod
     def from_flags(cls, given: dict[str, Any]) -> Self:
         values = cleaned(cls, given)
         check_size(values.get("workers", 1))
         return cls(**values)
+
+
+def memory_size(name: str, value: Any) -> str:
+    """As 16Gi. To Slurm's users 16G and 16GB are that too; to Kubernetes, 16m is 0.016 bytes."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])I?B?", text(name, value).upper())
+    if not found or float(found[1]) * 1024 ** "MGT".index(found[2]) < 256:
+        raise ClusterError(f"{name} must be 256M or more, with a unit, such as 16G, not {value!r}.")
+    return f"{found[1]}{found[2]}i"
 
 
 def image_flag() -> Any:

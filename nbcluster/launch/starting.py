@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal, TypeVar, overload
 
@@ -17,11 +18,11 @@ from nbcluster import settings
 from nbcluster.client.cluster import Cluster, cluster_handle
 from nbcluster.client.connect import preflight
 from nbcluster.client.connecting import adopt, connecting
-from nbcluster.client.flags import Flag
+from nbcluster.client.flags import Flag, suggestion
 from nbcluster.client.session import Session
 from nbcluster.cluster.releases import CLIENT_NAME
-from nbcluster.launch.kinds import launcher_of
-from nbcluster.launch.launcher import Contact, Launcher, check_size
+from nbcluster.launch.folder import Contact
+from nbcluster.launch.launcher import Launcher, UnreachableError, check_size
 from nbcluster.launch.node.limits import Limits
 from nbcluster.protocol.errors import ClusterError
 
@@ -29,6 +30,14 @@ T = TypeVar("T")
 # Called many times a second with the latest word on a wait.
 OnProgress = Callable[[str], None]
 
+# Each is `module.Class` in this package. A module imports its library only inside methods.
+KINDS = {
+    "ssh": "ssh.launcher.Ssh",
+    "slurm": "slurm.launcher.Slurm",
+    "kubernetes": "kubernetes.launcher.Kubernetes",
+    "gke": "gcp.gke.Gke",
+    "vertex": "gcp.vertex.Vertex",
+}
 DRY_RUN = Flag("only print what it would submit", default=False)
 LEAVE_SECONDS = 180
 _POLL_SECONDS = 0.2
@@ -63,6 +72,14 @@ def start(kind: str, **flags: Any) -> Cluster | str:
     dry_run = DRY_RUN.clean("dry_run", flags.pop("dry_run", False))
     launcher = prepare(kind, flags)
     return launcher.dry_run() if dry_run else cluster_handle(Launch(launcher).open(print_changes()))
+
+
+def launcher_of(kind: object) -> type[Launcher]:
+    if not (home := KINDS.get(str(kind).strip().lower())):
+        raise ClusterError(f"Cannot start {kind!r}. {suggestion(str(kind), KINDS)}")
+    module, name = home.rsplit(".", 1)
+    found: type[Launcher] = getattr(import_module(f"nbcluster.launch.{module}"), name)
+    return found
 
 
 def prepare(kind: str, flags: dict[str, Any]) -> Launcher:
@@ -137,7 +154,7 @@ class Launch:
     def open(self, on_progress: OnProgress) -> Session:
         launcher = self.launcher
         logger.info("Launching %d workers with %s", launcher.workers, type(launcher).__name__)
-        with self._undone_by(self._abandon):
+        with self._undone_by(lambda: (self.session or self).close()):
             on_progress("Starting the scheduler")
             self._aside.call(launcher.start)
             self._aside.call(lambda: launcher.scale(launcher.workers))
@@ -191,9 +208,6 @@ class Launch:
                     self._client.close(timeout=settings.seconds("connect-timeout"))
         finally:
             self.launcher.close()
-
-    def _abandon(self) -> None:
-        (self.session or self).close()
 
     @contextlib.contextmanager
     def _undone_by(self, undo: Callable[[], None]) -> Iterator[None]:
@@ -264,6 +278,12 @@ class Launch:
             on_progress(f"Stopping workers: {present - workers} to go")
             time.sleep(_POLL_SECONDS)
 
+    def _waiting_reason(self) -> str | None:
+        try:
+            return self.launcher.waiting_reason()
+        except UnreachableError as error:
+            return str(error)
+
     def _wait(
         self, poll: Callable[[], T | None], describe: Callable[[], str], on_progress: OnProgress
     ) -> T:
@@ -271,7 +291,7 @@ class Launch:
         reason = None
         while (found := poll()) is None:
             if (now := time.monotonic()) >= ask_at:
-                before, reason = reason, self._aside.call(self.launcher.waiting_reason)
+                before, reason = reason, self._aside.call(self._waiting_reason)
                 if reason and reason != before:
                     logger.info("%s: %s", describe(), reason)
                 ask_at = now + min(_FIRST_ASK_SECONDS + (now - began) / 20, _LAST_ASK_SECONDS)

@@ -28,8 +28,7 @@ class RemoteError(ClusterError):
 
     def __str__(self) -> str:
         failure = self._failure
-        summary = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
-        summary += f"\n\n{failure.advice}" if failure.advice else ""
+        summary = cause_of(failure) + (f"\n\n{failure.advice}" if failure.advice else "")
         if not failure.ranks:
             return summary
         noun = "rank" if len(failure.ranks) == 1 else "ranks"
@@ -42,6 +41,10 @@ class ClusterWarning(UserWarning):
 
     `connect` gives one for a node that may cause trouble, and `result` for each of a run's notices.
     """
+
+
+def cause_of(failure: Failure) -> str:
+    return f"{failure.kind}: {failure.message}" if failure.kind else failure.message
 
 
 def too_few_workers(wanted: int, present: int) -> str:

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 import nbcluster
 from nbcluster import cli
 from nbcluster.client.options import RunOptions
-from nbcluster.launch.kinds import launcher_of
+from nbcluster.launch.starting import launcher_of
 from nbcluster.notebook.magics.arguments import cell_parser, split_words
 from nbcluster.notebook.magics.launching import KindParser
 from nbcluster.notebook.magics.subcommands import parser_of, run_subcommand

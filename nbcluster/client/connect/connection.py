@@ -54,8 +54,7 @@ class Connection:
         self._call("leave", kernel=self.kernel)
 
     def workers(self) -> list[WorkerStatus]:
-        statuses: list[WorkerStatus] = decode(self._ask("workers"), list[WorkerStatus])
-        return statuses
+        return list(decode(self._ask("workers"), list[WorkerStatus]))
 
     def refusals(self) -> list[str]:
         """Why some of Dask's workers are not among `workers`."""
@@ -70,8 +69,7 @@ class Connection:
 
     def summaries(self) -> list[RunSummary]:
         """Of every run that the scheduler holds, oldest first."""
-        summaries: list[RunSummary] = decode(self._ask("summaries"), list[RunSummary])
-        return summaries
+        return list(decode(self._ask("summaries"), list[RunSummary]))
 
     def head(self, run: str) -> RecordHead:
         head: RecordHead = decode(_held(self._call("head", run=run)), RecordHead)
@@ -100,7 +98,7 @@ class Connection:
         self,
         blobs: list[Blob],
         read: Callable[[list[Span]], bytes],
-        on_progress: transfer.OnProgress,
+        on_progress: transfer.OnProgress | None,
     ) -> None:
         """`on_progress` is called in the caller's thread, whose output belongs to the cell."""
         latest: list[tuple[int, int]] = []
@@ -109,7 +107,7 @@ class Connection:
             latest[:] = [(sent, total)]
 
         def show() -> None:
-            if latest:
+            if latest and on_progress:
                 on_progress(*latest[0])
 
         self._run(transfer.upload(_Rpc(self.client), self.kernel, blobs, read, note), show)

@@ -5,9 +5,8 @@ import warnings
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client.dask_client import scheduler_address
 from nbcluster.client.doctor import basics
-from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
+from nbcluster.client.doctor.asking import Asker, NoAnswer, Node
 from nbcluster.client.doctor.report import Finding, listed, merge
 from nbcluster.cluster import versions
 from nbcluster.cluster.versions import Fault
@@ -18,13 +17,12 @@ MOST_NAMED = 4
 
 def check(client: Client, *, is_notebook: bool = True) -> None:
     """Refuse a cluster that cannot work, and warn of what may not."""
-    asker, scheduler = Asker(client), Node("scheduler", scheduler_address(client))
-    workers = answers({scheduler: asker.workers()}, settings.seconds("silence-timeout"))[scheduler]
+    scheduler, workers = (asker := Asker(client)).nodes(settings.seconds("silence-timeout"))
     if isinstance(workers, NoAnswer):
         raise ClusterError(
             f"The {scheduler} is not answering ({workers.reason}). Check that it is still running."
         )
-    nodes = [scheduler, *(Node("worker", address) for address in sorted(workers))]
+    nodes = [scheduler, *workers]
     here = Node("notebook" if is_notebook else "this machine")
     found = basics.take_inventory(asker, here, nodes, settings.seconds("connect-timeout"))
     # A node may only be busy, and one stuck worker should not lock everybody out.

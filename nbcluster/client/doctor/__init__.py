@@ -6,15 +6,12 @@ from dask.utils import format_bytes
 from distributed import Client
 
 from nbcluster import settings
-from nbcluster.client.dask_client import scheduler_address
 from nbcluster.client.doctor import accelerators, basics, network
-from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
+from nbcluster.client.doctor.asking import Asker, NoAnswer, Node
 from nbcluster.client.doctor.basics import Inventory
 from nbcluster.client.doctor.report import Report, listed
 from nbcluster.client.tables import Table, counted
 from nbcluster.cluster.versions import TITLES, Fault
-
-__all__ = ["Report", "examine"]
 
 
 def examine(client: Client | None, *, here: str = "this machine") -> Report:
@@ -22,11 +19,10 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
     patience = 3 * settings.seconds("connect-timeout")
     asker, others, subject = Asker(client), [], here
     if client is not None:
-        scheduler = Node("scheduler", scheduler_address(client))
-        workers = answers({scheduler: asker.workers()}, patience)[scheduler]
+        scheduler, workers = asker.nodes(patience)
         if isinstance(workers, NoAnswer):
             return Report(str(scheduler), [(scheduler, basics.unanswered(workers))])
-        others = [scheduler, *(Node("worker", address) for address in sorted(workers))]
+        others = [scheduler, *workers]
         subject = f"{scheduler} and {counted(len(workers), 'worker')}"
 
     found = basics.take_inventory(asker, Node(here), others, patience)

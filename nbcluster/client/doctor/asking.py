@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from distributed import Client
 
-from nbcluster.client.dask_client import on_its_loop
+from nbcluster.client.dask_client import on_its_loop, scheduler_address
 from nbcluster.cluster.versions import PACKAGES
 
 K = TypeVar("K")
@@ -69,8 +69,13 @@ class Asker:
         """With no client, only this process can be asked."""
         self._client = client
 
-    def workers(self) -> Future[Any]:
-        return self._ask_scheduler("ncores")
+    def nodes(self, seconds: float) -> tuple[Node, list[Node] | NoAnswer]:
+        """The scheduler, and its workers."""
+        scheduler = Node("scheduler", scheduler_address(self._client))
+        workers = answers({scheduler: self._ask_scheduler("ncores")}, seconds)[scheduler]
+        if isinstance(workers, NoAnswer):
+            return scheduler, workers
+        return scheduler, [Node("worker", address) for address in sorted(workers)]
 
     def versions(self, node: Node) -> Future[Any]:
         if not node.is_worker:

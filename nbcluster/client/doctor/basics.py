@@ -118,14 +118,14 @@ def _loopback_findings(found: Inventory) -> Iterator[Finding]:
         "It has a loopback address, so workers on other machines cannot train with it.",
         "Start it with `--host ADDRESS` or `--interface NAME` of the network that they share.",
     )
-    yield from ((node, fault) for node, facts in workers.items() if _is_loopback(facts["ip"]))
+    yield from ((node, fault) for node, facts in workers.items() if is_loopback(facts["ip"]))
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return host.lower() == "localhost"
 
 
 def further_findings(found: Inventory) -> Iterator[Finding]:

@@ -4,17 +4,14 @@ import os
 import socket
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from nbcluster.client.connect.connection import Connection
 from nbcluster.client.flags import suggestion
 from nbcluster.client.run.all_runs import MOST_NAMED, is_named, own_labels
-from nbcluster.client.run.delivery import FetchedValues
 from nbcluster.protocol.blobs import blob_of
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.spec import Parcel, RunSpec
+from nbcluster.protocol.spec import RunSpec
 from nbcluster.protocol.summary import RECORD_FORMAT, RunSummary
-from nbcluster.shipping.inputs import open_inputs
 
 
 def this_notebook() -> str:
@@ -88,14 +85,3 @@ def reuse_logdir(spec: RunSpec, taken: Collection[Path]) -> Path | None:
         if file.name.endswith(spec.id):
             file.unlink()
     return folder
-
-
-class RebuiltInputs:
-    """A cell's results refer to the objects that it was sent, which this kernel never had."""
-
-    def __init__(self, connection: Connection, inputs: Parcel) -> None:
-        self._fetched = FetchedValues(connection, inputs)
-        self.values: dict[str, Any] = {}
-
-    def open(self, namespace: dict[str, Any]) -> list[object]:
-        return open_inputs(self._fetched.parcel, self._fetched.open, namespace, self.values)

@@ -1,7 +1,7 @@
 """Fetching what a run hands back, and putting its files in the notebook's folder."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,34 +10,39 @@ from nbcluster.client.connect.connection import Connection
 from nbcluster.protocol.blobs import Bytes, Span, blob_of_file, split
 from nbcluster.protocol.spec import Blob, File, Parcel
 
+OpenBlob = Callable[[Blob], Bytes]
+Download = Callable[[Iterable[Blob], Callable[[list[Span], Bytes], object]], None]
 
-class FetchedValues:
-    """A parcel's bytes. Arrays are built straight on them, with no further copy."""
 
-    def __init__(self, connection: Connection, parcel: Parcel) -> None:
-        self.parcel = parcel
-        self._data = {blob: bytearray(blob.size) for blob in parcel.blobs}
-        self._opened: set[Blob] = set()
-        connection.download(parcel.blobs, self._write)
+def fetch_values(connection: Connection, parcel: Parcel) -> OpenBlob:
+    """Arrays are built straight on the fetched bytes, with no further copy."""
+    fetched = {blob: bytearray(blob.size) for blob in parcel.blobs}
+    opened: set[Blob] = set()
 
-    def _write(self, spans: list[Span], data: Bytes) -> None:
+    def write(spans: list[Span], data: Bytes) -> None:
         for span, part in split(spans, data):
-            self._data[span.blob][span.offset : span.offset + span.length] = part
+            fetched[span.blob][span.offset : span.offset + span.length] = part
 
-    def open(self, blob: Blob) -> Bytes:
+    def open_blob(blob: Blob) -> Bytes:
         # Two arrays that happen to be equal must not share memory.
-        is_repeat = blob in self._opened
-        self._opened.add(blob)
-        return bytearray(self._data[blob]) if is_repeat else self._data[blob]
+        is_repeat = blob in opened
+        opened.add(blob)
+        return bytearray(fetched[blob]) if is_repeat else fetched[blob]
+
+    connection.download(parcel.blobs, write)
+    return open_blob
+
+
+def save(download: Download, content: Blob, place: Path) -> None:
+    with place.open("wb") as stream:
+        download([content], lambda spans, data: stream.write(data))
 
 
 class FileDelivery:
     """Makes the cell's writes and deletions in the notebook's folder, and loses nothing unasked."""
 
-    def __init__(
-        self, connection: Connection, folder: Path, sent: list[File], logdir: Path
-    ) -> None:
-        self._connection = connection
+    def __init__(self, download: Download, folder: Path, sent: list[File], logdir: Path) -> None:
+        self._download = download
         self._folder, self._logdir = folder.resolve(), logdir
         self._sent = {file.path: file.content for file in sent}
 
@@ -66,8 +71,7 @@ class FileDelivery:
             target = self._logdir.joinpath("files", *parts)
             yield f"{file.path} is outside the notebook's folder, so it was saved as {target}."
         with _atomically(target) as draft:
-            with draft.open("wb") as stream:
-                self._connection.download([file.content], lambda spans, data: stream.write(data))
+            save(self._download, file.content, draft)
             if file.executable:
                 draft.chmod(draft.stat().st_mode | 0o100)
             # The cell may have meant to add to a file that it never saw.

@@ -21,31 +21,19 @@ class EventFiles:
         self._files = ExitStack()
 
     def write(self, scalars: Scalars) -> None:
-        # Here, because the import is slow and a trivial cell should not wait for it.
-        from tensorboard.compat.proto.event_pb2 import Event
-
         for key, points in scalars.points.items():
             folder = scalars.folders.get(key, "")
             tag = key.removeprefix(f"{folder}/") if folder else key
-            writer = self._writer(folder)
+            writer = self.writer(folder)
             for step, value, wall_time in points:
-                event = Event(wall_time=wall_time, step=step)
-                event.summary.value.add(tag=tag, simple_value=value)
-                writer.write(event.SerializeToString())
+                summary = {"value": [{"tag": tag, "simple_value": value}]}
+                writer.write(_event(wall_time=wall_time, step=step, summary=summary))
             writer.flush()
-
-    def write_summary(self, tag: str, **value: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        event = Event(wall_time=time.time())
-        event.summary.value.add(tag=tag, **value)
-        self._writer("").write(event.SerializeToString())
 
     def close(self) -> None:
         self._files.close()
 
-    def _writer(self, folder: str) -> Any:
-        from tensorboard.compat.proto.event_pb2 import Event
+    def writer(self, folder: str) -> Any:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         if folder not in self._writers:
@@ -54,10 +42,16 @@ class EventFiles:
             path.mkdir(parents=True, exist_ok=True)
             name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{self._run}"
             writer = RecordWriter(self._files.enter_context((path / name).open("ab")))
-            header = Event(wall_time=time.time(), file_version="brain.Event:2")
-            writer.write(header.SerializeToString())
+            writer.write(_event(wall_time=time.time(), file_version="brain.Event:2"))
             self._writers[folder] = writer
         return self._writers[folder]
+
+
+def _event(**fields: Any) -> bytes:
+    # Here, because the import is slow and a trivial cell should not wait for it.
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return bytes(Event(**fields).SerializeToString())
 
 
 def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | str]) -> None:
@@ -70,10 +64,8 @@ def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | st
     for name, value in values.items():
         field = {bool: "bool_value", str: "string_value"}.get(type(value), "number_value")
         setattr(data.session_start_info.hparams[name], field, value)
+    row = {"tag": metadata.SESSION_START_INFO_TAG, "tensor": metadata.NULL_TENSOR}
+    row["metadata"] = metadata.create_summary_metadata(data)
     # TensorBoard follows only a folder's last file, so this one's name sorts before the run's own.
     with closing(EventFiles(logdir, f"-hparams.{run}")) as files:
-        files.write_summary(
-            metadata.SESSION_START_INFO_TAG,
-            metadata=metadata.create_summary_metadata(data),
-            tensor=metadata.NULL_TENSOR,
-        )
+        files.writer("").write(_event(wall_time=time.time(), summary={"value": [row]}))

@@ -5,33 +5,25 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
 from nbcluster.client.connect.connection import Connection, SchedulerLostError
-from nbcluster.client.run.attaching import RebuiltInputs
-from nbcluster.client.run.delivery import FetchedValues, FileDelivery
+from nbcluster.client.run.delivery import FileDelivery, OpenBlob, fetch_values
 from nbcluster.client.run.eventfiles import EventFiles
 from nbcluster.client.run.mirror import CheckpointMirror
 from nbcluster.client.run.record import RunRecord
 from nbcluster.cluster.scheduler.displays import DisplayBudget
 from nbcluster.protocol import controls, events
-from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.errors import ClusterError, RemoteError
 from nbcluster.protocol.events import Event, State
-from nbcluster.protocol.spec import Blob, Failure, Outcome, Parcel, RunSpec
+from nbcluster.protocol.spec import Failure, Outcome, Parcel, RunSpec
+from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import Results
 
-
-class Fetched(Protocol):
-    parcel: Parcel
-
-    def open(self, blob: Blob) -> Bytes: ...
-
-
 # A sweep takes a trial's files and values itself.
-TakeOutcome = Callable[[Outcome], Fetched | None]
+TakeOutcome = Callable[[Outcome], OpenBlob]
 
 
 class RunTracker:
@@ -55,18 +47,18 @@ class RunTracker:
         self.is_trial = take_outcome is not None
         self.workers = self.most_ranks = spec.workers[1] if spec.workers else 1
         self._inputs = spec.inputs if anchors is None else None
-        self._rebuilt: RebuiltInputs | None = None
+        self._fetched_inputs: OpenBlob | None = None
         self.mirror = CheckpointMirror(connection, spec.id)
         self._folder, self.logdir = folder, logdir
         self.namespace, self._anchors = namespace, anchors or []
         self.in_place = spec.in_place if in_place is None else in_place
-        self._delivery = FileDelivery(connection, folder, spec.files, logdir)
+        self._delivery = FileDelivery(connection.download, folder, spec.files, logdir)
         self.record = RunRecord(spec.name)
         self._events: list[Event] = []
         self._displays = DisplayBudget()
         self.changed = threading.Condition()
         self._opening = threading.Lock()
-        self._fetched: Fetched | None = None
+        self._fetched: OpenBlob | None = None
         self.results: Results | None = None
         # This kernel has stopped following it, though it may have gone on.
         self.is_abandoned = False
@@ -107,21 +99,24 @@ class RunTracker:
         assert outcome is not None
         if outcome.failure:
             raise RemoteError(outcome.failure)
-        if not self.record.has_results:
+        if not outcome.values:
             raise ClusterError(f"{self.name} was stopped while in line, so its cell never ran.")
         with self._opening:
             if self.results is None:
-                self.results = self._unpickle()
-                self._fetched, self._anchors, self._rebuilt = None, [], None
+                self.results = self._unpickle(outcome.values)
+                self._fetched, self._anchors, self._fetched_inputs = None, [], None
             return self.results
 
-    def _unpickle(self) -> Results:
+    def _unpickle(self, parcel: Parcel) -> Results:
         assert self._fetched is not None
         # Functions from the cell need its other names, which must not enter the caller's dict.
         namespace = self.namespace if self.in_place else dict(self.namespace)
+        anchors, inputs = self._anchors, dict[str, Any]()
         try:
-            anchors = self._rebuilt.open(namespace) if self._rebuilt else self._anchors
-            results = Results.open(self._fetched.parcel, self._fetched.open, namespace, anchors)
+            # The results refer to the objects that were sent, which an attaching kernel never had.
+            if self._inputs and self._fetched_inputs:
+                anchors = open_inputs(self._inputs, self._fetched_inputs, namespace, inputs)
+            results = Results.open(parcel, self._fetched, namespace, anchors)
         except ModuleNotFoundError as error:
             raise ClusterError(
                 f"The cell's results need the package {error.name}, which the workers have but "
@@ -133,8 +128,8 @@ class RunTracker:
                 f"The cell's results could not be rebuilt here ({error!r}). Check that the "
                 "notebook and the workers have the same package versions."
             ) from error
-        if self._rebuilt:
-            results.adopt_inputs(self._rebuilt.values, namespace)
+        if self._inputs:
+            results.adopt_inputs(inputs, namespace)
         if not self.in_place:
             namespace.update(results.values)
         return results
@@ -185,9 +180,9 @@ class RunTracker:
             for problem in self._delivery.deliver(outcome.files):
                 self._publish(events.Notice(problem))
             if outcome.values:
-                self._fetched = FetchedValues(self._connection, outcome.values)
+                self._fetched = fetch_values(self._connection, outcome.values)
         if outcome.values and self._inputs:
-            self._rebuilt = RebuiltInputs(self._connection, self._inputs)
+            self._fetched_inputs = fetch_values(self._connection, self._inputs)
         if outcome.failure:
             self._anchors = []
             self.mirror.close(keep=True)

@@ -95,6 +95,3 @@ class Sweep:
             raise ClusterError(f"{self.name} has not ended")
         best = {"best": _trial_handle(standings.best)} if standings.best else {}
         return SimpleNamespace, (), {"name": self.name, "trials": self.trials, **best}
-
-
-sweep_handle = one_for_each(Sweep)

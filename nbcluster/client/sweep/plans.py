@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, Protocol
+from typing import Any
 
 from nbcluster.client.run.record import Series
 from nbcluster.client.sweep.metric import Metric
@@ -12,17 +12,9 @@ from nbcluster.client.sweep.values import Range, Space
 TRIALS_BEFORE_PRUNING = 3
 
 
-class Plan(Protocol):
+class Grid:
     """Trials are numbered from 1, in the order proposed."""
 
-    def propose(self) -> dict[str, Any]: ...
-
-    def is_hopeless(self, trial: int, curve: Series) -> bool: ...
-
-    def learn(self, trial: int, value: float | None, *, cut_short: bool) -> None: ...
-
-
-class Grid:
     def __init__(self, space: Space) -> None:
         lists = {name: values for name, values in space.items() if isinstance(values, list)}
         self._left = (dict(zip(lists, v, strict=True)) for v in itertools.product(*lists.values()))

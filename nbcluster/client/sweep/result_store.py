@@ -8,13 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
-from nbcluster.client.run.delivery import FileDelivery
+from nbcluster.client.run.delivery import FileDelivery, OpenBlob, save
 from nbcluster.protocol.blobs import BlobStore, Bytes, Span, batches, read_span
-from nbcluster.protocol.spec import Blob, File, Outcome, Parcel
+from nbcluster.protocol.spec import Blob, File, Outcome
 
 _MOST_FILES_NAMED = 3
 
@@ -27,14 +26,9 @@ class Shelf:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         self.blobs = BlobStore(Path(folder))
 
-
-class _ShelvedValues:
-    def __init__(self, shelf: Shelf, parcel: Parcel) -> None:
-        self._shelf, self.parcel = shelf, parcel
-
     def open(self, blob: Blob) -> Bytes:
         data = bytearray(blob.size)
-        with self._shelf.blobs.path(blob).open("rb") as file:
+        with self.blobs.path(blob).open("rb") as file:
             file.readinto(data)
         return data
 
@@ -47,39 +41,21 @@ class ResultStore:
         self.logdir = logdir
         self.files: list[File] = []
 
-    def __call__(self, outcome: Outcome) -> _ShelvedValues | None:
+    def take(self, outcome: Outcome) -> OpenBlob:
         for file in outcome.files:
             if file.content:
-                self._save(file, file.content)
+                (place := self.place_of(file)).parent.mkdir(parents=True, exist_ok=True)
+                save(self._connection.download, file.content, place)
         self.files = outcome.files
-        if not outcome.values:
-            return None
-        blobs = self._shelf.blobs
-        write = partial(blobs.write, str(self.logdir))
-        self._connection.download(blobs.missing(outcome.values.blobs), write)
-        return _ShelvedValues(self._shelf, outcome.values)
+        if outcome.values:
+            blobs = self._shelf.blobs
+            write = partial(blobs.write, str(self.logdir))
+            self._connection.download(blobs.missing(outcome.values.blobs), write)
+        return self._shelf.open
 
     def place_of(self, file: File) -> Path:
         parts = ("parent" if part == os.pardir else part for part in file.path.split("/"))
         return self.logdir.joinpath("files", *parts)
-
-    def _save(self, file: File, content: Blob) -> None:
-        (place := self.place_of(file)).parent.mkdir(parents=True, exist_ok=True)
-        with place.open("wb") as stream:
-            self._connection.download([content], lambda spans, data: stream.write(data))
-
-
-class _SavedFiles:
-    """Stands in for the scheduler, which may have dropped an early trial's files by now."""
-
-    def __init__(self, stores: Sequence[ResultStore]) -> None:
-        self._places = {
-            file.content: store.place_of(file) for store in stores for file in store.files
-        }
-
-    def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
-        for spans in batches(blobs):
-            write(spans, b"".join(read_span(self._places[span.blob], span) for span in spans))
 
 
 def deliver_files(
@@ -105,8 +81,14 @@ def deliver_files(
         # Deletions stay last, and in their order.
         chosen.pop(file.path, None)
         chosen[file.path] = file
-    delivery = FileDelivery(cast(Connection, _SavedFiles(stores)), folder, sent, logdir)
-    yield from delivery.deliver(list(chosen.values()))
+    places = {file.content: store.place_of(file) for store in stores for file in store.files}
+
+    def from_disk(blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
+        # The scheduler may have dropped an early trial's files by now.
+        for spans in batches(blobs):
+            write(spans, b"".join(read_span(places[span.blob], span) for span in spans))
+
+    yield from FileDelivery(from_disk, folder, sent, logdir).deliver(list(chosen.values()))
 
     everyones = f"Each trial's own is under {logdir / '*' / 'files'}."
     if won := [path for path in rivalled if path in chosen and len(versions[path]) > 1]:

@@ -9,7 +9,7 @@ from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.metric import Metric, short_name
 from nbcluster.client.sweep.table import TrialTable
 from nbcluster.client.sweep.trial import TrialState
-from nbcluster.protocol.errors import ClusterError, RemoteError
+from nbcluster.protocol.errors import ClusterError, RemoteError, cause_of
 from nbcluster.protocol.events import Notice, State
 
 # With many trials, a fault that they share is told only so often. The table has them all.
@@ -155,7 +155,7 @@ class Standings:
         if failure := trial.failure:
             self._failures += 1
             if self._failures <= MOST_FAILURES_TOLD:
-                why = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
+                why = cause_of(failure)
                 self.say(f"{trial.record.name} ({trial.settings}) failed. {why.strip():.500}")
                 self._note_whole_numbers(trial)
         elif trial.record.state is State.FINISHED:

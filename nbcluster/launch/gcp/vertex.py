@@ -4,24 +4,18 @@ A job does not tell its replicas' addresses, so they dial out, over a private ne
 """
 
 import re
-import shutil
 import sys
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.client.flags import flag, matching, port_number, text
-from nbcluster.launch.folder import CLUSTER_FILE, private_folder, start_sidecar
 from nbcluster.launch.gcp import vertex_jobs
 from nbcluster.launch.gcp.machines import LONGEST_FLEX_START, GoogleMachines, Machine
-from nbcluster.launch.launcher import Contact, image_flag
+from nbcluster.launch.launcher import UnreachableError, image_flag
 from nbcluster.launch.node import container
-from nbcluster.launch.node.orders import MODULE, BeScheduler, Keys, line_of
 from nbcluster.protocol.errors import ClusterError
 
 # The job's own timeout is this much later than the scheduler's, which stops more gently.
@@ -79,10 +73,8 @@ class Vertex(GoogleMachines):
         self.check_machines()
         self._check_network()
         self._check_zone()
-        self._name = f"nbcluster-{uuid.uuid4().hex[:8]}"
+        self._name, self._mark = self.folder.name, self.folder.path / "job-may-be-live"
         self._job: vertex_jobs.Job | None = None
-        self._scheduler: Sidecar | None = None
-        self._folder: Path | None = None
 
     def dry_run(self) -> str:
         network = self._network_path(lambda project: f"(the number of {project})")
@@ -96,35 +88,22 @@ class Vertex(GoogleMachines):
     def start(self) -> None:
         self._job = job = vertex_jobs.Job(self.project, self.region, self._name)
         network = self._network_path(job.project_number)
-        self._keys = Keys.temporary()
-        self._folder = private_folder(self._name)
+        self.folder.make()
         cancel = (vertex_jobs.__name__, self.project, self.region, self._name, str(self._mark))
-        orders = BeScheduler(
-            self._keys,
-            self.time,
-            self.idle,
-            self.interface,
+        self._address = self.folder.start_scheduler(
+            time=self.time,
+            idle=self.idle,
+            interface=self.interface,
             port=self.scheduler_port or 0,
             last_command=(sys.executable, "-P", "-m", *cancel),
-            folder=str(self._folder),
-        )
-        self._scheduler = start_sidecar(
-            "scheduler", MODULE, line_of(orders), self._folder, self._keys
         )
         self._mark.touch()
         try:
-            job.submit(self._describe(self._scheduler.address, self._keys.pack(), network))
+            job.submit(self._describe(self._address, self.folder.keys.pack(), network))
         except ClusterError as error:
-            if not isinstance(error, vertex_jobs.UnreachableError):
+            if not isinstance(error, UnreachableError):
                 self._mark.unlink()
             raise
-
-    def scheduler(self) -> Contact:
-        assert self._scheduler
-        return self._scheduler.address, self._keys.security()
-
-    def rejoin_file(self) -> Path | None:
-        return self._folder and self._folder / CLUSTER_FILE
 
     def scale(self, workers: int) -> None:
         if workers != self.workers:
@@ -140,20 +119,13 @@ class Vertex(GoogleMachines):
 
     def close(self) -> None:
         try:
-            if self._job and self._folder and self._mark.exists():
+            if self._job and self._mark.exists():
                 self._job.cancel()
                 self._mark.unlink(missing_ok=True)
         finally:
             if self._job:
                 self._job.close()
-            end([self._scheduler])
-            if self._folder:
-                shutil.rmtree(self._folder, ignore_errors=True)
-
-    @property
-    def _mark(self) -> Path:
-        assert self._folder
-        return self._folder / "job-may-be-live"
+            self.folder.close()
 
     @property
     def _machine(self) -> Machine:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nbcluster.launch.launcher import UnreachableError
 from nbcluster.protocol.errors import ClusterError
 
 LABEL = "nbcluster-launch"
@@ -35,10 +36,6 @@ _FIXES = {
 }
 
 logger = logging.getLogger(__name__)
-
-
-class UnreachableError(ClusterError):
-    """Google did not answer, so what was asked may or may not have happened."""
 
 
 class Job:
@@ -73,12 +70,7 @@ class Job:
 
     def waiting_reason(self) -> str:
         assert self._path
-        try:
-            job = self._get(self._path)
-        except UnreachableError as error:
-            # One failed call must not cost a place in the queue.
-            return str(error)
-        state = _state(job)
+        state = _state(job := self._get(self._path))
         if state in (*_ENDED, "CANCELLING"):
             raise ClusterError(
                 f"The Vertex AI job is {state}: {job.error.message or 'its workers have ended'}\n"

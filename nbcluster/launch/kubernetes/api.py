@@ -1,9 +1,8 @@
 """One namespace of a Kubernetes cluster, through kr8s."""
 
 import asyncio
-import contextlib
 import json
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +12,9 @@ import kr8s.asyncio
 import yaml
 from distributed.utils import LoopRunner
 
+from nbcluster.client.dask_client import on_its_loop
 from nbcluster.launch.kubernetes.manifests import Manifest
+from nbcluster.launch.launcher import UnreachableError
 from nbcluster.protocol.errors import ClusterError
 
 T = TypeVar("T")
@@ -43,10 +44,6 @@ class RefusedError(ClusterError):
         self.status = status
 
 
-class UnreachableError(ClusterError):
-    """The API server did not answer, so what was asked may or may not have happened."""
-
-
 class Namespace:
     def __init__(self, context: str | None, name: str | None) -> None:
         self._runner = LoopRunner(asynchronous=False)
@@ -71,8 +68,11 @@ class Namespace:
         self._call("PATCH", kind, name, content=json.dumps(changes), headers=headers)
 
     def delete(self, kind: str, name: str, propagation: str = "Background") -> None:
-        with _unless_missing():
+        try:
             self._call("DELETE", kind, name, params={"propagationPolicy": propagation})
+        except RefusedError as error:
+            if error.status != 404:
+                raise
 
     def check_tunnel_allowed(self) -> None:
         """Through a tunnel, a refusal would look like a scheduler that does not answer."""
@@ -135,21 +135,10 @@ class Namespace:
             ) from None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        loop: Any = self._runner.loop
-        limited = asyncio.wait_for(work, CALL_SECONDS)
         try:
-            return asyncio.run_coroutine_threadsafe(limited, loop.asyncio_loop).result()
+            return on_its_loop(self._runner, asyncio.wait_for(work, CALL_SECONDS)).result()
         except TimeoutError:
             raise UnreachableError(f"Kubernetes did not answer within {CALL_SECONDS} s.") from None
-
-
-@contextlib.contextmanager
-def _unless_missing() -> Iterator[None]:
-    try:
-        yield
-    except RefusedError as error:
-        if error.status != 404:
-            raise
 
 
 def new_client(context: str | None) -> Any:

@@ -6,27 +6,21 @@ TLS, and shrinks by retiring working Pods while pending ones stay.
 
 import json
 import logging
-import re
 import shlex
-import shutil
 import time
-import uuid
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.client.flags import count, flag, matching, text
-from nbcluster.launch.folder import CLUSTER_FILE, private_folder, start_sidecar
+from nbcluster.launch.folder import Contact
 from nbcluster.launch.kubernetes.manifests import LAUNCH_LABEL, Manifest, Manifests, Placement
 from nbcluster.launch.kubernetes.reasons import deployment_reason, is_ready, pod_reason, role_of
-from nbcluster.launch.launcher import Contact, Launcher, image_flag
+from nbcluster.launch.launcher import Launcher, UnreachableError, image_flag, memory_size
 from nbcluster.launch.node import container
-from nbcluster.launch.node.orders import Keys
 from nbcluster.protocol.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -45,14 +39,6 @@ _SEE_OPERATOR = "The manual's page on Kubernetes shows how to install it."
 _name = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "lower-case letters, digits and hyphens")
 
 logger = logging.getLogger(__name__)
-
-
-def _memory(name: str, value: Any) -> str:
-    # To Kubernetes, 16GB is an error, and 16m is 0.016 bytes.
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])I?B?", text(name, value).upper())
-    if not found or float(found[1]) * 1024 ** "MGT".index(found[2]) < 256:
-        raise ClusterError(f"{name} must be 256M or more, with a unit, such as 16G, not {value!r}.")
-    return f"{found[1]}{found[2]}i"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -74,17 +60,17 @@ class Kubernetes(Launcher):
     )
     gpus: int | None = flag("NVIDIA GPUs for each worker", "N", partial(count, lowest=0))
     cores: int | None = flag("for each worker; default: 1, and any that are free", "N", count)
-    memory: str | None = flag("for each worker; default: 4G, and any that is free", "SIZE", _memory)
+    memory: str | None = flag(
+        "for each worker; default: 4G, and any that is free", "SIZE", memory_size
+    )
     service_account: str | None = flag("the Pods' identity, and pull secrets", "NAME", _name)
 
     def __post_init__(self) -> None:
-        self._name = f"nbcluster-{uuid.uuid4().hex[:8]}"
+        self._name = self.folder.name
         self._manifests = Manifests(self._name, self.image, self.service_account)
         self._replicas = self.workers
         self._deadline = self.time + SPARE_SECONDS
         self._opened: Namespace | None = None
-        self._folder: Path | None = None
-        self._tunnel: Sidecar | None = None
         self._may_exist = self._has_had_workers = False
 
     def placement(self) -> Placement:
@@ -111,33 +97,25 @@ class Kubernetes(Launcher):
                 raise
             raise ClusterError(f"This cluster has no Dask operator. {_SEE_OPERATOR}") from None
         api.check_tunnel_allowed()
-        self._folder = private_folder(self._name)
-        self._keys, self._began, self._may_exist = Keys.temporary(), time.monotonic(), True
+        self.folder.make()
+        self._began, self._may_exist = time.monotonic(), True
         try:
             job = api.create(self._manifests.job(self._deadline))
         except RefusedError:
             self._may_exist = False
             raise
-        for each in self._owned(job["metadata"]["uid"], self._keys.pack()):
+        for each in self._owned(job["metadata"]["uid"], self.folder.keys.pack()):
             api.create(each)
         logger.info("Made the Job and DaskCluster %s in the namespace %s", self._name, api.name)
 
     def scheduler(self) -> Contact | None:
-        from nbcluster.launch.kubernetes.api import UnreachableError
-
         try:
             pod = next(filter(is_ready, self._find("Pod", "scheduler")))["metadata"]["name"]
         except (StopIteration, UnreachableError):
             return None
-        orders = [self._api.context, self._api.name, pod, str(self._folder), self._deadline]
-        assert self._folder
-        self._tunnel = start_sidecar(
-            "tunnel", _TUNNEL, f"{json.dumps(orders)}\n", self._folder, self._keys
-        )
-        return self._tunnel.address, self._keys.security()
-
-    def rejoin_file(self) -> Path | None:
-        return self._folder and self._folder / CLUSTER_FILE
+        orders = [self._api.context, self._api.name, pod, str(self.folder.path), self._deadline]
+        self.folder.start("tunnel", _TUNNEL, f"{json.dumps(orders)}\n")
+        return self.folder.contact
 
     def scale(self, workers: int) -> None:
         if workers < self._replicas:
@@ -150,51 +128,6 @@ class Kubernetes(Launcher):
             self._api.patch("DaskCluster", self._name, {"spec": {"worker": {"replicas": workers}}})
 
     def waiting_reason(self) -> str | None:
-        from nbcluster.launch.kubernetes.api import UnreachableError
-
-        try:
-            return self._waiting_reason()
-        except UnreachableError as error:
-            # An upgrade of the control plane must not cost a place in the queue.
-            return str(error)
-
-    def close(self) -> None:
-        if not self._opened:
-            return
-        try:
-            if self._may_exist:
-                self._delete_all()
-        except ClusterError as error:
-            where = ["--namespace", self._api.name]
-            where += ["--context", self._api.context] if self._api.context else []
-            command = ["kubectl", "delete", "job", self._name, "--cascade=foreground", *where]
-            raise ClusterError(
-                f"{error}\nPods may be left until the --idle limit. To delete them now: "
-                f"{shlex.join(command)}"
-            ) from None
-        finally:
-            end([self._tunnel])
-            if self._folder:
-                shutil.rmtree(self._folder, ignore_errors=True)
-            self._opened.close()
-
-    @property
-    def _api(self) -> "Namespace":
-        assert self._opened
-        return self._opened
-
-    def _owned(self, job_uid: str, keys: str) -> list[Manifest]:
-        made = self._manifests
-        scheduler = made.scheduler(self.time, self.idle)
-        workers = made.workers(self.workers, self.placement())
-        return [made.secret(job_uid, keys), made.cluster(job_uid, scheduler, workers)]
-
-    def _find(self, kind: str, component: str | None = None) -> list[Manifest]:
-        labels = f"{LAUNCH_LABEL}={self._name}"
-        labels += f",dask.org/component={component}" if component else ""
-        return self._api.find(kind, labelSelector=labels)
-
-    def _waiting_reason(self) -> str | None:
         if not any("deletionTimestamp" not in job["metadata"] for job in self._find("Job")):
             raise ClusterError(f"The Job {self._name} has ended or was deleted, with its cluster.")
         pods, deployments = self._find("Pod"), self._find("Deployment")
@@ -215,6 +148,40 @@ class Kubernetes(Launcher):
                 pod = next(pod for its, pod in of_role if its == reason)
                 reasons.append(f"{reason} {self._autoscaler_says(pod)}".strip())
         return next(filter(None, reasons), None)
+
+    def close(self) -> None:
+        if not self._opened:
+            return
+        try:
+            if self._may_exist:
+                self._delete_all()
+        except ClusterError as error:
+            where = ["--namespace", self._api.name]
+            where += ["--context", self._api.context] if self._api.context else []
+            command = ["kubectl", "delete", "job", self._name, "--cascade=foreground", *where]
+            raise ClusterError(
+                f"{error}\nPods may be left until the --idle limit. To delete them now: "
+                f"{shlex.join(command)}"
+            ) from None
+        finally:
+            self.folder.close()
+            self._opened.close()
+
+    @property
+    def _api(self) -> "Namespace":
+        assert self._opened
+        return self._opened
+
+    def _owned(self, job_uid: str, keys: str) -> list[Manifest]:
+        made = self._manifests
+        scheduler = made.scheduler(self.time, self.idle)
+        workers = made.workers(self.workers, self.placement())
+        return [made.secret(job_uid, keys), made.cluster(job_uid, scheduler, workers)]
+
+    def _find(self, kind: str, component: str | None = None) -> list[Manifest]:
+        labels = f"{LAUNCH_LABEL}={self._name}"
+        labels += f",dask.org/component={component}" if component else ""
+        return self._api.find(kind, labelSelector=labels)
 
     def _autoscaler_says(self, pod: Manifest) -> str:
         """Whether a Node is on its way, or why not."""
@@ -249,8 +216,6 @@ class Kubernetes(Launcher):
         return [each["name"] for each in sorted((one["metadata"] for one in found), key=rank)]
 
     def _delete_all(self) -> None:
-        from nbcluster.launch.kubernetes.api import UnreachableError
-
         began = last_costly = time.monotonic()
         while True:
             try:

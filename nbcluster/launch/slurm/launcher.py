@@ -5,14 +5,12 @@ used: it keeps the scheduler inside the kernel, and only logs what sbatch refuse
 """
 
 import functools
-import os
 import re
 import shlex
 import shutil
 import signal
 import sys
 import threading
-import uuid
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -22,17 +20,15 @@ from unittest import mock
 import dask.config
 from dask.utils import parse_bytes
 
-from nbcluster.client.connect.sidecar import Sidecar, end
+from nbcluster.client.connect.sidecar import end
 from nbcluster.client.flags import count, flag, text, texts
-from nbcluster.launch.folder import CLUSTER_FILE, FOLDER, start_sidecar
-from nbcluster.launch.launcher import Contact, Launcher
-from nbcluster.launch.node.orders import MODULE, BeScheduler, Keys, line_of
+from nbcluster.launch.folder import FOLDER, LaunchFolder
+from nbcluster.launch.launcher import Launcher, memory_size
 from nbcluster.launch.slurm.jobs import Jobs, environment
 from nbcluster.protocol.durations import HOUR, duration
 from nbcluster.protocol.errors import ClusterError
 
 DEFAULT_CORES, DEFAULT_MEMORY = 2, "8GiB"
-_LEAST_MEMORY = 2**28
 # We find our jobs by name, read their logs, and count on one worker for each.
 _OURS = ("job-name", "output", "error", "array", "wrap", "wait", "test-only", "clusters", "time")
 
@@ -45,11 +41,7 @@ def _gpus(name: str, value: Any) -> str | None:
 
 
 def _memory(name: str, value: Any) -> int:
-    # To Slurm, and so to its users, 16G and 16GB are both 16 GiB.
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT])(?:I?B)?", text(name, value).upper())
-    if not found or (size := int(parse_bytes(f"{found[1]}{found[2]}iB"))) < _LEAST_MEMORY:
-        raise ClusterError(f"{name} must be 256M or more, with a unit, such as 16G, not {value!r}.")
-    return size
+    return int(parse_bytes(f"{memory_size(name, value)}B"))
 
 
 def _sbatch_options(name: str, value: Any) -> tuple[str, ...]:
@@ -95,13 +87,15 @@ class Slurm(Launcher):
     )
 
     def __post_init__(self) -> None:
-        self._jobs = Jobs(f"nbcluster-{uuid.uuid4().hex[:8]}")
-        self._scheduler: Sidecar | None = None
+        # The jobs must see it too.
+        self.folder = LaunchFolder(_site("shared-temp-directory") or FOLDER)
+        self._jobs = Jobs(self.folder.name)
 
     def dry_run(self) -> str:
+        folder = self.folder.path
         times = "once" if self.workers == 1 else f"{self.workers} times"
         return (
-            f"# A scheduler starts on this machine, with temporary TLS keys in {self._folder}\n"
+            f"# A scheduler starts on this machine, with temporary TLS keys in {folder}\n"
             f"# Then, {times}:\n{shlex.join(self._sbatch_command())} <<'SCRIPT'\n"
             f"{self._script('tls://SCHEDULER')}SCRIPT"
         )
@@ -112,61 +106,35 @@ class Slurm(Launcher):
                 "There is no `sbatch` on this machine. Run the notebook on a login node of the "
                 "Slurm cluster, with Slurm's commands on its PATH."
             )
-        self._keys = Keys.temporary()
-        try:
-            self._folder.mkdir(mode=0o700, parents=True)
-            (self._folder / "certificate.pem").write_text(self._keys.certificate)
-            (self._folder / "key.pem").touch(mode=0o600)
-            (self._folder / "key.pem").write_text(self._keys.key)
-        except OSError as error:
-            raise ClusterError(
-                f"Cannot write to {self._folder}: {error.strerror}. Set Dask's "
-                "jobqueue.slurm.shared-temp-directory to a folder that the nodes share."
-            ) from None
+        fix = "Set Dask's jobqueue.slurm.shared-temp-directory to a folder that the nodes share."
+        self.folder.make(fix, "certificate.pem", "key.pem")
         # A login node's interfaces often have other names than the compute nodes'.
         own = (_site("scheduler-options") or {}).get("interface")
-        orders = BeScheduler(
-            self._keys,
-            self.time,
-            self.idle,
-            own or self.interface or _site("interface"),
+        self._address = self.folder.start_scheduler(
+            environment(),
+            time=self.time,
+            idle=self.idle,
+            interface=own or self.interface or _site("interface"),
             last_command=self._jobs.cancel_command,
-            folder=str(self._folder),
         )
-        self._scheduler = start_sidecar(
-            "scheduler", MODULE, line_of(orders), self._folder, self._keys, environment()
-        )
-        self._address = self._scheduler.address
-
-    def scheduler(self) -> Contact:
-        return self._address, self._keys.security()
-
-    def rejoin_file(self) -> Path:
-        return self._folder / CLUSTER_FILE
 
     def scale(self, workers: int) -> None:
         self._jobs.scale(workers, self._sbatch_command(), self._script(self._address))
 
     def waiting_reason(self) -> str | None:
-        return self._jobs.waiting_reason(self._folder)
+        return self._jobs.waiting_reason(self.folder.path)
 
     def close(self) -> None:
         try:
             # The scheduler first, so that workers end in good order and delete their files.
-            end([self._scheduler])
+            end([self.folder.sidecar])
             self._jobs.close()
         finally:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    @property
-    def _folder(self) -> Path:
-        """For keys and logs. The jobs must see it too."""
-        shared = _site("shared-temp-directory") or FOLDER
-        return Path(os.path.expandvars(shared)).expanduser().absolute() / self._jobs.name
+            self.folder.close()
 
     def _sbatch_command(self) -> list[str]:
         """Here, unlike in the script, names need no quoting and overrule SBATCH_* variables."""
-        log = f"{str(self._folder).replace('%', '%%')}/%j.log"
+        log = f"{str(self.folder.path).replace('%', '%%')}/%j.log"
         options = {
             "job-name": self._jobs.name,
             "output": log,
@@ -188,7 +156,7 @@ class Slurm(Launcher):
     def _script(self, scheduler: str) -> str:
         jobqueue = _import_jobqueue()
         python = self.python or _site("python") or sys.executable
-        certificate, key = f"{self._folder}/certificate.pem", f"{self._folder}/key.pem"
+        certificate, key = f"{self.folder.path}/certificate.pem", f"{self.folder.path}/key.pem"
         # Dask's memory limit would count the worker, which holds little, and not its trainers.
         extra = ["--memory-limit", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         extra += ["--tls-ca-file", certificate, "--tls-cert", certificate, "--tls-key", key]

@@ -8,26 +8,25 @@ import contextlib
 import re
 import shlex
 import sys
-import threading
 import uuid
-from collections.abc import Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed.comm.addressing import get_address_host_port, unparse_host_port
 from distributed.core import rpc
+from distributed.utils import LoopRunner
 
 from nbcluster import settings
+from nbcluster.client.dask_client import on_its_loop
+from nbcluster.client.doctor.basics import is_loopback
 from nbcluster.client.flags import count, flag, port_number, text, texts
-from nbcluster.launch.folder import FOLDER
-from nbcluster.launch.launcher import Contact, Launcher
+from nbcluster.launch.folder import FOLDER, Contact
+from nbcluster.launch.launcher import Launcher
 from nbcluster.launch.node.orders import MODULE, BeScheduler, BeWorker, Keys
 from nbcluster.launch.ssh.remote import Host, Remote, parse_hosts
 from nbcluster.protocol.durations import DAY, duration, spell
 from nbcluster.protocol.errors import ClusterError
-
-T = TypeVar("T")
 
 LOGIN_SECONDS = 30
 
@@ -70,10 +69,11 @@ class Ssh(Launcher):
         first, *others = self.hosts
         # Other machines could not reach a scheduler on the address of `localhost`.
         self._at_ssh_address = not self.interface and (
-            not first.is_this_machine or all(host.is_this_machine for host in others)
+            not is_loopback(first.name) or all(is_loopback(host.name) for host in others)
         )
         self._file = Path(FOLDER, f"ssh-{uuid.uuid4().hex[:8]}.json").expanduser()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.folder.cluster_file = self._file
+        self._runner = LoopRunner(asynchronous=False)
         self._scheduler: Remote | None = None
         self._address: str | None = None
         self._workers: dict[Host, Remote] = {}
@@ -91,10 +91,8 @@ class Ssh(Launcher):
 
     def start(self) -> None:
         self._keys = Keys.temporary()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        self._run(self._start())
+        self._runner.start()
+        on_its_loop(self._runner, self._start()).result()
 
     def scheduler(self) -> Contact | None:
         assert self._scheduler
@@ -111,12 +109,9 @@ class Ssh(Launcher):
             self._keys.cluster_file(address).write(self._file)
         return address, self._keys.security()
 
-    def rejoin_file(self) -> Path | None:
-        return self._file if self._file.exists() else None
-
     def scale(self, workers: int) -> None:
         self._check_enough_hosts(workers)
-        self._run(self._scale(workers))
+        on_its_loop(self._runner, self._scale(workers)).result()
 
     def waiting_reason(self) -> str | None:
         assert self._scheduler
@@ -127,21 +122,15 @@ class Ssh(Launcher):
         return f"starting on {', '.join(late[:5])}{', ...' * (len(late) > 5)}" if late else None
 
     def close(self) -> None:
-        if self._loop is None:
+        if not self._runner.is_started():
             return
         try:
-            self._run(self._close())
+            on_its_loop(self._runner, self._close()).result()
         finally:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+            self._runner.stop()
         # Not after a failure, when it is the way back in.
         if self.rejoin_file():
             self._file.unlink()
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        assert self._loop
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _start(self) -> None:
         async def orders() -> BeScheduler:

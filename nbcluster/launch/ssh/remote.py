@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import re
 from collections import deque
@@ -37,13 +36,6 @@ class Host:
     def ssh_command(self) -> str:
         port = f"-p {self.port} " if self.port else ""
         return f"ssh {port}{self.user}@{self.name}" if self.user else f"ssh {port}{self.name}"
-
-    @property
-    def is_this_machine(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.name).is_loopback
-        except ValueError:
-            return self.name.lower() == "localhost"
 
 
 def parse_hosts(name: str, value: Any) -> tuple[Host, ...]:

@@ -1,7 +1,7 @@
 """A run's answers to the controls that a subcommand gives it."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from nbcluster.client.run.tracker import RunTracker
@@ -47,7 +47,6 @@ def report_answer(
         print(f"{run.name} {later}.")
 
 
-def unsaid_reasons(run: RunTracker, refusals: Iterable[Refused]) -> list[str]:
-    """The reasons that no subcommand has raised."""
-    raised = _raised.get(run, [])
-    return [event.reason for event in refusals if not any(event is said for said in raised)]
+def was_raised(refusal: Refused) -> bool:
+    """Whether a subcommand has already told the user of this very one."""
+    return any(refusal is said for raised in list(_raised.values()) for said in raised)

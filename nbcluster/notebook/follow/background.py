@@ -1,36 +1,27 @@
 """Work whose cell has returned: `%%cluster --background`."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
-from IPython.core.interactiveshell import InteractiveShell
-
-from nbcluster.client.run.tracker import RunTracker
-from nbcluster.notebook.follow.answers import unsaid_reasons
-from nbcluster.notebook.follow.waiting import View, panel_for
+from nbcluster.notebook.follow.answers import was_raised
+from nbcluster.notebook.follow.sweeping import Work
+from nbcluster.notebook.follow.work import shows_widgets
 from nbcluster.notebook.views.text import CellOutput
-from nbcluster.protocol.events import Ended, Notice, Refused
-
-if TYPE_CHECKING:
-    from nbcluster.notebook.panel import Panel
+from nbcluster.protocol.events import Notice, Refused
 
 POLL_SECONDS = 0.1
 
 
-class Background(ABC):
+class Background:
     """Its results arrive between cells, and never overwrite a name rebound since it started."""
 
-    _panel: View | None
-    _progress_is_in = "`%cluster status`"
-
-    def __init__(self, shell: InteractiveShell, name: str) -> None:
-        self._shell, self._name = shell, name
-        self._output = CellOutput(name)
-        self._names_at_start = dict(shell.user_ns)
+    def __init__(self, work: Work) -> None:
+        self._work, self._shell = work, work.shell
+        self._panel = work.panel(controls_work=True) if shows_widgets(work.shell) else None
+        self._names_at_start = dict(work.shell.user_ns)
         self._ended = False
         # Said in the next cell: between cells, printed text would land in whichever ran last.
         self._notices: list[str] = []
+        self._refusals: list[Refused] = []
 
     def start(self) -> None:
         self._shell.events.register("pre_run_cell", self._before_cell)
@@ -38,17 +29,8 @@ class Background(ABC):
             self._panel.show()
             self._task = asyncio.ensure_future(self._keep_polling())
         else:
-            print(
-                f"{self._name} runs in the background; {self._progress_is_in} shows its progress."
-            )
-
-    @abstractmethod
-    def _follow(self) -> bool:
-        """Take in what is new, and return whether the work has ended."""
-
-    @abstractmethod
-    def _source(self) -> RunTracker:
-        """The run whose results come to the notebook."""
+            work = self._work
+            print(f"{work.name} runs in the background; {work.progress_is_in} shows its progress.")
 
     async def _keep_polling(self) -> None:
         while not self._ended:
@@ -57,18 +39,22 @@ class Background(ABC):
 
     def _before_cell(self, info: object) -> None:
         self._poll()
-        self._say_notices()
+        refusals, notices, self._refusals, self._notices = self._refusals, self._notices, [], []
+        reasons = [f"{self._work.name}: {each.reason}" for each in refusals if not was_raised(each)]
+        for text in (*reasons, *notices):
+            CellOutput(self._work.name).say(text)
         if self._ended:
             self._shell.events.unregister("pre_run_cell", self._before_cell)
 
-    def _say_notices(self) -> None:
-        notices, self._notices = self._notices, []
-        for text in notices:
-            self._output.say(text)
-
     def _poll(self) -> None:
-        if not self._ended and self._follow():
-            self._ended = True
+        if self._ended:
+            return
+        events, self._ended = self._work.news(0)
+        self._notices += [event.text for event in events if isinstance(event, Notice)]
+        self._refusals += [event for event in events if isinstance(event, Refused)]
+        if self._panel:
+            self._panel.update(events)
+        if self._ended:
             self._merge()
             if self._panel:
                 self._panel.close()
@@ -77,10 +63,11 @@ class Background(ABC):
         namespace = self._shell.user_ns
         before, self._names_at_start = self._names_at_start, {}
         try:
-            results = (run := self._source()).open()
+            run = self._work.source(self._notices, has_panel=bool(self._panel))
+            results = run.open()
         except Exception as error:
             # Unpickling can raise anything, and there is no cell to raise it in.
-            self._notices.append(f"{self._name} failed: {error}")
+            self._notices.append(f"{self._work.name} failed: {error}")
             return
         absent = object()
         rebound = [
@@ -96,34 +83,3 @@ class Background(ABC):
                 f"{run.name} did not overwrite {', '.join(lost)}, rebound since it started. "
                 "Its own values are in that run's result()."
             )
-
-
-class BackgroundCell(Background):
-    """One run in the background."""
-
-    _panel: "Panel | None"
-
-    def __init__(self, shell: InteractiveShell, run: RunTracker) -> None:
-        super().__init__(shell, run.name)
-        self._run = run
-        self._panel = panel_for(shell, run, controls_work=True)
-        self._seen = 0
-        self._refusals: list[Refused] = []
-
-    def _follow(self) -> bool:
-        events = self._run.events_from(self._seen)
-        self._seen += len(events)
-        self._notices += [event.text for event in events if isinstance(event, Notice)]
-        self._refusals += [event for event in events if isinstance(event, Refused)]
-        if self._panel:
-            self._panel.update(events)
-        return bool(events) and isinstance(events[-1], Ended)
-
-    def _source(self) -> RunTracker:
-        return self._run
-
-    def _say_notices(self) -> None:
-        refusals, self._refusals = self._refusals, []
-        for text in unsaid_reasons(self._run, refusals):
-            self._output.say(f"{self._name}: {text}")
-        super()._say_notices()

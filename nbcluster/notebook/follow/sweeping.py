@@ -2,8 +2,8 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -11,39 +11,23 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.session import Session
 from nbcluster.client.sweep.definition import Definition
-from nbcluster.client.sweep.handle import Sweep, sweep_handle
+from nbcluster.client.sweep.handle import Sweep
 from nbcluster.client.sweep.standings import Standings
 from nbcluster.client.sweep.tracker import SweepTracker
-from nbcluster.notebook.follow.background import Background
-from nbcluster.notebook.follow.waiting import Waiting, interrupted, merge_results, shows_widgets
+from nbcluster.notebook.follow.work import RunWork, View, merge_results
+from nbcluster.notebook.shell import interrupted
 from nbcluster.notebook.views.text import REDRAW_SECONDS, CellOutput, UploadProgress
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import ClearOutput, Display, Output
+from nbcluster.protocol.events import ClearOutput, Display, Event, Notice, Output
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.shipping.remote_values import RemoteValue
 
-if TYPE_CHECKING:
-    from nbcluster.notebook.panel.sweep import SweepPanel
-
-_sweeps: WeakKeyDictionary[Session, list[SweepTracker]] = WeakKeyDictionary()
-
-
-def start(shell: InteractiveShell, session: Session, definition: Definition) -> SweepTracker:
-    namespace = shell.user_ns
-    with closing(UploadProgress()) as bar:
-        sweep = SweepTracker(session, definition, namespace, in_place=True, on_progress=bar)
-    earlier = [other for other in _sweeps.get(session, []) if not other.standings.ended.is_set()]
-    _sweeps[session] = [*earlier, sweep]
-    if "sweep" in namespace and not isinstance(namespace["sweep"], Sweep):
-        namespace["sweep_before"] = namespace["sweep"]
-        sweep.standings.say("`sweep` now names this sweep. Your own value is in `sweep_before`.")
-    namespace["sweep"] = sweep_handle(sweep)
-    return sweep
+_sweeps: WeakKeyDictionary[Session, list[Standings]] = WeakKeyDictionary()
 
 
 def stop(session: Session, name: str | None) -> bool:
     """`%cluster stop`, if it names a sweep, or names nothing and the latest run is a trial."""
-    for sweep in (each.standings for each in reversed(_sweeps.get(session, []))):
+    for sweep in reversed(_sweeps.get(session, [])):
         is_latest = any(trial.run in session.runs[-1:] for trial in sweep.begun())
         if name == sweep.name or (name is None and is_latest):
             has_ended = sweep.ended.is_set()
@@ -63,7 +47,7 @@ class SweepText:
     def show(self) -> None:
         """Nothing is drawn until there is something to wait for."""
 
-    def update(self) -> None:
+    def update(self, events: Sequence[Event]) -> None:
         if time.monotonic() - self._drawn > REDRAW_SECONDS:
             self._drawn = time.monotonic()
             line = self._standings.headline()
@@ -76,86 +60,69 @@ class SweepText:
         print(self._standings.headline(), repr(self._standings.table()), sep="\n", flush=True)
 
 
-class WaitingSweep(Waiting):
-    _noun = "sweep"
-    _view: "SweepPanel | SweepText"
+class SweepWork:
+    noun, progress_is_in = "sweep", "`sweep.table()`"
 
-    def __init__(self, shell: InteractiveShell, sweep: SweepTracker, *, awaits: bool) -> None:
-        super().__init__(sweep.standings.name, sweep.standings.halt, sweep.kill)
-        self._shell, self._sweep = shell, sweep
-        panel = _panel_for(shell, sweep.standings, controls_work=awaits)
-        self._view = panel or SweepText(sweep.standings, self._output)
-        self._said = 0
+    def __init__(self, shell: InteractiveShell, session: Session, definition: Definition) -> None:
+        namespace = shell.user_ns
+        with closing(UploadProgress()) as bar:
+            sweep = SweepTracker(session, definition, namespace, in_place=True, on_progress=bar)
+        self._sweep, self._standings, self._said = sweep, sweep.standings, 0
+        self.shell, self.name = shell, sweep.standings.name
+        self.stop, self.kill = sweep.standings.halt, sweep.kill
+        earlier = [other for other in _sweeps.get(session, []) if not other.ended.is_set()]
+        _sweeps[session] = [*earlier, sweep.standings]
+        if "sweep" in namespace and not isinstance(namespace["sweep"], Sweep):
+            namespace["sweep_before"] = namespace["sweep"]
+            sweep.standings.say(
+                "`sweep` now names this sweep. Your own value is in `sweep_before`."
+            )
+        namespace["sweep"] = self._handle = Sweep(sweep)
 
-    def _follow(self, wait: float) -> bool:
-        ended = self._sweep.standings.ended.wait(wait)
-        for text in self._sweep.standings.notices[self._said :]:
-            self._said += 1
-            self._output.say(text)
-        self._view.update()
-        # Not by the count of interrupts: one may have come since, and its kill be unsent.
-        return ended or self._answered > 1
+    def panel(self, *, controls_work: bool) -> View:
+        from nbcluster.notebook.panel.sweep import SweepPanel
 
-    def _abandon(self) -> None:
-        for trial in self._sweep.standings.begun():
+        return SweepPanel(self._standings, controls_work=controls_work)
+
+    def text(self, output: CellOutput) -> View:
+        return SweepText(self._standings, output)
+
+    def abandon(self) -> None:
+        for trial in self._standings.begun():
             trial.run.abandon("The run was killed.")
         # Long enough for the table to show it, unless the sweep's thread waits for the scheduler.
-        self._sweep.standings.ended.wait(1)
+        self._standings.ended.wait(1)
 
-    def _deliver(self) -> object:
+    def news(self, wait: float) -> tuple[list[Event], bool]:
+        has_ended = self._standings.ended.wait(wait)
+        new = self._standings.notices[self._said :]
+        self._said += len(new)
+        return [Notice(text) for text in new], has_ended
+
+    def source(self, notices: list[str], *, has_panel: bool) -> RunTracker:
+        notices += [] if has_panel else [self._standings.headline()]
+        notices += _remote_value_advice(run := self._sweep.best().run)
+        return run
+
+    def deliver(self, output: CellOutput, *, was_interrupted: bool) -> object:
         try:
             run = self._sweep.best().run
         except ClusterError as error:
-            if self._interrupts:
+            if was_interrupted:
                 raise interrupted("The sweep was stopped before any trial had results.") from None
-            if not self._sweep.standings.is_unranked:
+            if not self._standings.is_unranked:
                 raise
-            self._output.say(str(error))
+            output.say(str(error))
             return None
         _replay(run)
-        last = merge_results(self._shell, run)
-        self._shell.user_ns["sweep"] = sweep_handle(self._sweep)
+        last = merge_results(self.shell, run)
+        self.shell.user_ns["sweep"] = self._handle
         for text in _remote_value_advice(run):
-            self._output.say(text)
+            output.say(text)
         return last
 
 
-class BackgroundSweep(Background):
-    _panel: "SweepPanel | None"
-    _progress_is_in = "`sweep.table()`"
-
-    def __init__(self, shell: InteractiveShell, sweep: SweepTracker) -> None:
-        super().__init__(shell, sweep.standings.name)
-        self._sweep = sweep
-        self._panel = _panel_for(shell, sweep.standings, controls_work=True)
-        self._said = 0
-
-    def _follow(self) -> bool:
-        ended = self._sweep.standings.ended.is_set()
-        new = self._sweep.standings.notices[self._said :]
-        self._said += len(new)
-        self._notices += new
-        if self._panel:
-            self._panel.update()
-        elif ended:
-            self._notices.append(self._sweep.standings.headline())
-        return ended
-
-    def _source(self) -> RunTracker:
-        run = self._sweep.best().run
-        self._notices += _remote_value_advice(run)
-        return run
-
-
-def _panel_for(
-    shell: InteractiveShell, standings: Standings, *, controls_work: bool
-) -> "SweepPanel | None":
-    if not shows_widgets(shell):
-        return None
-    # Here, because a terminal never needs the widget libraries.
-    from nbcluster.notebook.panel.sweep import SweepPanel
-
-    return SweepPanel(standings, controls_work=controls_work)
+Work = RunWork | SweepWork
 
 
 def _replay(run: RunTracker) -> None:

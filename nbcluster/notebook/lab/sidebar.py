@@ -1,6 +1,5 @@
 """The kernel's end of the JupyterLab extension; see labextension/src/lab/protocol.ts."""
 
-import contextvars
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from nbcluster.cluster.scheduler.plugin import WorkerStatus
 from nbcluster.notebook.lab import overview
 from nbcluster.notebook.panel import outputs
 from nbcluster.notebook.panel.clicks import give_control
+from nbcluster.notebook.shell import in_thread
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import Refused
 
@@ -60,7 +60,7 @@ class Sidebar:
                 self._resend = True
                 if not self._watched:
                     self._watched = True
-                    _in_thread(self._send_changes)
+                    in_thread(self._send_changes)
             case {"type": "connect", "target": str(target), "workers": str(workers)}:
                 self._begin("Connecting", lambda: self._connect(target, workers))
             case {"type": "disconnect"} if session := current_session():
@@ -89,7 +89,7 @@ class Sidebar:
 
         if not self._activity:
             self._activity, self._error = activity, ""
-            _in_thread(finish)
+            in_thread(finish)
 
     def _connect(self, target: str, workers: str) -> None:
         if workers and not workers.isdecimal():
@@ -161,11 +161,3 @@ class Sidebar:
             if isinstance(event, Refused):
                 self._refusals[run.id] = event.reason
         return self._refusals.get(run.id, "")
-
-
-def _in_thread(work: Callable[[], None]) -> None:
-    # ipykernel routes a comm's messages to the subshell of its last sender, taken from the context.
-    context = contextvars.copy_context()
-    threading.Thread(
-        target=context.run, args=(work,), name="nbcluster sidebar", daemon=True
-    ).start()

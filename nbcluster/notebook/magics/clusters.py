@@ -17,8 +17,8 @@ from nbcluster.client.doctor import examine
 from nbcluster.client.flags import flag
 from nbcluster.client.session import Session
 from nbcluster.client.tables import Table, counted
-from nbcluster.notebook.follow.waiting import in_kernel
 from nbcluster.notebook.magics import launching
+from nbcluster.notebook.shell import in_kernel
 from nbcluster.notebook.views import live_all_runs
 from nbcluster.notebook.views.all_runs import AllRuns
 from nbcluster.notebook.views.tables import runs_table, workers_table

@@ -14,7 +14,7 @@ from IPython.core.getipython import get_ipython
 from nbcluster.client.connecting import current_session
 from nbcluster.client.flags import Flag
 from nbcluster.client.run.all_runs import labels
-from nbcluster.launch.kinds import KINDS
+from nbcluster.launch.starting import KINDS
 from nbcluster.notebook.magics.arguments import Parser, cell_parser
 from nbcluster.notebook.magics.controls import SETTABLE
 from nbcluster.notebook.magics.launching import KindParser

@@ -18,13 +18,15 @@ from nbcluster.client.connecting import connecting, current_session, open_sessio
 from nbcluster.client.options import RunOptions
 from nbcluster.client.session import Session
 from nbcluster.client.sweep.definition import Definition
-from nbcluster.notebook.follow import sweeping
-from nbcluster.notebook.follow.background import BackgroundCell
-from nbcluster.notebook.follow.waiting import Waiting, WaitingCell, in_kernel, on_interrupt
+from nbcluster.notebook.follow.background import Background
+from nbcluster.notebook.follow.sweeping import SweepWork, Work
+from nbcluster.notebook.follow.waiting import Waiting
+from nbcluster.notebook.follow.work import RunWork
 from nbcluster.notebook.magics import arguments
 from nbcluster.notebook.magics.completion import cluster_matcher
 from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, run_subcommand
 from nbcluster.notebook.magics.sweep_line import take_sweeps
+from nbcluster.notebook.shell import in_kernel, on_interrupt
 from nbcluster.notebook.views.tables import workers_table
 from nbcluster.notebook.views.text import UploadProgress
 from nbcluster.shipping.kinds import writers
@@ -110,7 +112,7 @@ class ClusterMagics(Magics):
         except arguments.HelpRequestedError as text:
             print(text)
             return None
-        return WaitingCell(self.shell, run, awaits=awaits) if run else None
+        return Waiting(RunWork(self.shell, run), awaits=awaits) if run else None
 
     @no_var_expand
     @cell_magic("cluster")  # type: ignore[arg-type]
@@ -160,19 +162,18 @@ class ClusterMagics(Magics):
         options = RunOptions.from_flags(flags)
         # The line of the magic, so that line numbers are those in the editor.
         source, shell, most = f"\n{cell}", self.shell, options.most_workers
+        work: Work
         if options.is_sweep:
             definition = Definition(source, options)
-            sweep = sweeping.start(shell, _session(None if most == 1 else most), definition)
-            if not background:
-                return sweeping.WaitingSweep(shell, sweep, awaits=awaits)
-            sweeping.BackgroundSweep(shell, sweep).start()
-            return None
-        session = _session(most)
-        with closing(UploadProgress()) as bar:
-            run = session.submit(source, shell.user_ns, options, in_place=True, on_progress=bar)
+            work = SweepWork(shell, _session(None if most == 1 else most), definition)
+        else:
+            session = _session(most)
+            with closing(UploadProgress()) as bar:
+                run = session.submit(source, shell.user_ns, options, in_place=True, on_progress=bar)
+            work = RunWork(shell, run)
         if not background:
-            return WaitingCell(shell, run, awaits=awaits)
-        BackgroundCell(shell, run).start()
+            return Waiting(work, awaits=awaits)
+        Background(work).start()
         return None
 
     def await_in_kernel(self, lines: list[str]) -> list[str]:

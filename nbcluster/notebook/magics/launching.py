@@ -12,9 +12,8 @@ from IPython.display import display
 
 from nbcluster.client.connecting import connecting, current_session
 from nbcluster.client.flags import count, flag, flags_of, suggestion
-from nbcluster.launch.kinds import KINDS, launcher_of
 from nbcluster.launch.launcher import Launcher
-from nbcluster.launch.starting import DRY_RUN, Launch, OnProgress, prepare
+from nbcluster.launch.starting import DRY_RUN, KINDS, Launch, OnProgress, launcher_of, prepare
 from nbcluster.notebook.magics.arguments import Parser
 from nbcluster.notebook.views.tables import workers_table
 from nbcluster.protocol.durations import spell

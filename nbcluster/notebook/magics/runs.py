@@ -13,8 +13,9 @@ from nbcluster.client.run.handle import run_handle
 from nbcluster.client.run.record import RunRecord
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.tables import counted
-from nbcluster.notebook.follow.waiting import in_kernel, shows_widgets
+from nbcluster.notebook.follow.work import shows_widgets
 from nbcluster.notebook.magics.clusters import connected
+from nbcluster.notebook.shell import in_kernel
 from nbcluster.notebook.views.tables import earlier_runs_table, runs_table
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.terminal import drop_overwritten

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from nbcluster.client.run.record import RunRecord
+from nbcluster.protocol.errors import cause_of
 from nbcluster.protocol.events import Progress, RankStatus, State
 
 # A rank is a straggler below this share of the other ranks' median speed.
@@ -59,5 +60,4 @@ def failure_line(record: RunRecord) -> str:
     if not (record.outcome and (failure := record.outcome.failure)):
         return ""
     # The cell shows the whole traceback below the panel.
-    summary = f"{failure.kind}: {failure.message}" if failure.kind else failure.message
-    return summary.partition("\n")[0][:MAX_FAILURE_CHARACTERS]
+    return cause_of(failure).partition("\n")[0][:MAX_FAILURE_CHARACTERS]

@@ -1,7 +1,7 @@
 """A sweep's panel: its trials' curves laid over each other, and a row for each trial."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ from nbcluster.notebook.panel.comparison import MOST_RUNS, overlay
 from nbcluster.notebook.panel.live import LivePanel
 from nbcluster.notebook.panel.status import failure_line
 from nbcluster.protocol.errors import RemoteError
+from nbcluster.protocol.events import Event
 
 STATUS_SECONDS = 0.25
 STATUS_BYTES_PER_SECOND = 100_000
@@ -34,7 +35,7 @@ class SweepPanel(LivePanel):
         with standings.lock:
             super().__init__(standings.name, standings.lock, sweep=self._status())
 
-    def update(self) -> None:
+    def update(self, events: Sequence[Event] = ()) -> None:
         with self._lock:
             now = time.monotonic()
             if now >= self._status_due:

@@ -1,6 +1,5 @@
 """Keeps the output of `%cluster status --all` up to date after its cell has ended."""
 
-import contextvars
 import threading
 import time
 from dataclasses import replace
@@ -9,6 +8,7 @@ from IPython.display import DisplayHandle
 
 from nbcluster.client.session import Session
 from nbcluster.client.tables import Table
+from nbcluster.notebook.shell import in_thread
 from nbcluster.notebook.views.all_runs import AllRuns
 from nbcluster.protocol.errors import ClusterError
 
@@ -26,13 +26,7 @@ def show(session: Session) -> None:
     _ending.set()
     _ending = ending = threading.Event()
     handle.display(table)
-    threading.Thread(
-        # ipykernel takes from the context which cell an output belongs to.
-        target=contextvars.copy_context().run,
-        args=(_refresh, session, view, handle, table, ending),
-        name="nbcluster status",
-        daemon=True,
-    ).start()
+    in_thread(lambda: _refresh(session, view, handle, table, ending))
 
 
 def _refresh(

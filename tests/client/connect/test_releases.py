@@ -1,16 +1,18 @@
 """A kernel, a scheduler and workers of different releases. Only their metadata differs here."""
 
 import pickle
+import re
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
+from click.testing import CliRunner
 from distributed import Client, LocalCluster
 
 import nbcluster
 from nbcluster import ClusterError
-from nbcluster.cli import join, status
+from nbcluster.cli import join, main
 from nbcluster.client.connect.dialing import client_of
 from nbcluster.cluster import releases, versions
 from tests.support import PATIENCE, wait_until
@@ -48,10 +50,8 @@ def test_a_newer_scheduler_sends_each_that_comes_to_upgrade_itself(tmp_path):
         served.serve(**claiming("99.0", tmp_path))
         with pytest.raises(ClusterError, match=r"Upgrade the notebook.*nbcluster 99\.0 there"):
             nbcluster.connect(served.file)
-        with pytest.raises(
-            ClusterError, match=r"(?s)Upgrade this machine.*`nbcluster doctor FILE`"
-        ):
-            status.status(served.file)
+        said = CliRunner().invoke(main, ["status", str(served.file)]).output
+        assert re.search(r"(?s)Upgrade this machine.*`nbcluster doctor FILE`", said)
         with pytest.raises(ClusterError, match=r"does not fit.*Upgrade it.*nbcluster 99\.0 there"):
             join.join(served.file, "127.0.0.1", 0)
 
@@ -72,14 +72,17 @@ def stock():
 def test_a_worker_of_another_release_ends_with_the_fix(stock, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", claiming("0.0.1", tmp_path)["PYTHONPATH"])
     loopback = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
-    command = [sys.executable, "-m", "dask", "worker", stock, "--no-nanny", *loopback]
+    command = [sys.executable, "-m", "dask", "worker", stock, *loopback]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
-    assert f"It has nbcluster 0.0.1, but the scheduler has {OURS}. Upgrade it" in done.stderr
+    fix = f"It has nbcluster 0.0.1, but the scheduler has {OURS}. Upgrade it"
+    assert fix in done.stderr
+    with client_of(stock) as client:
+        assert fix in str(client.get_scheduler_logs())
 
 
-def test_a_worker_says_so_when_it_is_sent_the_first_releases_plugin():
-    with pytest.raises(RuntimeError, match=r"the scheduler has 0\.1\.0\. Upgrade the scheduler"):
-        pickle.loads(b"cnbcluster.cluster.worker\nTrainerSupervisor\n.")
+def test_the_first_releases_plugin_loads_as_a_misfit():
+    plugin = pickle.loads(b"\x80\x02cnbcluster.cluster.worker\nTrainerSupervisor\n)\x81.")
+    assert (type(plugin), plugin.schedulers) == (releases.Misfit, "0.1.0")
 
 
 def test_only_the_first_releases_kernel_is_told_by_the_scheduler(stock, capsys):

@@ -7,8 +7,7 @@ import pytest
 
 from nbcluster.client.connect.local import LocalNodes
 from nbcluster.client.connect.sidecar import end
-from nbcluster.launch.folder import start_sidecar
-from nbcluster.launch.node.orders import MODULE, BeScheduler, Keys, line_of
+from nbcluster.launch.folder import LaunchFolder
 from tests.support import PATIENCE, wait_until
 
 
@@ -35,14 +34,16 @@ def test_a_local_cluster_logs_why_it_replaces_a_worker_and_prints_nothing(caplog
 @pytest.mark.parametrize("reason", ["the notebook has told it to", "it got SIGTERM"])
 def test_a_launched_node_logs_why_it_ends_and_never_its_key(reason, tmp_path, caplog):
     caplog.set_level(logging.DEBUG, "nbcluster")
-    keys = Keys.temporary()
-    orders = line_of(BeScheduler(keys, 600, 600, "lo"))
-    scheduler = start_sidecar("scheduler", MODULE, orders, tmp_path, keys)
+    (folder := LaunchFolder(str(tmp_path))).make()
+    folder.start_scheduler(time=600, idle=600, interface="lo")
+    scheduler, keys = folder.sidecar, folder.keys
+    # The scheduler deletes its folder.
+    (tmp_path / "log").hardlink_to(folder.path / "scheduler.log")
     if "SIGTERM" in reason:
         scheduler.process.send_signal(signal.SIGTERM)
         scheduler.process.wait(PATIENCE)
     end([scheduler])
-    log = (tmp_path / "scheduler.log").read_text()
+    log = (tmp_path / "log").read_text()
     assert scheduler.process.returncode == 0
     assert f"Stopping: {reason}" in log
     assert f"Started the scheduler at {scheduler.address}" in caplog.text

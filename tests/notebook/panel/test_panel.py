@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from nbcluster import Run
-from nbcluster.notebook.panel import Panel, live, widget
+from nbcluster.notebook.panel import live, widget
 from nbcluster.notebook.panel import panel as panel_module
+from nbcluster.notebook.panel.panel import Panel
 from nbcluster.notebook.panel.terminal import MAX_CHARACTERS, screen_text
 from nbcluster.notebook.views import text
 from nbcluster.protocol.errors import ClusterError

@@ -1,0 +1,75 @@
+"""A run, as the cell that waits for it or the background sees it. `SweepWork` is its twin."""
+
+import signal
+from collections.abc import Sequence
+from typing import Protocol
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbcluster import settings
+from nbcluster.client.run.handle import run_handle
+from nbcluster.client.run.tracker import RunTracker
+from nbcluster.notebook.shell import in_kernel, interrupted, on_interrupt
+from nbcluster.notebook.views.text import CellOutput, TextProgress
+from nbcluster.protocol.events import Ended, Event, State
+
+
+class View(Protocol):
+    def show(self) -> None: ...
+    def update(self, events: Sequence[Event], /) -> None: ...
+    def close(self) -> None: ...
+
+
+class RunWork:
+    noun, progress_is_in = "run", "`%cluster status`"
+
+    def __init__(self, shell: InteractiveShell, run: RunTracker) -> None:
+        self.shell, self.name, self.stop, self.kill = shell, run.name, run.stop, run.kill
+        self._run, self._seen = run, 0
+
+    def panel(self, *, controls_work: bool) -> View:
+        from nbcluster.notebook.panel.panel import Panel
+
+        return Panel(self.name, run_handle(self._run), controls_work=controls_work)
+
+    def text(self, output: CellOutput) -> View:
+        return TextProgress(self.name, output)
+
+    def abandon(self) -> None:
+        """End it here, whether or not the scheduler answers."""
+        self._run.abandon("The run was killed.")
+
+    def news(self, wait: float) -> tuple[list[Event], bool]:
+        """The events since the last call, and whether it has ended."""
+        events = self._run.events_from(self._seen, wait)
+        self._seen += len(events)
+        return events, bool(events) and isinstance(events[-1], Ended)
+
+    def source(self, notices: list[str], *, has_panel: bool) -> RunTracker:
+        """In the background: the run whose results come to the notebook."""
+        return self._run
+
+    def deliver(self, output: CellOutput, *, was_interrupted: bool) -> object:
+        """In its own cell: put the results in the notebook, and return the cell's value."""
+        run = self._run
+        if was_interrupted and run.state is State.STOPPED and not run.record.has_results:
+            raise interrupted("The run has left the line, and its cell never ran.")
+        return merge_results(self.shell, run)
+
+
+def shows_widgets(shell: InteractiveShell) -> bool:
+    if not (in_kernel(shell) and settings.get("widgets")):
+        return False
+    # Here and for each panel, because a terminal never needs the widget libraries.
+    from nbcluster.notebook.panel.widget import frontend_is_built
+
+    return frontend_is_built()
+
+
+def merge_results(shell: InteractiveShell, run: RunTracker) -> object:
+    """Returns the cell's last expression."""
+    with on_interrupt(signal.default_int_handler):
+        results = run.open()
+    results.merge(shell.user_ns)
+    last, results.last_expression = results.last_expression, None
+    return last

@@ -1,0 +1,40 @@
+"""IPython's shell: whether it is a kernel, its interrupts, and threads that write to it."""
+
+import contextlib
+import contextvars
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+
+def in_kernel(shell: InteractiveShell) -> bool:
+    return getattr(shell, "kernel", None) is not None
+
+
+@contextlib.contextmanager
+def on_interrupt(handler: Any) -> Iterator[None]:
+    """In a cell that awaits, ipykernel would cancel us at one interrupt and ignore the rest."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def interrupted(message: str) -> KeyboardInterrupt:
+    error = KeyboardInterrupt(message)
+    # Our own frames would tell the user nothing.
+    error._render_traceback_ = lambda: [f"KeyboardInterrupt: {message}"]  # type: ignore[attr-defined]
+    return error
+
+
+def in_thread(work: Callable[[], None]) -> None:
+    # ipykernel takes from the context which cell an output belongs to, and a comm's subshell.
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(work,), name="nbcluster", daemon=True).start()
