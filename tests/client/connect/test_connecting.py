@@ -106,8 +106,8 @@ def test_a_slow_worker_that_goes_by_its_host_s_name_counts_and_checkpoints(folde
 
 SLOW_SETUP = """
 import time
-from nbcluster.cluster import worker
-worker.visible_gpus = lambda: time.sleep(0.5) or []
+from nbcluster.cluster.worker import plugin
+plugin.visible_gpus = lambda: time.sleep(0.5) or []
 """
 
 
