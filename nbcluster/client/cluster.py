@@ -9,8 +9,8 @@ from nbcluster.client.options import RunOptions
 from nbcluster.client.run.handle import Run, run_handle
 from nbcluster.client.session import Session
 from nbcluster.client.sweep.definition import Definition
+from nbcluster.client.sweep.driver import Driver
 from nbcluster.client.sweep.handle import Sweep
-from nbcluster.client.sweep.tracker import SweepTracker
 from nbcluster.protocol.errors import ClusterError
 
 
@@ -52,7 +52,8 @@ class Cluster:
         """
         namespace, options = {} if namespace is None else namespace, RunOptions.from_flags(flags)
         if options.is_sweep:
-            return Sweep(SweepTracker(self._session, Definition(source, options), namespace))
+            definition = Definition(source, options)
+            return Sweep(Driver(self._session, definition, namespace, in_place=False).start())
         return run_handle(self._session.submit(source, namespace, options))
 
     def runs(self) -> list[Run]:

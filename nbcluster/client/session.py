@@ -118,8 +118,7 @@ class Session:
         self.connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
-        logdir = logdirs.for_run(name, options, self.logdirs())
-        is_inside = logdir.is_relative_to(shipment.folder)
+        folder, logdir = shipment.folder, logdirs.for_run(name, options, self.logdirs())
         spec = RunSpec(
             id=run_id,
             name=name,
@@ -138,7 +137,7 @@ class Session:
             limits=_limits(),
             framework=framework_for(shipment, options),
             max_restarts=options.max_restarts,
-            logdir=str(logdir.relative_to(shipment.folder)) if is_inside else None,
+            logdir=str(logdir.relative_to(folder)) if logdir.is_relative_to(folder) else None,
             cpu_devices=settings.count("cpu-devices"),
             in_place=in_place,
             step=options.step,
@@ -148,15 +147,8 @@ class Session:
             notebook=self._notebook,
         )
         self.connection.submit(spec)
-        run = RunTracker(
-            self.connection,
-            spec,
-            shipment.folder,
-            logdir,
-            namespace,
-            shipment.anchors,
-            take_outcome,
-        )
+        anchors = shipment.anchors
+        run = RunTracker(self.connection, spec, folder, logdir, namespace, anchors, take_outcome)
         self.runs.append(run)
         return run
 

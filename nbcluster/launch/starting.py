@@ -232,9 +232,9 @@ class Launch:
             )
         except OSError as error:
             raise ClusterError(
-                f"The scheduler started at {address}, but "
-                f"did not answer within {timeout:g} s ({error.__cause__ or error}). This machine "
-                "must reach that port directly: open it, or run the notebook in that network."
+                f"The scheduler started at {address}, but did not answer within {timeout:g} s "
+                f"({error.__cause__ or error}). This machine must reach that port directly: open "
+                "it, or run the notebook in that network."
             ) from None
         try:
             self._client.register_plugin(Limits(self.launcher.time, self.launcher.idle))

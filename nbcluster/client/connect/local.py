@@ -28,15 +28,15 @@ class LocalNodes:
 
     def __init__(self, workers: int | None) -> None:
         gpus = visible_gpus()
-        self.workers = _checked(workers or len(gpus) or DEFAULT_WORKERS)
+        workers = _checked(workers or len(gpus) or DEFAULT_WORKERS)
         # Every rank needs as many devices, so too few GPUs to go round means CPUs.
-        self._gpus = len(gpus) if self.workers <= len(gpus) else 0
+        self._gpus = len(gpus) if workers <= len(gpus) else 0
         self._hides_gpus = bool(gpus) and not self._gpus
         if gpus:
             # Otherwise a model that comes back to the notebook takes all of the trainers' memory.
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         self._folder = Path(tempfile.mkdtemp(prefix="nbcluster-", dir=settings.scratch_folder()))
-        self._threads = max(1, CPU_COUNT // self.workers)
+        self._threads = max(1, CPU_COUNT // workers)
         self._config = dask.config.serialize(dask.config.config)
         self._scheduler: Sidecar | None = None
         self._workers: list[Sidecar] = []
@@ -45,7 +45,7 @@ class LocalNodes:
             self._scheduler = self._spawn()
             self.address = self._scheduler.await_address("local cluster")
             logger.info("Started a local scheduler at %s, in %s", self.address, self._folder)
-            self.scale(self.workers)
+            self.scale(workers)
         except BaseException:
             self.close()
             raise
@@ -55,7 +55,6 @@ class LocalNodes:
             raise ClusterError(f"This machine has {self._gpus} GPUs, so at most as many workers.")
         with self._changing:
             logger.info("Scaling local workers from %d to %d", len(self._workers), workers)
-            self.workers = workers
             surplus, self._workers = self._workers[workers:], self._workers[:workers]
             end(surplus, EXIT_SECONDS)
             missing = workers - len(self._workers)

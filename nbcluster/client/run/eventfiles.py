@@ -4,21 +4,20 @@ import os
 import socket
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from nbcluster.protocol.events import Scalars
 
 
-class EventFiles:
+class EventFiles(ExitStack):
     """One file for each writer's folder. A run with no scalars leaves nothing on disk."""
 
     def __init__(self, logdir: Path, run: str) -> None:
-        self._logdir = logdir
-        self._run = run
+        super().__init__()
+        self._logdir, self._run = logdir, run
         self._writers: dict[str, Any] = {}
-        self._files = ExitStack()
 
     def write(self, scalars: Scalars) -> None:
         for key, points in scalars.points.items():
@@ -30,9 +29,6 @@ class EventFiles:
                 writer.write(_event(wall_time=wall_time, step=step, summary=summary))
             writer.flush()
 
-    def close(self) -> None:
-        self._files.close()
-
     def writer(self, folder: str) -> Any:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -41,7 +37,7 @@ class EventFiles:
             path = self._logdir.joinpath(*inside)
             path.mkdir(parents=True, exist_ok=True)
             name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{self._run}"
-            writer = RecordWriter(self._files.enter_context((path / name).open("ab")))
+            writer = RecordWriter(self.enter_context((path / name).open("ab")))
             writer.write(_event(wall_time=time.time(), file_version="brain.Event:2"))
             self._writers[folder] = writer
         return self._writers[folder]
@@ -67,5 +63,5 @@ def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | st
     row = {"tag": metadata.SESSION_START_INFO_TAG, "tensor": metadata.NULL_TENSOR}
     row["metadata"] = metadata.create_summary_metadata(data)
     # TensorBoard follows only a folder's last file, so this one's name sorts before the run's own.
-    with closing(EventFiles(logdir, f"-hparams.{run}")) as files:
+    with EventFiles(logdir, f"-hparams.{run}") as files:
         files.writer("").write(_event(wall_time=time.time(), summary={"value": [row]}))

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import random
+import threading
 import time
 import uuid
 from dataclasses import replace
@@ -28,7 +29,7 @@ from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import State
 
-_RECOUNT_SECONDS = 2
+POLL_SECONDS, _RECOUNT_SECONDS = 0.05, 2
 
 
 class Driver:
@@ -40,7 +41,8 @@ class Driver:
         self._session, self._definition = session, definition
         self._namespace, self._in_place = namespace, in_place
         options, space, total = definition.options, definition.space, definition.total
-        self.standings = Standings(name := options.name or _unused_name(session), definition)
+        name = options.name or _unused_name(session)
+        self.standings = Standings(name, definition, warns=not in_place)
         # The name must have room for a trial's number.
         run_name("name", f"{name}.{total}")
         self._logdir = logdirs.for_sweep(name, options, session.logdirs())
@@ -58,13 +60,34 @@ class Driver:
         for _ in range(1 if searches else total):
             self._add_trial()
 
-    def advance(self) -> bool:
+    def start(self, on_progress: OnProgress | None = None) -> Standings:
+        """Then only its thread holds the driver, so that the inputs are freed as the sweep ends."""
+        # Here, so that the caller gets any refusal, and the inputs are sent before it goes on.
+        self._launch(self.standings.trials[0], on_progress)
+        name = f"nbcluster {self.standings.name}"
+        threading.Thread(target=self._drive, name=name, daemon=True).start()
+        return self.standings
+
+    def _drive(self) -> None:
+        try:
+            while self._advance():
+                time.sleep(POLL_SECONDS)
+            if not self.standings.killed:
+                self._conclude()
+        except Exception as error:
+            # Whatever went wrong, nobody may be left waiting.
+            self.standings.say(f"The sweep could not go on: {error!r}")
+            kill(self.standings)
+        finally:
+            self.standings.ended.set()
+
+    def _advance(self) -> bool:
         """Returns whether there is more to do."""
         for trial in self.standings.live():
             self._follow(trial)
         try:
             while not self._refused and (waiting := self._next_trial()):
-                self.launch(waiting)
+                self._launch(waiting)
         except ClusterError as error:
             self._refused = True
             if not self.standings.live():
@@ -72,7 +95,7 @@ class Driver:
                 self.standings.halt()
         return bool(self.standings.live())
 
-    def launch(self, trial: TrialState, on_progress: OnProgress | None = None) -> None:
+    def _launch(self, trial: TrialState, on_progress: OnProgress | None = None) -> None:
         trial.tracker = self._session.submit(
             self._definition.cell.fill(trial.params),
             self._namespace,
@@ -90,7 +113,7 @@ class Driver:
         except OSError as error:
             self.standings.say(f"The values cannot be written for TensorBoard: {error.strerror}.")
 
-    def conclude(self) -> None:
+    def _conclude(self) -> None:
         (standings := self.standings).conclude()
         stores = [trial.store for trial in standings.trials]
         best = standings.best.store if standings.best else None
@@ -135,6 +158,16 @@ class Driver:
             # A lost scheduler ends the run by itself, with its own message.
             with contextlib.suppress(ClusterError):
                 trial.run.stop()
+
+
+def kill(standings: Standings) -> None:
+    """End the trainers at once."""
+    standings.killed = True
+    standings.halt()
+    # Chosen first, since the cell abandons them if the scheduler is slow to answer.
+    for run in [trial.run for trial in standings.begun() if not trial.run.state.ended]:
+        with contextlib.suppress(ClusterError):
+            run.kill()
 
 
 def _pack(definition: Definition, namespace: dict[str, Any]) -> Shipment:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbcluster.client.handles import one_for_each
 from nbcluster.client.run.handle import Run, run_handle
-from nbcluster.client.sweep.tracker import SweepTracker
+from nbcluster.client.sweep.standings import Standings
 from nbcluster.client.sweep.trial import TrialState
 from nbcluster.protocol.errors import ClusterError
 
@@ -48,27 +48,27 @@ _trial_handle = one_for_each(Trial)
 class Sweep:
     """One cell, run once for each set of values. `Cluster.submit(..., sweep=...)` makes it."""
 
-    def __init__(self, tracker: SweepTracker) -> None:
-        self._tracker = tracker
+    def __init__(self, standings: Standings) -> None:
+        self._standings = standings
 
     @property
     def name(self) -> str:
         """As given, or else `sweep-1` and so on. Its trials are `NAME.1`, `NAME.2` and so on."""
-        return self._tracker.standings.name
+        return self._standings.name
 
     @property
     def trials(self) -> list[Trial]:
         """Those that have begun, in order."""
-        return [_trial_handle(trial) for trial in self._tracker.standings.begun()]
+        return [_trial_handle(trial) for trial in self._standings.begun()]
 
     @property
     def best(self) -> Trial:
         """The trial with the best final value of the metric. Waits and raises as `result` does."""
-        return _trial_handle(self._tracker.best())
+        return _trial_handle(self._standings.wait_for_best())
 
     def table(self) -> list[dict[str, Any]]:
         """Return a row for each trial as it stands now, best first. `pandas.DataFrame` takes it."""
-        return self._tracker.standings.table()
+        return self._standings.table()
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the sweep to end, then return the best trial's `Run.result()`.
@@ -80,17 +80,17 @@ class Sweep:
             ClusterError: If no trial is best. It is a `RemoteError` if they all failed.
             TimeoutError: If the sweep has not ended in time. It goes on.
         """
-        return run_handle(self._tracker.best(timeout).run).result()
+        return run_handle(self._standings.wait_for_best(timeout).run).result()
 
     def stop(self) -> None:
         """Stop the trials in progress and begin no more. The best so far is then the best."""
-        self._tracker.standings.halt()
+        self._standings.halt()
 
     def __repr__(self) -> str:
-        return f"<Sweep {self._tracker.standings.headline()}>"
+        return f"<Sweep {self._standings.headline()}>"
 
     def __reduce__(self) -> _Reduced:
-        standings = self._tracker.standings
+        standings = self._standings
         if not standings.ended.is_set():
             raise ClusterError(f"{self.name} has not ended")
         best = {"best": _trial_handle(standings.best)} if standings.best else {}

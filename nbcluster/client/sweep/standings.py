@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from collections import Counter, defaultdict
 
 from nbcluster.client.flags import suggestion
@@ -9,7 +10,7 @@ from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.metric import Metric, short_name
 from nbcluster.client.sweep.table import TrialTable
 from nbcluster.client.sweep.trial import TrialState
-from nbcluster.protocol.errors import ClusterError, RemoteError, cause_of
+from nbcluster.protocol.errors import ClusterError, ClusterWarning, RemoteError, cause_of
 from nbcluster.protocol.events import Notice, State
 
 # With many trials, a fault that they share is told only so often. The table has them all.
@@ -21,7 +22,8 @@ _TRAINING_LOSS = Metric("loss")
 class Standings:
     """The sweep's thread writes under `lock`, and views read under it."""
 
-    def __init__(self, name: str, definition: Definition) -> None:
+    def __init__(self, name: str, definition: Definition, *, warns: bool = False) -> None:
+        """With `warns`, the first to wait for it gets its notices as warnings."""
         self.name, self.total, self.names = name, definition.total, list(definition.space)
         self.metric = self._wanted = definition.metric
         self.trials: list[TrialState] = []
@@ -30,7 +32,9 @@ class Standings:
         self.halted, self.ended = False, threading.Event()
         self.lock = threading.RLock()
         self._has_own_metric, self._searches = definition.has_own_metric, definition.searches
-        self._failures = 0
+        self._failures, self._warns = 0, warns
+        # Nothing comes to the notebook then.
+        self.killed = False
 
     def begun(self) -> list[TrialState]:
         with self.lock:
@@ -123,7 +127,20 @@ class Standings:
                     "uses something that the notebook has already made from it, such as a model."
                 )
 
-    def why_no_best(self) -> ClusterError:
+    def wait_for_best(self, timeout: float | None = None) -> TrialState:
+        if not self.ended.wait(timeout):
+            raise TimeoutError(f"The sweep {self.name} is still running after {timeout} s.")
+        if self._warns:
+            self._warns = False
+            for text in self.notices:
+                warnings.warn(text, ClusterWarning, stacklevel=3)
+        if self.killed:
+            raise ClusterError("The sweep was killed. `sweep.table()` shows how far it came.")
+        if self.best is None:
+            raise self._why_no_best()
+        return self.best
+
+    def _why_no_best(self) -> ClusterError:
         begun, name = self.begun(), self.metric.name
         sound = [trial for trial in begun if trial.record.has_results]
         if not sound and (failures := [t.failure for t in begun if t.failure]):

@@ -30,7 +30,8 @@ class Registrations:
         registration = self._workers.setdefault(worker, _Registration())
         registration.refusal = f"The worker {worker} does not fit this cluster. {reasons}"
         registration.settled.set()
-        logging.getLogger(__name__).warning(registration.refusal)
+        # Dask's own, so that `Client.get_scheduler_logs` has it.
+        logging.getLogger("distributed.scheduler").warning(registration.refusal)
 
     def forget(self, worker: str) -> None:
         if registration := self._workers.pop(worker, None):

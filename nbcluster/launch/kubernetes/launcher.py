@@ -9,9 +9,10 @@ import logging
 import shlex
 import time
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -22,9 +23,6 @@ from nbcluster.launch.kubernetes.reasons import deployment_reason, is_ready, pod
 from nbcluster.launch.launcher import Launcher, UnreachableError, image_flag, memory_size
 from nbcluster.launch.node import container
 from nbcluster.protocol.errors import ClusterError
-
-if TYPE_CHECKING:
-    from nbcluster.launch.kubernetes.api import Namespace
 
 GPU = "nvidia.com/gpu"
 DEFAULT_REQUESTS = {"cpu": "1", "memory": "4Gi"}
@@ -70,7 +68,7 @@ class Kubernetes(Launcher):
         self._manifests = Manifests(self._name, self.image, self.service_account)
         self._replicas = self.workers
         self._deadline = self.time + SPARE_SECONDS
-        self._opened: Namespace | None = None
+        self._opened = ExitStack()
         self._may_exist = self._has_had_workers = False
 
     def placement(self) -> Placement:
@@ -89,7 +87,8 @@ class Kubernetes(Launcher):
     def start(self) -> None:
         from nbcluster.launch.kubernetes.api import Namespace, RefusedError
 
-        self._opened = api = Namespace(self.context, self.namespace)
+        self._api = api = Namespace(self.context, self.namespace)
+        self._opened.callback(api.close)
         try:
             self._find("DaskCluster")
         except RefusedError as error:
@@ -150,8 +149,6 @@ class Kubernetes(Launcher):
         return next(filter(None, reasons), None)
 
     def close(self) -> None:
-        if not self._opened:
-            return
         try:
             if self._may_exist:
                 self._delete_all()
@@ -166,11 +163,6 @@ class Kubernetes(Launcher):
         finally:
             self.folder.close()
             self._opened.close()
-
-    @property
-    def _api(self) -> "Namespace":
-        assert self._opened
-        return self._opened
 
     def _owned(self, job_uid: str, keys: str) -> list[Manifest]:
         made = self._manifests

@@ -183,10 +183,7 @@ class Slurm(Launcher):
                     *(_site("job-script-prologue") or ()),
                     *(f"eval {shlex.quote(step)} || exit" for step in self.setup),
                 ],
-                worker_extra_args=[
-                    *(_site("worker-extra-args") or ()),
-                    *map(shlex.quote, extra),
-                ],
+                worker_extra_args=[*(_site("worker-extra-args") or ()), *map(shlex.quote, extra)],
             )
         return str(job.job_script())
 

@@ -11,9 +11,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.session import Session
 from nbcluster.client.sweep.definition import Definition
+from nbcluster.client.sweep.driver import Driver, kill
 from nbcluster.client.sweep.handle import Sweep
 from nbcluster.client.sweep.standings import Standings
-from nbcluster.client.sweep.tracker import SweepTracker
 from nbcluster.notebook.follow.work import RunWork, View, merge_results
 from nbcluster.notebook.shell import interrupted
 from nbcluster.notebook.views.text import REDRAW_SECONDS, CellOutput, UploadProgress
@@ -66,17 +66,15 @@ class SweepWork:
     def __init__(self, shell: InteractiveShell, session: Session, definition: Definition) -> None:
         namespace = shell.user_ns
         with closing(UploadProgress()) as bar:
-            sweep = SweepTracker(session, definition, namespace, in_place=True, on_progress=bar)
-        self._sweep, self._standings, self._said = sweep, sweep.standings, 0
-        self.shell, self.name = shell, sweep.standings.name
-        self.stop, self.kill = sweep.standings.halt, sweep.kill
+            sweep = Driver(session, definition, namespace, in_place=True).start(bar)
+        self._standings, self._said = sweep, 0
+        self.shell, self.name = shell, sweep.name
+        self.stop, self.kill = sweep.halt, lambda: kill(sweep)
         earlier = [other for other in _sweeps.get(session, []) if not other.ended.is_set()]
-        _sweeps[session] = [*earlier, sweep.standings]
+        _sweeps[session] = [*earlier, sweep]
         if "sweep" in namespace and not isinstance(namespace["sweep"], Sweep):
             namespace["sweep_before"] = namespace["sweep"]
-            sweep.standings.say(
-                "`sweep` now names this sweep. Your own value is in `sweep_before`."
-            )
+            sweep.say("`sweep` now names this sweep. Your own value is in `sweep_before`.")
         namespace["sweep"] = self._handle = Sweep(sweep)
 
     def panel(self, *, controls_work: bool) -> View:
@@ -101,12 +99,12 @@ class SweepWork:
 
     def source(self, notices: list[str], *, has_panel: bool) -> RunTracker:
         notices += [] if has_panel else [self._standings.headline()]
-        notices += _remote_value_advice(run := self._sweep.best().run)
+        notices += _remote_value_advice(run := self._standings.wait_for_best().run)
         return run
 
     def deliver(self, output: CellOutput, *, was_interrupted: bool) -> object:
         try:
-            run = self._sweep.best().run
+            run = self._standings.wait_for_best().run
         except ClusterError as error:
             if was_interrupted:
                 raise interrupted("The sweep was stopped before any trial had results.") from None

@@ -54,10 +54,7 @@ class _Nesting(threading.local):
 @magics_class
 class ClusterMagics(Magics):
     shell: InteractiveShell
-
-    def __init__(self, shell: InteractiveShell) -> None:
-        super().__init__(shell)
-        self.nesting = _Nesting()
+    nesting = _Nesting()
 
     # IPython's types for these decorators do not cover giving a name.
     @line_magic("cluster")  # type: ignore[arg-type]
@@ -92,9 +89,8 @@ class ClusterMagics(Magics):
 
         `%cluster connect --help` shows a subcommand's flags, and `%%cluster?` the cell's.
         """
-        if waiter := self._run_subcommand(line, awaits=False):
-            return waiter.block()
-        return None
+        waiter = self._run_subcommand(line, awaits=False)
+        return waiter.block() if waiter else None
 
     async def run_line(self, line: str) -> Any:
         """The same, for a line that `await_in_kernel` has rewritten."""

@@ -18,14 +18,13 @@ MAX_FAILURE_CHARACTERS = 300
 
 
 def describe(record: RunRecord) -> dict[str, Any]:
-    slow = stragglers(record.ranks)
     status = {
         "name": record.name,
         "state": record.state,
         "progress": record.progress if record.progress != Progress() else None,
         "queued": record.queued if record.state is State.QUEUED else None,
         "ranks": [record.ranks[rank] for rank in sorted(record.ranks)],
-        "stragglers": slow,
+        "stragglers": stragglers(record.ranks),
         "marks": record.marks[-MAX_MARKS:],
         "failure": failure_line(record),
     }

@@ -44,7 +44,7 @@ def start(cluster, folder):
     yield start
     for sweep in started:
         sweep.stop()
-        assert sweep._tracker.standings.ended.wait(PATIENCE)
+        assert sweep._standings.ended.wait(PATIENCE)
 
 
 def column(sweep, name):
@@ -232,7 +232,7 @@ def test_results_wait_on_disk(start):
     start("report(x)", "x=0,").result(PATIENCE)
     tracemalloc.start()
     sweep = start("blob = bytearray([x]) * 20_000_000\nreport(x)", {"x": range(5)})
-    sweep._tracker.standings.ended.wait(PATIENCE)
+    sweep._standings.ended.wait(PATIENCE)
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
