@@ -10,7 +10,7 @@ from typing import Any
 from nbcluster.protocol.errors import ClusterError
 
 UP = "nbcluster is up at "
-_LOG_CHARACTERS = 2000
+EXIT_SECONDS, _LOG_CHARACTERS = 30, 2000
 
 
 def announce(address: str) -> None:
@@ -21,19 +21,18 @@ def announce(address: str) -> None:
 class Sidecar:
     def __init__(self, command: Sequence[str], log: Path, orders: str = "", **options: Any) -> None:
         """`command` follows `python -m`, `orders` is its first input, and `options` are Popen's."""
-        self._log = log
-        self.address = ""
-        with log.open("a") as stream:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *command],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stream,
-                text=True,
-                # The kernel's interrupts go to its whole process group.
-                start_new_session=True,
-                **options,
-            )
+        # Held open, since a scheduler that fails deletes its folder.
+        self.log, self.address = log.open("a+", errors="replace"), ""
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            text=True,
+            # The kernel's interrupts go to its whole process group.
+            start_new_session=True,
+            **options,
+        )
         with contextlib.suppress(BrokenPipeError):
             print(orders, end="", file=self.process.stdin, flush=True)
 
@@ -43,25 +42,25 @@ class Sidecar:
                 self.address = str(line).removeprefix(UP).strip()
                 return self.address
         # Its last words may follow the end of its output.
-        end([self])
-        ending = self._log.read_text(errors="replace") if self._log.exists() else ""
-        raise ClusterError(
-            f"The {title} did not start. Its log ends:\n{ending[-_LOG_CHARACTERS:].strip()}"
-        )
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(EXIT_SECONDS)
+        self.log.seek(0)
+        ending = self.log.read()[-_LOG_CHARACTERS:].strip()
+        raise ClusterError(f"The {title} did not start. Its log ends:\n{ending}")
 
 
-def end(sidecars: Sequence[Sidecar | None], seconds: float = 30) -> None:
+def end(sidecars: Sequence[Sidecar | None], seconds: float = EXIT_SECONDS) -> None:
     """All at once. One that takes longer is killed."""
-    processes = [sidecar.process for sidecar in sidecars if sidecar]
-    for process in processes:
-        if process.stdin and process.stdout and not process.stdin.closed:
+    for sidecar in filter(None, sidecars):
+        sidecar.log.close()
+        if (process := sidecar.process).stdin and process.stdout and not process.stdin.closed:
             process.stdout.close()
             # Closing alone is not seen while a forked child of the kernel holds the pipe.
             with contextlib.suppress(BrokenPipeError), process.stdin:
                 process.stdin.write("\n")
-    for process in processes:
+    for sidecar in filter(None, sidecars):
         try:
-            process.wait(seconds)
+            sidecar.process.wait(seconds)
         except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+            sidecar.process.kill()
+            sidecar.process.wait()

@@ -30,8 +30,7 @@ class Registrations:
         registration = self._workers.setdefault(worker, _Registration())
         registration.refusal = f"The worker {worker} does not fit this cluster. {reasons}"
         registration.settled.set()
-        # Dask's own, so that `Client.get_scheduler_logs` has it.
-        logging.getLogger("distributed.scheduler").warning(registration.refusal)
+        logging.getLogger(__name__).warning(registration.refusal)
 
     def forget(self, worker: str) -> None:
         if registration := self._workers.pop(worker, None):

@@ -2,9 +2,11 @@
 
 import logging
 import signal
+import socket
 
 import pytest
 
+from nbcluster import ClusterError
 from nbcluster.client.connect.local import LocalNodes
 from nbcluster.client.connect.sidecar import end
 from nbcluster.launch.folder import LaunchFolder
@@ -48,3 +50,13 @@ def test_a_launched_node_logs_why_it_ends_and_never_its_key(reason, tmp_path, ca
     assert f"Stopping: {reason}" in log
     assert f"Started the scheduler at {scheduler.address}" in caplog.text
     assert keys.key.splitlines()[1][48:] not in log + caplog.text
+
+
+def test_a_failed_start_quotes_the_log_that_the_scheduler_has_deleted(tmp_path):
+    (folder := LaunchFolder(str(tmp_path))).make()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        orders = {"time": 600, "idle": 600, "interface": "lo", "port": taken.getsockname()[1]}
+        with pytest.raises(ClusterError, match=r"(?s)did not start.*in use"):
+            folder.start_scheduler(**orders)
+    assert not folder.path.exists()
+    folder.close()
