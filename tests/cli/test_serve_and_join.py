@@ -12,7 +12,7 @@ import nbcluster
 from nbcluster import ClusterError
 from nbcluster.cli import join, main, serve
 from nbcluster.client.connect.cluster_file import ClusterFile, read_cluster_file
-from tests.support import wait_until
+from tests.support import NO_FRAMEWORK, wait_until
 from tests.support.served import ON_LOOPBACK, Served, nbcluster_command
 
 pytestmark = pytest.mark.workshop
@@ -23,7 +23,7 @@ def running(tmp_path_factory):
     with ExitStack() as stack:
         served = Served(stack, tmp_path_factory.mktemp("served"))
         served.scheduler = served.serve("--most-workers=2", "--longest-run", "90 sec")
-        served.worker = served.join().says("Joined")
+        served.worker = served.join(PYTHONPATH=NO_FRAMEWORK).says("Joined")
         yield served
 
 
@@ -152,7 +152,7 @@ def test_serving_twice_is_refused_and_changes_nothing(running):
 def test_workers_and_notebooks_come_back_after_a_drop_and_a_restart(served):
     assert served.serve().stop() == 0
     first = served.file.read_bytes()
-    worker = served.join().says("Waiting for it")
+    worker = served.join(PYTHONPATH=NO_FRAMEWORK).says("Waiting for it")
     served.file.chmod(0o644)
     scheduler = served.serve().says("still valid")
     worker.says("Joined")
@@ -185,7 +185,7 @@ def test_a_worker_that_is_told_to_stop_tears_its_plugins_down(running, number, t
             await __import__("asyncio").sleep(1)
             (tmp_path / "saved").touch()
 
-    worker = running.join().says("Joined")
+    worker = running.join(PYTHONPATH=NO_FRAMEWORK).says("Joined")
     file = read_cluster_file(running.file)
     with Client(file.address, security=file.security(), set_as_default=False) as client:
         client.register_plugin(Checkpointer())

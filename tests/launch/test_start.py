@@ -26,7 +26,7 @@ from nbcluster.launch.ssh.launcher import Ssh
 from nbcluster.notebook.magics.arguments import HelpRequestedError, split_words
 from nbcluster.notebook.magics.subcommands import run_subcommand
 from nbcluster.protocol import durations
-from tests.support import wait_until
+from tests.support import NO_FRAMEWORK, wait_until
 from tests.support.stock_dask import dask_command, old_keras
 
 
@@ -237,7 +237,7 @@ def test_a_failed_clean_up_is_told_with_the_failure_that_led_to_it():
 
 
 def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeypatch):
-    variables, started = {}, []
+    variables, started = {"PYTHONPATH": NO_FRAMEWORK}, []
 
     class Stock(Unlucky):
         def scale(self, workers):

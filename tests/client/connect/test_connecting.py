@@ -16,7 +16,7 @@ from distributed.utils import open_port
 import nbcluster
 from nbcluster import ClusterError, RemoteError
 from nbcluster.protocol.events import Checkpointed
-from tests.support import PATIENCE, Kernel, events_of, is_gone, wait_until
+from tests.support import NO_FRAMEWORK, PATIENCE, Kernel, events_of, is_gone, wait_until
 from tests.support.stock_dask import dask_command, old_keras
 
 
@@ -136,7 +136,8 @@ def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
 
         cluster = stack.enter_context(nbcluster.connect(address))
         unfit = start("worker", address, "--no-nanny", **old_keras(tmp_path))
-        start("worker", address, "--no-nanny", "--preload", tmp_path / "slow_setup.py")
+        slow = "--preload", tmp_path / "slow_setup.py"
+        start("worker", address, "--no-nanny", *slow, PYTHONPATH=NO_FRAMEWORK)
         wait_until(lambda: len(cluster.client.nthreads()) == 2)
         assert len(cluster._session.connection.workers()) == 1
         assert "does not fit this cluster. It has Keras 3.1.0" in str(
@@ -178,7 +179,7 @@ def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     (scratch / "the user's own").touch()
-    with Kernel(folder, DASK_TEMPORARY_DIRECTORY=str(scratch)) as kernel:
+    with Kernel(folder, DASK_TEMPORARY_DIRECTORY=str(scratch), PYTHONPATH=NO_FRAMEWORK) as kernel:
         kernel.run("%load_ext nbcluster")
         # One cluster, resized.
         kernel.run("%cluster connect -n 1\n%cluster connect -n 2\n%cluster connect")

@@ -102,7 +102,7 @@ def test_a_dead_kernels_cluster_stays_while_in_use_and_then_goes(space, tmp_path
 
 def test_the_deadline_needs_neither_kernel_nor_operator_and_spares_the_queue(bed, space, tmp_path):
     with cloud_kernel(tmp_path, KUBECONFIG=str(space.kubeconfig)) as doomed:
-        doomed.run("import nbcluster.launch.kubernetes as module; module.SPARE_SECONDS = 12")
+        doomed.run("from nbcluster.launch.kubernetes import launcher; launcher.SPARE_SECONDS = 12")
         # No worker ever joins, so the scheduler's own limit never starts to count.
         start_until(doomed, f"{START} --gpus 9 --time 2s", "Waiting for workers")
         wait_until(lambda: space.list("jobs")[0]["spec"]["activeDeadlineSeconds"] > 28)
@@ -151,7 +151,7 @@ def test_a_wrong_image_fails_the_start_and_leaves_nothing(space, kernel, image, 
 
 def test_a_silent_operator_fails_the_start(bed, space, tmp_path):
     with bed.operator_off(), cloud_kernel(tmp_path, KUBECONFIG=str(space.kubeconfig)) as kernel:
-        kernel.run("import nbcluster.launch.kubernetes as module; module.OPERATOR_SECONDS = 1")
+        kernel.run("from nbcluster.launch.kubernetes import launcher; launcher.OPERATOR_SECONDS = 1")
         assert f"watches the namespace {space.name}" in refusal(kernel, START)
         assert space.contents() == []
 
