@@ -151,7 +151,9 @@ def test_a_wrong_image_fails_the_start_and_leaves_nothing(space, kernel, image, 
 
 def test_a_silent_operator_fails_the_start(bed, space, tmp_path):
     with bed.operator_off(), cloud_kernel(tmp_path, KUBECONFIG=str(space.kubeconfig)) as kernel:
-        kernel.run("from nbcluster.launch.kubernetes import launcher; launcher.OPERATOR_SECONDS = 1")
+        kernel.run(
+            "from nbcluster.launch.kubernetes import launcher; launcher.OPERATOR_SECONDS = 1"
+        )
         assert f"watches the namespace {space.name}" in refusal(kernel, START)
         assert space.contents() == []
 
