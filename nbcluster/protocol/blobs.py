@@ -5,7 +5,8 @@ import mmap
 import os
 import re
 import shutil
-import tempfile
+import uuid
+import weakref
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -17,8 +18,13 @@ from nbcluster.protocol.spec import Blob
 
 BATCH_BYTES = 8 * 2**20
 BATCH_SPANS = 1000
+# Each map keeps a file open, so small blobs are read instead, as are any beyond the most.
+SMALLEST_MAP = 2**20
+MOST_MAPS = 512
 
 Bytes = bytes | bytearray | memoryview
+
+_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Span(Message, frozen=True):
@@ -95,24 +101,36 @@ class BlobStore:
 
     def add(self, data: Bytes) -> Blob:
         if self.missing([blob := blob_of(data)]):
-            with tempfile.TemporaryDirectory(dir=self._partial) as folder:
-                (draft := Path(folder, "blob")).write_bytes(data)
+            with self._draft() as draft:
+                draft.write_bytes(data)
                 draft.replace(self.path(blob))
         return blob
 
     def add_file(self, source: Path) -> Blob:
         """The copy is what is hashed, since something may still be writing to the file."""
-        with tempfile.TemporaryDirectory(dir=self._partial) as folder:
-            shutil.copyfile(source, draft := Path(folder, "blob"))
+        with self._draft() as draft:
+            shutil.copyfile(source, draft)
             draft.replace(self.path(blob := blob_of_file(draft)))
         return blob
 
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[Path]:
+        draft = self._partial / uuid.uuid4().hex
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+
     def open(self, blob: Blob) -> memoryview:
-        """Map a blob copy-on-write: it costs no memory of its own, and writes stay private."""
+        """Writes stay private. A large blob is mapped copy-on-write, and so costs no memory."""
         if blob.size == 0:
             return memoryview(bytearray())
         with self.path(blob).open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            if blob.size < SMALLEST_MAP or len(_maps) >= MOST_MAPS:
+                file.readinto(data := bytearray(blob.size))
+                return memoryview(data)
+            _maps.add(mapped := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            return memoryview(mapped)
 
     def read(self, spans: list[Span]) -> bytes:
         return b"".join(read_span(self.path(span.blob), span) for span in spans)

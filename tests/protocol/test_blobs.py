@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 
 from nbcluster import ClusterError
@@ -26,6 +27,20 @@ def test_a_blob_that_changed_on_the_way_is_refused(tmp_path):
     with pytest.raises(ClusterError, match="changed while it was being sent"):
         store.write("me", next(batches([blob])), b"abd")
     assert store.missing([blob]) == [blob]
+
+
+@pytest.mark.parametrize(("smallest_map", "files"), [(100, 0), (1, 5)])
+def test_open_blobs_keep_few_files_open(tmp_path, monkeypatch, smallest_map, files):
+    monkeypatch.setattr(blobs, "SMALLEST_MAP", smallest_map)
+    monkeypatch.setattr(blobs, "MOST_MAPS", 5)
+    store = BlobStore(tmp_path)
+    stored = [store.add(bytes([number])) for number in range(50)]
+    views = [store.open(blob) for blob in stored]
+    assert sum(str(tmp_path) in file.path for file in psutil.Process().open_files()) <= files
+    assert b"".join(views) == bytes(range(50))
+    for view in views:
+        view[0] = 255
+    assert b"".join(map(store.open, stored)) == bytes(range(50))
 
 
 def test_the_cache_drops_the_least_recently_used(tmp_path):
