@@ -8,6 +8,7 @@ import site
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ from nbcluster.shipping import bytecode
 
 # Where modules from outside the notebook's folder are put in a trainer's.
 OUTSIDE = ".nbcluster-modules"
+SITE_FOLDERS = ("site-packages", "dist-packages")
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+)(?:(?:\.\w+|\[[^\]\n]*\])* *[-+*/]?=(?!=)|\.update\()")
 
 
@@ -60,7 +62,7 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
         if (name := todo.pop()) in seen:
             continue
         seen.add(name)
-        for location in _locations(name):
+        for location in _locations(name, folder):
             found.packages.add(name)
             root = location.parent
             place = os.path.relpath(root, folder) if root.is_relative_to(folder) else OUTSIDE
@@ -80,7 +82,7 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
     return found
 
 
-def _locations(name: str) -> list[Path]:
+def _locations(name: str, folder: Path) -> list[Path]:
     """A module's file or its package's folders, unless it is installed."""
     try:
         spec = importlib.util.find_spec(name)
@@ -91,12 +93,34 @@ def _locations(name: str) -> list[Path]:
     places = list(spec.submodule_search_locations or [])
     if not places and spec.origin and spec.origin.endswith(".py"):
         places = [spec.origin]
-    installed = [*site.getsitepackages(), site.getusersitepackages()]
-    return [
-        path
-        for path in map(Path, map(os.path.abspath, places))
-        if not any(path.is_relative_to(root) for root in installed)
-    ]
+    paths = map(Path, map(os.path.abspath, places))
+    return [path for path in paths if not _is_installed(path, folder)]
+
+
+def _is_installed(location: Path, folder: Path) -> bool:
+    """Wherever it lies: a .pth file or PYTHONPATH may lead to another environment. An editable
+    install is not, since no installer has put its files there."""
+    root = location.parent
+    sites = [*site.getsitepackages(), site.getusersitepackages()]
+    if root.name in SITE_FOLDERS or any(map(location.is_relative_to, sites)):
+        return True
+    if not root.is_dir():
+        return False
+    is_compiled = _recorded(root, root.stat().st_mtime_ns).get(location.name)
+    # Plain Python that was installed beside the notebook is meant to go with it.
+    return is_compiled is not None and (is_compiled or not root.is_relative_to(folder))
+
+
+@lru_cache(maxsize=64)
+def _recorded(root: Path, version: int) -> dict[str, bool]:
+    """What installers have put in a folder, and whether each has compiled parts."""
+    found: dict[str, bool] = {}
+    for record in root.glob("*.dist-info/RECORD"):
+        for line in record.read_text(errors="replace").splitlines():
+            path = line.partition(",")[0]
+            name = path.partition("/")[0]
+            found[name] = found.get(name, False) or path.endswith((".so", ".pyd"))
+    return found
 
 
 def earlier_cells() -> str:

@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -11,9 +12,11 @@ from traceback import FrameSummary, StackSummary
 
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.spec import Failure
+from nbcluster.shipping.modules import SITE_FOLDERS
 
 _OURS = str(Path(__file__).parents[2])
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
+_SITES = [path for path in sys.path if Path(path).name in SITE_FOLDERS]
+_LIBRARIES = (*_SITES, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
 _LONGEST_MESSAGE = 20_000
 # TensorFlow's and PyTorch's.
 _OUT_OF_MEMORY = ("ResourceExhaustedError", "OutOfMemoryError")
