@@ -1,6 +1,7 @@
 """Work whose cell has returned: `%%cluster --background`."""
 
 import asyncio
+from collections import defaultdict
 
 from nbcluster.notebook.follow.answers import was_raised
 from nbcluster.notebook.follow.sweeping import Work
@@ -10,20 +11,26 @@ from nbcluster.protocol.events import Notice, Refused
 
 POLL_SECONDS = 0.1
 
+# Those whose results are still to come, in the order of their cells.
+_pending: list["Background"] = []
+
 
 class Background:
-    """Its results arrive between cells, and never overwrite a name rebound since it started."""
+    """Its results arrive between cells, and never overwrite what a later cell has assigned."""
 
     def __init__(self, work: Work) -> None:
         self._work, self._shell = work, work.shell
         self._panel = work.panel(controls_work=True) if shows_widgets(work.shell) else None
         self._names_at_start = dict(work.shell.user_ns)
+        # Names that later background cells have already assigned, each with that cell's run.
+        self._taken: dict[str, str] = {}
         self._ended = False
         # Said in the next cell: between cells, printed text would land in whichever ran last.
         self._notices: list[str] = []
         self._refusals: list[Refused] = []
 
     def start(self) -> None:
+        _pending.append(self)
         self._shell.events.register("pre_run_cell", self._before_cell)
         if self._panel:
             self._panel.show()
@@ -56,6 +63,7 @@ class Background:
             self._panel.update(events)
         if self._ended:
             self._merge()
+            _pending.remove(self)
             if self._panel:
                 self._panel.close()
 
@@ -69,17 +77,41 @@ class Background:
             # Unpickling can raise anything, and there is no cell to raise it in.
             self._notices.append(f"{self._work.name} failed: {error}")
             return
-        absent = object()
+        absent, names = object(), [*results.values, *results.deleted]
         rebound = [
             key
-            for key in (*results.values, *results.deleted)
-            if namespace.get(key, absent) is not before.get(key, absent)
+            for key in names
+            if key in self._taken or namespace.get(key, absent) is not before.get(key, absent)
         ]
         results.merge(namespace, skip=rebound)
+        self._tell_the_others(set(names) - set(rebound))
         if not self._panel:
             self._notices.append(f"{run.name} has {run.state}; its results are in the notebook.")
-        if lost := [key for key in rebound if namespace.get(key) is not results.values.get(key)]:
-            self._notices.append(
-                f"{run.name} did not overwrite {', '.join(lost)}, rebound since it started. "
-                "Its own values are in that run's result()."
-            )
+        lost: defaultdict[str, list[str]] = defaultdict(list)
+        for key in rebound:
+            if namespace.get(key) is not results.values.get(key):
+                later = self._taken.get(key)
+                why = f"which the later {later} has set" if later else "rebound since it started"
+                lost[why].append(key)
+        self._notices += [
+            f"{run.name} did not overwrite {', '.join(keys)}, {why}. "
+            "Its own values are in that run's result()."
+            for why, keys in lost.items()
+        ]
+
+    def _tell_the_others(self, merged: set[str]) -> None:
+        """As among plain cells, the later cell's value stays, whichever run ends first."""
+        place = _pending.index(self)
+        for earlier in _pending[:place]:
+            earlier.note_later_run(self._work.name, merged)
+        for later in _pending[place + 1 :]:
+            later.note_earlier_run(merged)
+
+    def note_later_run(self, run: str, merged: set[str]) -> None:
+        self._taken |= dict.fromkeys(merged, run)
+
+    def note_earlier_run(self, merged: set[str]) -> None:
+        namespace = self._shell.user_ns
+        for key in merged:
+            self._names_at_start.pop(key, None)
+        self._names_at_start |= {key: namespace[key] for key in merged & namespace.keys()}

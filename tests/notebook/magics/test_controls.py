@@ -101,6 +101,30 @@ def test_a_background_run_never_overwrites_a_rebound_name(kernel):
     assert kernel.value("(kept, changed, new)") == ("mine", "theirs", "theirs")
 
 
+@pytest.mark.parametrize(
+    "order", [("one", "two"), pytest.param(("two", "one"), marks=pytest.mark.wide)]
+)
+def test_of_two_background_runs_the_later_cell_has_the_last_word(kernel, order):
+    for name in ("one", "two"):
+        kernel.run(
+            f"%%cluster -n 1 --name {name} --background --step\n"
+            f"for _ in nbcluster.epochs(2): shared = {name} = {name!r}"
+        )
+        wait_for(kernel, "paused", 1)
+    said = ""
+    for name in order:
+        kernel.run(f"%cluster resume {name}")
+        while (
+            "arrived"
+            not in (reply := kernel.run(f"if {name!r} in globals(): print('arrived')")).stdout
+        ):
+            said += reply.stderr
+        said += reply.stderr
+    assert kernel.value("shared") == "two"
+    assert "rebound" not in said
+    assert ("shared, which the later two has set" in said) == (order[0] == "two")
+
+
 def test_a_background_failure_is_said_in_a_later_cell(kernel):
     kernel.run("%%cluster -n 2 --background\nraise ValueError('no luck')")
     assert "ValueError: no luck" in wait_until(lambda: kernel.run("pass").stderr)
