@@ -19,6 +19,8 @@ _LONGEST_PATH = 4096
 _DEEPEST = 5
 # Never part of a folder's data.
 _CLUTTER = {".git", ".ipynb_checkpoints", "__pycache__", ".venv", "node_modules"}
+# How the folders begin that hold a run's files while they arrive.
+DRAFTS = ".nbcluster-"
 
 
 def patterns_in(tree: ast.AST) -> set[str]:
@@ -111,6 +113,7 @@ def files_under(path: str, folder: Path, excluded: Path) -> Iterator[str]:
             name
             for name in folders
             if name not in _CLUTTER
+            and not name.startswith(DRAFTS)
             and Path(parent, name) != excluded
             and os.path.realpath(os.path.join(real, name)) not in visited
         ]

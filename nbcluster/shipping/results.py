@@ -1,5 +1,6 @@
 """What a cell assigned or changed: packing it in a trainer, and opening it in the notebook."""
 
+import difflib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,6 +76,7 @@ class ResultPacker(Packer):
         values |= {name: namespace[name] for name in always if name in namespace}
         for name, value in values.items():
             self._add_value(name, value, any_size=name in always)
+        self.notices += (_unset_output(n, values) for n in spec.outputs if n not in namespace)
         for name in inputs.keys() - namespace.keys():
             self.add("delete", name)
         self._add_module_state()
@@ -158,6 +160,11 @@ class ResultPacker(Packer):
             origin = _origin(self._spec, self._workers)
             self.kept[name] = RemoteValue(origin, name, description, not error, needs, copies)
             self.add("name", name, self.kept[name])
+
+
+def _unset_output(name: str, assigned: Collection[str]) -> str:
+    hints = (f" Did you mean `{close}`?" for close in difflib.get_close_matches(name, assigned, 1))
+    return f"`-o {name}` brought nothing back: the cell left no such name.{''.join(hints)}"
 
 
 def _in_this_folder(path: str) -> Path:

@@ -1,17 +1,25 @@
 """Fetching what a run hands back, and putting its files in the notebook's folder."""
 
+import errno
+import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
+from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
+from nbcluster.client.run.permit import Permit
 from nbcluster.protocol.blobs import Bytes, Span, blob_of_file, split
 from nbcluster.protocol.spec import Blob, File, Parcel
+from nbcluster.shipping.paths import DRAFTS
 
 OpenBlob = Callable[[Blob], Bytes]
-Download = Callable[[Iterable[Blob], Callable[[list[Span], Bytes], object]], None]
+# Writes each blob to its path, and returns the errors of those that it could not.
+Fetch = Callable[[dict[Path, Blob]], dict[Path, OSError]]
 
 
 def fetch_values(connection: Connection, parcel: Parcel) -> OpenBlob:
@@ -33,31 +41,78 @@ def fetch_values(connection: Connection, parcel: Parcel) -> OpenBlob:
     return open_blob
 
 
-def save(download: Download, content: Blob, place: Path) -> None:
-    with place.open("wb") as stream:
-        download([content], lambda spans, data: stream.write(data))
+def download_files(
+    connection: Connection, permit: Permit, files: dict[Path, Blob]
+) -> dict[Path, OSError]:
+    """A `Fetch` from the scheduler, in which small files share a request."""
+    places: defaultdict[Blob, list[Path]] = defaultdict(list)
+    for place, blob in files.items():
+        places[blob].append(place)
+    errors: dict[Path, OSError] = {}
+
+    def write(spans: list[Span], data: Bytes) -> None:
+        with permit.held():
+            for span, part in split(spans, data):
+                for place in (place for place in places[span.blob] if place not in errors):
+                    try:
+                        with place.open("ab" if span.offset else "wb") as stream:
+                            stream.write(part)
+                    except OSError as error:
+                        errors[place] = error
+                        # On a full disk, smaller files may still fit.
+                        with suppress(OSError):
+                            place.unlink()
+
+    connection.download(places, write)
+    return errors
 
 
 class FileDelivery:
-    """Makes the cell's writes and deletions in the notebook's folder, and loses nothing unasked."""
+    """Makes the cell's writes and deletions in the notebook's folder, and loses nothing unasked.
 
-    def __init__(self, download: Download, folder: Path, sent: list[File], logdir: Path) -> None:
-        self._download = download
+    `fetch` is the slow part, and writes only drafts. `place` then renames them.
+    """
+
+    def __init__(self, folder: Path, sent: list[File], logdir: Path) -> None:
         self._folder, self._logdir = folder.resolve(), logdir
         self._sent = {file.path: file.content for file in sent}
+        self._files: list[File] = []
+        self._drafts: dict[File, Path] = {}
+        self._errors: dict[Path, OSError] = {}
+        self._cleanup = ExitStack()
 
-    def deliver(self, files: list[File]) -> Iterator[str]:
-        """Yields a line about each file that did not simply arrive."""
+    def fetch(self, files: list[File], fetch: Fetch) -> None:
+        self._files = files
+        if contents := {file: file.content for file in files if file.content}:
+            drafts_in = partial(tempfile.TemporaryDirectory, None, DRAFTS)
+            try:
+                drafts = drafts_in(self._folder)
+            except OSError:
+                # The folders inside it may still be writable.
+                drafts = drafts_in(settings.scratch_folder())
+            folder = Path(self._cleanup.enter_context(drafts))
+            self._drafts = {file: folder / str(n) for n, file in enumerate(contents)}
+            self._errors = fetch({self._drafts[file]: blob for file, blob in contents.items()})
+
+    def place(self) -> list[str]:
+        """Returns a line about each file that did not simply arrive."""
+        lines: list[str] = []
         has_failed = False
-        for file in files:
+        for file in self._files:
             try:
                 if not file.deleted:
-                    yield from self._write(file)
+                    lines += self._write(file)
                 elif not has_failed:
                     self._delete(file)
             except OSError as error:
                 has_failed = True
-                yield f"{file.path} could not be written: {error}"
+                lines.append(f"{file.path} could not be written: {error}")
+        self.close()
+        return lines
+
+    def close(self) -> None:
+        self._files, self._drafts = [], {}
+        self._cleanup.close()
 
     def _write(self, file: File) -> Iterator[str]:
         target = (self._folder / file.path).resolve()
@@ -66,41 +121,53 @@ class FileDelivery:
             if is_inside:
                 target.mkdir(parents=True, exist_ok=True)
             return
+        if error := self._errors.get(draft := self._drafts[file]):
+            raise error
         if not is_inside:
             parts = [part for part in Path(file.path).parts if part not in ("/", "..")]
             target = self._logdir.joinpath("files", *parts)
             yield f"{file.path} is outside the notebook's folder, so it was saved as {target}."
-        with _atomically(target) as draft:
-            save(self._download, file.content, draft)
-            if file.executable:
-                draft.chmod(draft.stat().st_mode | 0o100)
-            # The cell may have meant to add to a file that it never saw.
-            if target.is_file() and blob_of_file(target) not in (
-                self._sent.get(file.path),
-                file.content,
-            ):
-                names = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
-                backup = target.replace(next(name for name in names if not name.exists()))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if file.executable:
+            draft.chmod(draft.stat().st_mode | 0o100)
+        # The cell may have meant to add to a file that it never saw.
+        if target.is_file() and not _holds(target, self._sent.get(file.path), file.content):
+            names = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
+            backup = target.replace(next(name for name in names if not name.exists()))
+            if file.path in self._sent:
+                yield (
+                    f"The cell wrote {file.path}, and the notebook's has changed since it was "
+                    f"sent. That one is now {backup.name}."
+                )
+            else:
                 yield (
                     f"The cell wrote {file.path} without having been sent the notebook's, which "
                     f"is now {backup.name}. `--upload` sends a file."
                 )
+        _move(draft, target)
 
     def _delete(self, file: File) -> None:
         """Only what is still just as it was sent."""
         target = self._folder / file.path
         if not target.resolve().is_relative_to(self._folder):
             return
-        if target.is_file() and blob_of_file(target) == self._sent.get(file.path):
+        if target.is_file() and _holds(target, self._sent.get(file.path)):
             target.unlink()
         elif target.is_dir() and not target.is_symlink() and not any(target.iterdir()):
             target.rmdir()
 
 
-@contextmanager
-def _atomically(target: Path) -> Iterator[Path]:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".nbcluster-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        yield draft
+def _holds(path: Path, *contents: Blob | None) -> bool:
+    sizes = {blob.size for blob in contents if blob}
+    return path.stat().st_size in sizes and blob_of_file(path) in contents
+
+
+def _move(draft: Path, target: Path) -> None:
+    """The target is never seen half written, even on another disk."""
+    try:
         draft.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with tempfile.TemporaryDirectory(prefix=DRAFTS, dir=target.parent) as folder:
+            Path(shutil.copy(draft, folder)).replace(target)

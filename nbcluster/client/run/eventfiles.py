@@ -1,12 +1,13 @@
 """Writing a run's scalars as TensorBoard event files."""
 
 import os
+import shutil
 import socket
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from nbcluster.protocol.events import Scalars
 
@@ -18,6 +19,7 @@ class EventFiles(ExitStack):
         super().__init__()
         self._logdir, self._run = logdir, run
         self._writers: dict[str, Any] = {}
+        self._streams: dict[str, BinaryIO] = {}
 
     def write(self, scalars: Scalars) -> None:
         for key, points in scalars.points.items():
@@ -30,17 +32,30 @@ class EventFiles(ExitStack):
             writer.flush()
 
     def writer(self, folder: str) -> Any:
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
         if folder not in self._writers:
             inside = [part for part in folder.split("/") if part not in ("", os.pardir)]
-            path = self._logdir.joinpath(*inside)
-            path.mkdir(parents=True, exist_ok=True)
             name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{self._run}"
-            writer = RecordWriter(self.enter_context((path / name).open("ab")))
-            writer.write(_event(wall_time=time.time(), file_version="brain.Event:2"))
-            self._writers[folder] = writer
+            self._open(folder, self._logdir.joinpath(*inside, name))
+            self._writers[folder].write(_event(wall_time=time.time(), file_version="brain.Event:2"))
         return self._writers[folder]
+
+    def restore(self) -> bool:
+        """Copy deleted files back from their open streams. Returns whether there were any."""
+        gone = {f: old for f, old in self._streams.items() if not Path(old.name).exists()}
+        for folder, old in gone.items():
+            with old:
+                old.seek(0)
+                shutil.copyfileobj(old, self._open(folder, Path(old.name)))
+            self._streams[folder].flush()
+        return bool(gone)
+
+    def _open(self, folder: str, path: Path) -> BinaryIO:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._streams[folder] = stream = self.enter_context(path.open("a+b"))
+        self._writers[folder] = RecordWriter(stream)
+        return stream
 
 
 def _event(**fields: Any) -> bytes:

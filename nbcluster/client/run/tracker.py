@@ -1,29 +1,33 @@
 """Following one run: its events, its event files and its results."""
 
+import re
 import shlex
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from nbcluster.client.connect.connection import Connection, SchedulerLostError
-from nbcluster.client.run.delivery import FileDelivery, OpenBlob, fetch_values
+from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files, fetch_values
 from nbcluster.client.run.eventfiles import EventFiles
 from nbcluster.client.run.mirror import CheckpointMirror
+from nbcluster.client.run.permit import Permit
 from nbcluster.client.run.record import RunRecord
 from nbcluster.cluster.scheduler.displays import DisplayBudget
 from nbcluster.protocol import controls, events
 from nbcluster.protocol.errors import ClusterError, RemoteError
 from nbcluster.protocol.events import Event, State
-from nbcluster.protocol.spec import Failure, Outcome, Parcel, RunSpec
+from nbcluster.protocol.spec import Failure, File, Outcome, Parcel, RunSpec
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import Results
 
 # A sweep takes a trial's files and values itself.
-TakeOutcome = Callable[[Outcome], OpenBlob]
+TakeOutcome = Callable[[Outcome, Permit], OpenBlob]
 
 
 class RunTracker:
@@ -52,7 +56,8 @@ class RunTracker:
         self._folder, self.logdir = folder, logdir
         self.namespace, self._anchors = namespace, anchors or []
         self.in_place = spec.in_place if in_place is None else in_place
-        self._delivery = FileDelivery(connection.download, folder, spec.files, logdir)
+        self._delivery = FileDelivery(folder, spec.files, logdir)
+        self._permit = Permit()
         self.record = RunRecord(spec.name)
         self._events: list[Event] = []
         self._displays = DisplayBudget()
@@ -81,6 +86,8 @@ class RunTracker:
             self._connection.control(self.id, controls.Stop())
 
     def kill(self) -> None:
+        """Also if it has ended there, and its results are on their way."""
+        self._permit.withdraw()
         self._connection.control(self.id, controls.Kill())
 
     def wait(self, timeout: float | None = None) -> None:
@@ -140,16 +147,7 @@ class RunTracker:
             while not self.state.ended:
                 for event in self._connection.events(self.id, received):
                     received += 1
-                    if isinstance(event, events.Scalars):
-                        self._write_event_files(event)
-                    elif isinstance(event, events.Checkpointed):
-                        self.mirror.note_new()
-                    elif isinstance(event, events.Formed):
-                        self.workers = event.workers
-                        self.most_ranks = max(self.most_ranks, event.ranks)
-                    self._publish(
-                        self._collect(event) if isinstance(event, events.Ended) else event
-                    )
+                    self._take(event)
             if not self.is_abandoned:
                 self._connection.claimed(self.id)
         except SchedulerLostError as error:
@@ -162,36 +160,82 @@ class RunTracker:
             if self._files:
                 self._files.close()
 
-    def _write_event_files(self, scalars: events.Scalars) -> None:
+    def _take(self, event: Event) -> None:
+        match event:
+            case _ if self.state.ended:
+                return
+            case events.Scalars():
+                self._write_event_files(event)
+            case events.Checkpointed():
+                self.mirror.note_new()
+            case events.Formed():
+                self.workers = event.workers
+                self.most_ranks = max(self.most_ranks, event.ranks)
+            case events.Ended():
+                self._write_event_files(None)
+                self._end(event)
+                return
+        self._publish(event)
+
+    def _write_event_files(self, scalars: events.Scalars | None) -> None:
+        if self._files is None or self._permit.is_withdrawn:
+            return
         try:
-            if self._files:
+            if self._files.restore():
+                text = f"The log folder {self.logdir} was deleted while the run was using it."
+                self._publish(events.Notice(f"{text} This run's curves have been written again."))
+            if scalars:
                 self._files.write(scalars)
         except OSError as error:
             self._files = None
             advice = "Training goes on; --logdir chooses another folder."
             self._publish(events.Notice(f"The event files cannot be written: {error}. {advice}"))
 
-    def _collect(self, ended: events.Ended) -> events.Ended:
+    def _end(self, ended: events.Ended) -> None:
         """Fetch the results first, so that a run that has ended no longer needs the cluster."""
         outcome = ended.outcome
-        if self._take_outcome:
-            self._fetched = self._take_outcome(outcome)
-        else:
-            for problem in self._delivery.deliver(outcome.files):
+        if not (outcome.values or outcome.files):
+            self._publish(self._collect(ended))
+            return
+        with closing(self._delivery):
+            if not self._take_outcome and not self._permit.is_withdrawn:
+                fetch = partial(download_files, self._connection, self._permit)
+                self._delivery.fetch(outcome.files, fetch)
+            try:
+                ended = self._collect(ended)
+            except Exception:
+                # The files are worth having without the values.
+                self._place_files(None)
+                raise
+            self._place_files(ended)
+
+    def _place_files(self, ended: events.Ended | None) -> None:
+        """In one step with the run's end, so that it cannot be abandoned between the two."""
+        with self._permit.held(is_last=True):
+            for problem in self._delivery.place():
                 self._publish(events.Notice(problem))
-            if outcome.values:
-                self._fetched = fetch_values(self._connection, outcome.values)
+            if ended:
+                self._publish(ended)
+
+    def _collect(self, ended: events.Ended) -> events.Ended:
+        outcome = ended.outcome
+        if self._take_outcome:
+            self._fetched = self._take_outcome(outcome, self._permit)
+        elif outcome.values:
+            self._fetched = fetch_values(self._connection, outcome.values)
         if outcome.values and self._inputs:
             self._fetched_inputs = fetch_values(self._connection, self._inputs)
         if outcome.failure:
             self._anchors = []
             self.mirror.close(keep=True)
-            failure = self._with_offer(_with_hint(outcome.failure, self.namespace, self._folder))
-            return replace(ended, outcome=replace(outcome, failure=failure))
+            failure = _with_hint(outcome.failure, outcome.files, self.namespace, self._folder)
+            return replace(ended, outcome=replace(outcome, failure=self._with_offer(failure)))
         return ended
 
     def abandon(self, reason: str) -> None:
-        self.is_abandoned = not self.state.ended
+        """From here on, nothing of the run reaches the notebook."""
+        self._permit.withdraw()
+        self.is_abandoned |= not self.state.ended
         failure = self._with_offer(Failure("", reason))
         self._publish(events.Ended(State.FAILED, Outcome(failure=failure)))
 
@@ -214,11 +258,18 @@ class RunTracker:
                 self.changed.notify_all()
 
 
-def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Failure:
+def _with_hint(
+    failure: Failure, written: list[File], namespace: dict[str, Any], folder: Path
+) -> Failure:
     """Name the flag for a variable or file that exists here but was not sent."""
     missing, hint = failure.missing, ""
     if missing and failure.kind == "NameError" and missing in namespace:
         hint = f"The notebook has `{missing}`, but the cell does not name it: add `-i {missing}`."
+    elif _lacks_rank_zeros_file(failure, written):
+        hint = (
+            "Rank 0 alone wrote it, and each rank has its own folder. Write it on every rank, read "
+            "it in a later cell, or under PyTorch call `barrier()` in between."
+        )
     elif missing and failure.kind != "NameError" and (folder / missing).exists():
         hint = f"The notebook has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
         if Path(missing).is_absolute():
@@ -226,3 +277,11 @@ def _with_hint(failure: Failure, namespace: dict[str, Any], folder: Path) -> Fai
     elif missing and failure.kind != "NameError" and not Path(missing).is_absolute():
         hint = f"It is not in the notebook's folder, {folder}, either."
     return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure
+
+
+def _lacks_rank_zeros_file(failure: Failure, written: list[File]) -> bool:
+    """By the message, since h5py, Keras and TensorFlow put the path nowhere else."""
+    if 0 in failure.ranks or not re.search("(?i)no such file|not found", failure.message):
+        return False
+    names = (file.path for file in written if file.content and file.path in failure.message)
+    return any(re.search(rf"\b{re.escape(name)}\b", failure.message) for name in names)

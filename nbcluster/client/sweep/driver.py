@@ -76,7 +76,8 @@ class Driver:
                 self._conclude()
         except Exception as error:
             # Whatever went wrong, nobody may be left waiting.
-            self.standings.say(f"The sweep could not go on: {error!r}")
+            if not self.standings.killed:
+                self.standings.say(f"The sweep could not go on: {error!r}")
             kill(self.standings)
         finally:
             self.standings.ended.set()
@@ -115,10 +116,10 @@ class Driver:
 
     def _conclude(self) -> None:
         (standings := self.standings).conclude()
-        stores = [trial.store for trial in standings.trials]
+        stores = [trial.store for trial in standings.begun() if not trial.run.is_abandoned]
         best = standings.best.store if standings.best else None
         folder, sent = self._shipment.folder, self._shipment.files
-        for text in deliver_files(stores, best, folder, sent, self._logdir):
+        for text in deliver_files(stores, best, folder, sent, self._logdir, standings.permit):
             standings.say(text)
 
     def _add_trial(self) -> TrialState:
@@ -162,7 +163,7 @@ class Driver:
 
 def kill(standings: Standings) -> None:
     """End the trainers at once."""
-    standings.killed = True
+    standings.permit.withdraw()
     standings.halt()
     # Chosen first, since the cell abandons them if the scheduler is slow to answer.
     for run in [trial.run for trial in standings.begun() if not trial.run.state.ended]:

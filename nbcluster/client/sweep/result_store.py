@@ -5,14 +5,16 @@ import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
-from nbcluster.client.run.delivery import FileDelivery, OpenBlob, save
-from nbcluster.protocol.blobs import BlobStore, Bytes, Span, batches, read_span
+from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files
+from nbcluster.client.run.permit import Permit
+from nbcluster.protocol.blobs import BlobStore, Bytes
 from nbcluster.protocol.spec import Blob, File, Outcome
 
 _MOST_FILES_NAMED = 3
@@ -41,11 +43,13 @@ class ResultStore:
         self.logdir = logdir
         self.files: list[File] = []
 
-    def take(self, outcome: Outcome) -> OpenBlob:
-        for file in outcome.files:
-            if file.content:
-                (place := self.place_of(file)).parent.mkdir(parents=True, exist_ok=True)
-                save(self._connection.download, file.content, place)
+    def take(self, outcome: Outcome, permit: Permit) -> OpenBlob:
+        contents = {self.place_of(file): file.content for file in outcome.files if file.content}
+        for folder in {place.parent for place in contents}:
+            with permit.held():
+                folder.mkdir(parents=True, exist_ok=True)
+        for error in download_files(self._connection, permit, contents).values():
+            raise error
         self.files = outcome.files
         if outcome.values:
             blobs = self._shelf.blobs
@@ -58,12 +62,28 @@ class ResultStore:
         return self.logdir.joinpath("files", *parts)
 
 
+def _copy_saved(stores: Sequence[ResultStore], files: dict[Path, Blob]) -> dict[Path, OSError]:
+    """A `Fetch` from the log folders, since the scheduler may have dropped an early trial's."""
+    saved = ((file.content, store.place_of(file)) for store in stores for file in store.files)
+    places = {blob: place for blob, place in saved if place.is_file()}
+    errors = {}
+    for draft, blob in files.items():
+        try:
+            shutil.copyfile(places[blob], draft)
+        except KeyError:
+            errors[draft] = OSError("the trial's log folder, where it waited, has been deleted.")
+        except OSError as error:
+            errors[draft] = error
+    return errors
+
+
 def deliver_files(
     stores: Sequence[ResultStore],
     best: ResultStore | None,
     folder: Path,
     sent: list[File],
     logdir: Path,
+    permit: Permit,
 ) -> Iterator[str]:
     """To the notebook's folder: all that the best trial did, and others' files that have no rival.
 
@@ -81,14 +101,11 @@ def deliver_files(
         # Deletions stay last, and in their order.
         chosen.pop(file.path, None)
         chosen[file.path] = file
-    places = {file.content: store.place_of(file) for store in stores for file in store.files}
-
-    def from_disk(blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
-        # The scheduler may have dropped an early trial's files by now.
-        for spans in batches(blobs):
-            write(spans, b"".join(read_span(places[span.blob], span) for span in spans))
-
-    yield from FileDelivery(from_disk, folder, sent, logdir).deliver(list(chosen.values()))
+    with closing(FileDelivery(folder, sent, logdir)) as delivery:
+        delivery.fetch(list(chosen.values()), partial(_copy_saved, stores))
+        with permit.held(is_last=True):
+            problems = delivery.place()
+    yield from problems
 
     everyones = f"Each trial's own is under {logdir / '*' / 'files'}."
     if won := [path for path in rivalled if path in chosen and len(versions[path]) > 1]:

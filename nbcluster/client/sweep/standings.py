@@ -6,6 +6,7 @@ import warnings
 from collections import Counter, defaultdict
 
 from nbcluster.client.flags import suggestion
+from nbcluster.client.run.permit import Permit
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.metric import Metric, short_name
 from nbcluster.client.sweep.table import TrialTable
@@ -33,8 +34,12 @@ class Standings:
         self.lock = threading.RLock()
         self._has_own_metric, self._searches = definition.has_own_metric, definition.searches
         self._failures, self._warns = 0, warns
-        # Nothing comes to the notebook then.
-        self.killed = False
+        self.permit = Permit()
+
+    @property
+    def killed(self) -> bool:
+        """Nothing comes to the notebook then."""
+        return self.permit.is_withdrawn
 
     def begun(self) -> list[TrialState]:
         with self.lock:

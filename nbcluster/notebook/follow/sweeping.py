@@ -86,10 +86,14 @@ class SweepWork:
         return SweepText(self._standings, output)
 
     def abandon(self) -> None:
+        self._standings.permit.withdraw()
         for trial in self._standings.begun():
             trial.run.abandon("The run was killed.")
         # Long enough for the table to show it, unless the sweep's thread waits for the scheduler.
         self._standings.ended.wait(1)
+
+    def has_arrived(self) -> bool:
+        return not self._standings.killed
 
     def news(self, wait: float) -> tuple[list[Event], bool]:
         has_ended = self._standings.ended.wait(wait)

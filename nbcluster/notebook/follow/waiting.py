@@ -25,13 +25,15 @@ class Waiting:
 
     def __init__(self, work: Work, *, awaits: bool) -> None:
         self._work, self._output = work, CellOutput(work.name)
-        self._has_panel = shows_widgets(work.shell)
-        self._view = (
-            work.panel(controls_work=awaits) if self._has_panel else work.text(self._output)
-        )
         self._interrupts = self._answered = 0
         self._interrupted = 0.0
         self._clear_is_due = False
+        # The first panel is slow to load, and the work must not be left with nobody waiting.
+        with on_interrupt(self._count_interrupt):
+            self._has_panel = shows_widgets(work.shell)
+            self._view = (
+                work.panel(controls_work=awaits) if self._has_panel else work.text(self._output)
+            )
 
     def block(self) -> object:
         with self._watching():
@@ -110,7 +112,7 @@ class Waiting:
             work.abandon()
 
     def _finish(self) -> object:
-        if self._interrupts > 1:
+        if self._interrupts > 1 and not self._work.has_arrived():
             raise interrupted(
                 f"The {self._work.noun} was killed. The notebook's variables are as they were."
             )

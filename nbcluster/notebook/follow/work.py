@@ -39,6 +39,10 @@ class RunWork:
         """End it here, whether or not the scheduler answers."""
         self._run.abandon("The run was killed.")
 
+    def has_arrived(self) -> bool:
+        """Whether a kill came too late. The files are then here, and the names must follow."""
+        return self._run.record.has_results
+
     def news(self, wait: float) -> tuple[list[Event], bool]:
         """The events since the last call, and whether it has ended."""
         events = self._run.events_from(self._seen, wait)
