@@ -9,6 +9,7 @@ from nbcluster.protocol.spec import RunSpec
 from nbcluster.trainer.checkpoint.saved_loops import Checkpoints
 from nbcluster.trainer.checkpoint.snapshot import CheckpointState
 from nbcluster.trainer.core.controls import Controls, Loop
+from nbcluster.trainer.core.file_sharing import FileSharing, Sums
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.reporting import Reporter
 
@@ -22,6 +23,7 @@ class Cell:
     reporter: Reporter
     controls: Controls
     checkpoints: Checkpoints
+    files: FileSharing
 
     @property
     def spec(self) -> RunSpec:
@@ -41,7 +43,7 @@ class Context:
         return self.running
 
 
-class Gang(Protocol):
+class Gang(Sums, Protocol):
     def device_names(self) -> list[str]:
         """This rank's, such as GPU:0."""
 

@@ -28,6 +28,7 @@ from nbcluster.trainer.core import tracebacks
 from nbcluster.trainer.core.capture import CapturedStream
 from nbcluster.trainer.core.channel import Channel, Inbox
 from nbcluster.trainer.core.controls import Controls
+from nbcluster.trainer.core.file_sharing import FileSharing
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.reporting import Reporter
 from nbcluster.trainer.core.shell import Shell
@@ -119,7 +120,8 @@ class Executor:
             *(order, self._channel, self._blobs, self._workspace, self._shell.namespace),
             *(backend.checkpoint_state, controls, reporter, policy),
         )
-        backend.context.running = cell = Cell(order, outbox, reporter, controls, checkpoints)
+        files = FileSharing(gang, order.rank, len(order.peers), self._workspace)
+        backend.context.running = cell = Cell(order, outbox, reporter, controls, checkpoints, files)
         epochs = partial(own_epochs, backend, cell)
         incell.membership = incell.Membership(order.rank, len(order.peers), epochs)
         return cell
@@ -149,7 +151,8 @@ class Executor:
                 if order.rank == 0
                 else None
             )
-            last = self._shell.run(spec.source, spec.filename, outbox)
+            share = partial(cell.files.share, "the end of a statement that writes files")
+            last = self._shell.run(spec.source, spec.filename, outbox, share)
         self._backend.context.running = None
         self._was_stopped = cell.controls.stopped
         cell.controls.refuse_leftovers()

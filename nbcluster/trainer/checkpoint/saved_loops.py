@@ -113,6 +113,10 @@ class SavedLoop:
         except KeyError as error:
             raise self.refusal(f"it did not make the same variables ({error} is gone)") from None
         cell.workspace.restore(self._part.files)
+        cell.workspace.received.update(extras["received"])
+        if self.earlier_ranks and cell.order.rank >= self.earlier_ranks:
+            # A new rank has taken another's part, so these files are not its own either.
+            cell.workspace.received.update(file.path for file in self._part.files)
         cell.reporter.load(extras["reporter"])
         self._loop.begun, total = extras["loop"]
         if total != self._loop.epochs:
@@ -163,6 +167,7 @@ class SavedLoop:
         extras = {
             "lines": self._lines,
             "own": own,
+            "received": cell.workspace.received,
             "loop": (loop.begun, loop.epochs),
             # This also sends the scalars so far, which a later pass will not make again.
             "reporter": cell.reporter.save(),

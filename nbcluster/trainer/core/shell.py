@@ -3,6 +3,7 @@
 import ast
 import json
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,9 @@ from traitlets.config import Config
 
 from nbcluster.protocol.events import ClearOutput, Display
 from nbcluster.trainer.core.outbox import Outbox
+from nbcluster.trainer.core.rank_writes import meet_after_writes
+
+_SHARE_FILES = "__share_files__"
 
 
 class _Publisher(DisplayPublisher):
@@ -71,9 +75,10 @@ class Shell:
         self.namespace.clear()
         self.namespace.update(self._fresh)
 
-    def run(self, source: str, filename: str, outbox: Outbox) -> object:
+    def run(self, source: str, filename: str, outbox: Outbox, share: Callable[[], None]) -> object:
         """Returns the value of the last expression, if a notebook would show it."""
-        body = ast.parse(source, filename).body
+        self.namespace[_SHARE_FILES] = share
+        body = meet_after_writes(ast.parse(source, filename).body, _SHARE_FILES)
         is_quiet = self._shell.displayhook.semicolon_at_end_of_expression(source or "pass")
         last = body[-1] if body and isinstance(body[-1], ast.Expr) and not is_quiet else None
         _Publisher.outbox = outbox

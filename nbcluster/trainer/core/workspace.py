@@ -29,12 +29,15 @@ class Workspace:
         self._blobs = blobs
         self._laid: dict[str, tuple[File, Stamp]] = {}
         self._copied: dict[tuple[Path, Stamp], Blob] = {}
+        # Rank 0's files. A checkpoint names them, or once restored they would seem this rank's own.
+        self.received: set[str] = set()
         self._system_path = list(sys.path)
         sys.dont_write_bytecode = True
 
     def enter(self, spec: RunSpec) -> None:
         """Make the folder hold exactly the run's files. Untouched ones are not copied again."""
         laid, self._laid, self._copied = self._laid, {}, {}
+        self.received = set()
         shutil.rmtree(self.scratch / "copies", ignore_errors=True)
         self.folder.mkdir(parents=True, exist_ok=True)
         os.chdir(self.folder)
@@ -58,6 +61,9 @@ class Workspace:
     def stamps(self) -> dict[str, Stamp]:
         return dict(self._entries())
 
+    def laid_stamps(self) -> dict[str, Stamp]:
+        return {path: stamp for path, (_, stamp) in self._laid.items()}
+
     def changes(
         self,
         *,
@@ -67,9 +73,7 @@ class Workspace:
     ) -> list[File]:
         """What the cell wrote, then what it deleted, innermost first."""
         files = []
-        before = (
-            {path: stamp for path, (_, stamp) in self._laid.items()} if since is None else since
-        )
+        before = self.laid_stamps() if since is None else since
         entries = self.stamps()
         for path, stamp in entries.items():
             source = self.folder / path

@@ -19,7 +19,7 @@ def install(seam: Seam) -> None:
     for loop in (fit, evaluate, predict):
         override(Trainer, loop.__name__, partial(_call, seam, loop))
     override(Trainer, "make_predict_function", partial(_make_predict_function, seam))
-    saving.install()
+    saving.install(seam)
 
 
 def _call(seam: Seam, loop: Callable[..., Any], original: Any, *args: Any, **kwargs: Any) -> Any:

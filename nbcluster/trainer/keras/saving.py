@@ -1,30 +1,39 @@
-"""Keras's own writes to an absolute path or URL, which all ranks may share.
+"""Keras's own writes.
 
-Keras has no chief, so the ranks would race. Relative paths need none of this: each rank has its
-own folder.
+It has no chief, so the ranks would race for an absolute path or URL, which all may share. For
+relative paths each rank has its own folder, which lacks what a callback writes on rank 0 alone.
 """
 
 import contextlib
 import fcntl
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from nbcluster.incell import rank, world_size
-from nbcluster.keras_compat import file_utils
+from nbcluster.keras_compat import Trainer, file_utils
 from nbcluster.trainer.core.overrides import override, override_everywhere
+from nbcluster.trainer.keras.seam import Seam
 
 
-def install() -> None:
+def install(seam: Seam) -> None:
+    override(Trainer, "fit", partial(_share_files, seam))
     for function in (keras.saving.save_model, keras.saving.save_weights):
         override_everywhere(function, _save)
     override_everywhere(file_utils.makedirs, _make_folder)
     override_everywhere(keras.utils.get_file, _download)
     override(keras.callbacks.CSVLogger, "on_train_begin", _open_csv)
     override(keras.callbacks.BackupAndRestore, "on_train_begin", _own_backup)
+
+
+def _share_files(seam: Seam, original: Any, *args: Any, **kwargs: Any) -> Any:
+    history = original(*args, **kwargs)
+    seam.cell.files.share("the end of fit")
+    return history
 
 
 def _is_shared(path: Any) -> bool:

@@ -58,7 +58,7 @@ class Backend:
         os.environ.update(rendezvous.environment(cell.order))
         self._forget_earlier_cells(gang)
         randomness.seed_everything(cell.spec.seed)
-        context.begin(cell)
+        context.begin()
         collectives_before = gang.collectives()
         try:
             with self._summaries.streaming():

@@ -78,7 +78,6 @@ class CheckpointState:
             "holders": {way: _save(holder, read, self._orders) for way, holder in holders.items()},
             "random": [generator.get_state() for generator in randomness.generators(self._context)],
             "wrappers": self._context.wrappers,
-            "received": sorted(self._context.files.received),
         }
 
     def load(self, holders: Mapping[Way, Any], saved: Any, spared: Collection[int]) -> bool:
@@ -103,7 +102,6 @@ class CheckpointState:
             randomness.generators(self._context), saved["random"], strict=False
         ):
             generator.set_state(state)
-        self._context.files.received.update(saved["received"])
         return True
 
 

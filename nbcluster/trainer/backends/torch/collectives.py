@@ -89,7 +89,7 @@ def _meet_first(context: Context, original: Any, *args: Any, **kwargs: Any) -> A
     name, given = original.__name__, _arguments(original, args, kwargs)
     if given.get("group") in (None, dist.group.WORLD):
         if name == "barrier":
-            context.files.barrier()
+            context.cell.files.share("barrier")
             if context.gang.device.type == "cuda" and "device_ids" not in given:
                 # Or PyTorch warns that it has to guess the device.
                 kwargs["device_ids"] = [context.gang.device.index]

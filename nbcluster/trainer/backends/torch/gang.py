@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -50,6 +51,14 @@ class Gang:
         values = self.meet(EPOCH_END, values)
         self.after_epoch()
         return values
+
+    def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:
+        """With no purpose, the ranks must just have met."""
+        if purpose:
+            self.meet(purpose)
+        total = np.array(values)
+        self.own_group.allreduce([torch.from_numpy(total)]).wait()
+        return total
 
     def collectives(self) -> int:
         """Entered in the default group, by the cell or by PyTorch."""
