@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -27,6 +27,8 @@ class FileSharing:
         self._gang, self._rank, self._ranks, self._workspace = gang, rank, ranks, workspace
         # As at the last meeting.
         self._stamps = workspace.laid_stamps()
+        # Of event files, in a library that opens them anew for each write.
+        self.open_writers: set[object] = set()
 
     def share(self, purpose: str) -> None:
         """Meet, and take over what rank 0 has changed since the last meeting. A rank that has
@@ -59,19 +61,23 @@ class FileSharing:
             path: stamp[0] if stamp else _FOLDER
             for path, stamp in self._stamps.items()
             if (path not in before or before[path] != stamp)
-            and not Path(path).name.startswith("events.out.tfevents")
             and not (folder / path).is_symlink()
             and (stamp is None or (folder / path).is_file())
         }
         news |= dict.fromkeys(sorted(before.keys() - self._stamps.keys(), reverse=True), _DELETED)
         # One that is open for writing, such as a log, is news again at the next meeting.
-        for opened in psutil.Process().open_files() if news else []:
-            path = os.path.relpath(opened.path, folder)
-            if path in news and getattr(opened, "mode", "w") != "r":
-                self._stamps.pop(path, None)
-                if self._rank == 0:
-                    del news[path]
+        for path in self._in_use(news):
+            self._stamps.pop(path, None)
+            if self._rank == 0:
+                del news[path]
         return news
+
+    def _in_use(self, paths: Collection[str]) -> set[str]:
+        logs = {path for path in paths if self.open_writers and "events.out.tfevents" in path}
+        opened = psutil.Process().open_files() if len(paths) > len(logs) else []
+        written = (file.path for file in opened if getattr(file, "mode", "w") != "r")
+        places = (os.path.relpath(path, self._workspace.folder) for path in written)
+        return logs | {path for path in places if path in paths}
 
     def _contents(self, sizes: dict[str, int]) -> Iterator[bytes]:
         for path, size in sizes.items():

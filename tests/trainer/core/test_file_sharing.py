@@ -37,22 +37,38 @@ def test_after_a_statement_that_writes_on_rank_zero(cells, folder, framework):
 
 
 def test_after_a_fit_whose_callback_saves_on_the_chief(cells):
-    """As KerasTuner's does."""
+    """As KerasTuner's does. Event files too are written by rank 0 alone."""
     run = cells.remote("""
-        import keras, numpy as np
+        import glob, keras, numpy as np
         class Save(keras.callbacks.Callback):
             def on_epoch_end(self, epoch, logs):
                 if self.model.distribute_strategy.extended.should_checkpoint:
                     self.model.save_weights("best.weights.h5")
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
-        for again in range(2):
-            model.fit(np.ones((4, 1)), np.ones(4), callbacks=[Save()], verbose=0)
+        for board in ([keras.callbacks.TensorBoard("board")], []):
+            model.fit(np.ones((4, 1)), np.ones(4), callbacks=[Save(), *board], verbose=0)
             trained = model.get_weights()[1]
             model.load_weights("best.weights.h5")
-            print(model.get_weights()[1] == trained)
+            print(model.get_weights()[1] == trained, len(glob.glob("board/train/events*")))
     """)
-    assert run.logs(0) == run.logs(1) == "[ True]\n" * 2
+    assert run.logs(0) == run.logs(1) == "[ True] 1\n" * 2
+
+
+@pytest.mark.torch
+def test_pytorchs_event_files_wait_until_their_writer_is_closed(cells):
+    run = cells.remote("""
+        import glob, torch.distributed as dist
+        from torch.utils.tensorboard import SummaryWriter
+        with SummaryWriter("board") as writer:
+            writer.add_scalar("loss", 1, 0)
+            dist.barrier()
+            print(len(glob.glob("board/*")))
+        del writer
+        dist.barrier()
+        print(len(glob.glob("board/*")))
+    """)
+    assert (run.logs(0), run.logs(1)) == ("1\n1\n", "0\n1\n")
 
 
 @pytest.mark.wide

@@ -57,6 +57,8 @@ class Summaries:
                 if self._file is None and context.cell.order.rank == 0:
                     self._file = stock(self._logdir, *self._options)
                     summaries.writers.append(self)
+                    self._open_writers = context.cell.files.open_writers
+                    self._open_writers.add(self)
 
             def add_event(self, event: Any) -> None:
                 self.reopen()
@@ -74,6 +76,7 @@ class Summaries:
                 file, self._file = self._file, None
                 if file:
                     file.close()
+                    self._open_writers.discard(self)
 
         module.EventFileWriter = EventFileWriter
 
