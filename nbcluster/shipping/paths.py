@@ -65,6 +65,9 @@ def _parts(value: Any) -> Iterable[object]:
             return [column for _, column in value.items()]
         if isinstance(value, pandas.Series):
             return value.tolist() if value.dtype.kind == "O" else ()
+    if (tuner := sys.modules.get("keras_tuner")) and isinstance(value, tuner.Tuner):
+        # Not `project_dir`, which makes the folder.
+        return [os.path.join(value.directory, value.project_name)]
     owner = value if isinstance(value, type) else type(value)
     is_settings = owner.__module__ == "__main__" or owner.__name__.endswith("Namespace")
     attributes = getattr(value, "__dict__", {}) if is_settings else {}
