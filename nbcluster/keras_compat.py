@@ -20,7 +20,7 @@ from keras.src.trainers import trainer as base_trainer
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
-from keras.src.utils import file_utils, python_utils, tracking
+from keras.src.utils import file_utils, python_utils, rng_utils, tracking
 from keras.src.utils.traceback_utils import filter_traceback
 
 

@@ -1,4 +1,6 @@
 import os
+import random
+import sys
 
 # Before anything loads TensorFlow.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -8,6 +10,7 @@ os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "1s"
 os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "5s"
 
 import dask.config
+import numpy as np
 import pytest
 
 import nbcluster
@@ -59,3 +62,19 @@ def kernel(shared_kernel):
     """A real kernel that has joined the shared cluster, with no variables."""
     shared_kernel.run("%reset -f")
     return shared_kernel
+
+
+@pytest.fixture(autouse=True)
+def seeds_restored():
+    """This process stands for many notebooks, and none may find the seeds that another has set."""
+    yield
+    random.seed()
+    np.random.set_bit_generator(np.random.MT19937())
+    if "keras" in sys.modules:
+        from nbcluster.keras_compat import global_state, rng_utils
+
+        global_state.set_global_attribute(rng_utils.GLOBAL_RANDOM_SEED, None)
+    if (tf := sys.modules.get("tensorflow")) and tf.compat.v1.get_seed(None)[0] is not None:
+        tf.random.set_seed(None)
+    if torch := sys.modules.get("torch"):
+        torch.seed()

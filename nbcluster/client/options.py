@@ -93,6 +93,7 @@ class RunOptions:
     compress: Literal["fp16"] | None = flag(
         "send gradients in half precision", "fp16", choices=["fp16"]
     )
+    sync_batchnorm: bool = flag("normalize by the whole batch, as one process does", default=False)
     # A sweep's `Definition` checks these.
     sweep: object = flag("a trial for each combination; sets `sweep`", "NAME=V1,V2", repeats=True)
     trials: object = flag("search --sweep's ranges with N trials", "N", parse=int)

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import itertools
-import random
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +25,8 @@ from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
 from nbcluster.protocol.summary import RunSummary
-from nbcluster.shipping.kinds import writers
+from nbcluster.shipping import random_state
+from nbcluster.shipping.kinds import hooks
 from nbcluster.shipping.remote_values import RemoteValue
 
 # Of ended runs, on this machine's disk.
@@ -55,7 +55,8 @@ class Session:
         self.runs: list[RunTracker] = []
         self.is_closed = False
         atexit.register(self.close)
-        writers.remember_folders()
+        hooks.install()
+        random_state.watch()
 
     def scale(self, n: int) -> None:
         n = whole_number("The number of workers", n)
@@ -114,7 +115,18 @@ class Session:
         python, tree = parse_cell(source, filename)
 
         limit = settings.size("ship.limit")
-        shipment = shipment or Shipment(tree, namespace, options.input, options.upload, limit)
+        generators = random_state.capture() if options.seed is None else None
+        if holder := generators and self._holder_of(generators):
+            generators = None
+        shipment = shipment or Shipment(
+            tree, namespace, options.input, options.upload, limit, generators
+        )
+        framework = framework_for(shipment, options)
+        if options.sync_batchnorm and framework != "tensorflow":
+            raise ClusterError(
+                "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
+                "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
+            )
         self.connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
@@ -133,9 +145,9 @@ class Session:
             outputs=list(options.output),
             workers=workers,
             strategy=options.strategy,
-            seed=random.randrange(SEEDS) if options.seed is None else options.seed,
+            seed=random_state.draw_seed(SEEDS) if options.seed is None else options.seed,
             limits=_limits(),
-            framework=framework_for(shipment, options),
+            framework=framework,
             max_restarts=options.max_restarts,
             logdir=str(logdir.relative_to(folder)) if logdir.is_relative_to(folder) else None,
             cpu_devices=settings.count("cpu-devices"),
@@ -143,14 +155,27 @@ class Session:
             step=options.step,
             sync_every=options.sync_every,
             compress=options.compress,
+            sync_batchnorm=options.sync_batchnorm,
             sweep=sweep,
             notebook=self._notebook,
         )
         self.connection.submit(spec)
         anchors = shipment.anchors
         run = RunTracker(self.connection, spec, folder, logdir, namespace, anchors, take_outcome)
+        run.generators, run.seedings = generators, random_state.seedings()
+        if holder:
+            run.notice(
+                f"The run {holder.name} still has the notebook's seeded random generators, so this "
+                "one follows a seed of its own. To choose it, seed them again or use --seed."
+            )
         self.runs.append(run)
         return run
+
+    def _holder_of(self, generators: random_state.State) -> RunTracker | None:
+        """A run that has yet to bring them back advanced. Two must not draw the same numbers."""
+        mark = generators, random_state.seedings()
+        alike = (run for run in self.runs if (run.generators, run.seedings) == mark)
+        return next((run for run in alike if not run.state.ended or run.record.has_results), None)
 
     def pull(self, name: str, value: object, namespace: dict[str, Any]) -> Any:
         if not isinstance(value, RemoteValue):

@@ -94,6 +94,7 @@ class RunSpec(Message, frozen=True):
     sweep: str | None = None
     # Equal for a notebook's earlier and later kernels.
     notebook: str = ""
+    sync_batchnorm: bool = False
 
     @property
     def blobs(self) -> list[Blob]:

@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Blob, Parcel
-from nbcluster.shipping import kinds, modules, paths, registry
+from nbcluster.shipping import kinds, modules, paths, random_state, registry
 from nbcluster.shipping.diagnosis import culprit
 from nbcluster.shipping.packing import Packer
 from nbcluster.shipping.reads import CellReads
@@ -43,7 +43,12 @@ class Wanted:
 
 class InputPacker(Packer):
     def __init__(
-        self, tree: ast.Module, namespace: Mapping[str, Any], extra: Sequence[str], limit: int
+        self,
+        tree: ast.Module,
+        namespace: Mapping[str, Any],
+        extra: Sequence[str],
+        limit: int,
+        generators: random_state.State,
     ) -> None:
         super().__init__(namespace)
         self._limit = limit
@@ -66,8 +71,9 @@ class InputPacker(Packer):
         registry.add_registrations(self)
         self._follow_globals(Wanted(""))
         self._add_wanted()
-        self._check_kept_values()
+        self._check_remote_values()
         self.add("verbosity", vars(Verbosity.here()))
+        self.add("random", generators)
         self.add("anchors", list(self.anchors.values()))
 
     def _add_module_state(self, packages: set[str]) -> None:
@@ -79,7 +85,7 @@ class InputPacker(Packer):
             wanted = Wanted(f"{owner.__name__}.{attribute}")
             self._add_checked(wanted, "attribute", owner, attribute, vars(owner)[attribute])
 
-    def _check_kept_values(self) -> None:
+    def _check_remote_values(self) -> None:
         for name, value in self.sent.items():
             if isinstance(value, RemoteValue) and (both := self.sent.keys() & set(value.copies)):
                 raise ClusterError(
@@ -143,6 +149,8 @@ def open_inputs(
     open_blob: Callable[[Blob], Bytes],
     namespace: dict[str, Any],
     values: dict[str, Any],
+    *,
+    takes_random_state: bool = False,
 ) -> list[object]:
     """Put the inputs in `values`, and return the anchors in the notebook's order.
 
@@ -164,6 +172,8 @@ def open_inputs(
                 setattr(module, name, value)
             case ("verbosity", fields):
                 Verbosity(**fields).apply()
+            case ("random", generators) if takes_random_state:
+                random_state.apply(generators)
             case ("anchors", found):
                 anchors = found
             case ("register", name, value):

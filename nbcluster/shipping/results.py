@@ -13,7 +13,7 @@ from dask.utils import format_bytes
 
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.spec import Blob, Parcel, RunSpec
-from nbcluster.shipping import kinds, modules, registry
+from nbcluster.shipping import kinds, modules, random_state, registry
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.diagnosis import culprit, models_inside
 from nbcluster.shipping.packing import Packer
@@ -57,6 +57,7 @@ class ResultPacker(Packer):
         namespace: dict[str, Any],
         watch: ChangeWatch,
         folder: Path,
+        generators: random_state.State,
     ) -> None:
         known = watch.known
         if not spec.in_place:
@@ -68,7 +69,7 @@ class ResultPacker(Packer):
         # Unchanged ones would only make the notebook import TensorFlow.
         self.sends_settings = kinds.settings() != watch.settings_before
         self.notices: list[str] = []
-        self.kept: dict[str, RemoteValue] = {}
+        self.remote_values: dict[str, RemoteValue] = {}
 
         values = assigned_names(inputs, namespace)
         unchanged_names = {n: v for n, v in inputs.items() if n in namespace and n not in values}
@@ -80,10 +81,11 @@ class ResultPacker(Packer):
         for name in inputs.keys() - namespace.keys():
             self.add("delete", name)
         self._add_module_state()
+        self.add("random", generators)
         registry.add_registrations(self)
-        if self.kept:
-            listed = ", ".join(f"`{k.name}` ({k.description})" for k in self.kept.values())
-            pullable = [name for name, kept in self.kept.items() if kept.can_travel]
+        if self.remote_values:
+            listed = ", ".join(f"`{k.name}` ({k.description})" for k in self.remote_values.values())
+            pullable = [name for name, value in self.remote_values.items() if value.can_travel]
             pull = f" `%cluster pull {pullable[0]}` fetches one." if pullable else ""
             self.notices.append(f"Left on the workers for later %%cluster cells: {listed}.{pull}")
 
@@ -158,8 +160,10 @@ class ResultPacker(Packer):
                 description += f"; it keeps its own copy of {', '.join(copies)}"
             needs = tuple(trial.globals_read)
             origin = _origin(self._spec, self._workers)
-            self.kept[name] = RemoteValue(origin, name, description, not error, needs, copies)
-            self.add("name", name, self.kept[name])
+            self.remote_values[name] = RemoteValue(
+                origin, name, description, not error, needs, copies
+            )
+            self.add("name", name, self.remote_values[name])
 
 
 def _unset_output(name: str, assigned: Collection[str]) -> str:
@@ -187,6 +191,8 @@ class Results:
     deleted: list[str] = field(default_factory=list)
     # Inputs that are updated in place.
     changed: list[str] = field(default_factory=list)
+    # The seeded generators that the cell has moved.
+    generators: random_state.State = field(default_factory=dict)
     _refills: list[tuple[object, object]] = field(default_factory=list)
     _registrations: list[tuple[str, object]] = field(default_factory=list)
     _attributes: list[tuple[object, str, object]] = field(default_factory=list)
@@ -208,6 +214,8 @@ class Results:
             match record:
                 case ("name", name, value):
                     results.values[name] = value
+                case ("random", generators):
+                    results.generators = generators
                 case ("changed", names):
                     results.changed = names
                 case ("delete", name):

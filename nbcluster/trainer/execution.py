@@ -16,7 +16,7 @@ from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import State, StateChanged
 from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
 from nbcluster.protocol.spec import Failure, Outcome, Parcel
-from nbcluster.shipping import remote_values
+from nbcluster.shipping import random_state, remote_values
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.inputs import open_inputs
@@ -55,6 +55,7 @@ class Executor:
         for stream in streams:
             stream.follow(Path.cwd())
         self._gang: Gang | None = None
+        random_state.watch()
         self._remote_values: dict[tuple[str, str], object] = {}
         # Until then, the workspace still holds an earlier cell's files.
         self._has_entered = self._was_stopped = False
@@ -144,7 +145,10 @@ class Executor:
             outbox.pollers.append(StallWatch(self._channel, gang, order, self._workspace))
             if not cell.controls.is_catching_up:
                 outbox.add(StateChanged(State.RUNNING))
-            anchors = open_inputs(spec.inputs, self._blobs.open, namespace, namespace)
+            anchors = open_inputs(
+                spec.inputs, self._blobs.open, namespace, namespace, takes_random_state=True
+            )
+            before = random_state.capture()
             inputs = dict(namespace)
             watch = (
                 ChangeWatch(anchors, namespace, self._remote_values.values())
@@ -153,6 +157,7 @@ class Executor:
             )
             share = partial(cell.files.share, "the end of a statement that writes files")
             last = self._shell.run(spec.source, spec.filename, outbox, share)
+            moved = {k: now for k, now in random_state.capture().items() if before.get(k) != now}
         self._backend.context.running = None
         self._was_stopped = cell.controls.stopped
         cell.controls.refuse_leftovers()
@@ -164,12 +169,14 @@ class Executor:
             if last is not None and spec.in_place:
                 namespace[LAST_EXPRESSION] = last
             packer = ResultPacker(
-                spec, order.workers, inputs, namespace, watch, self._workspace.folder
+                spec, order.workers, inputs, namespace, watch, self._workspace.folder, moved
             )
             for notice in packer.notices:
                 outbox.notice(notice)
             parcel = packer.seal(self._blobs.add)
-            assigned = {name: assigned[name] for name in packer.kept.keys() & assigned.keys()}
+            assigned = {
+                name: assigned[name] for name in packer.remote_values.keys() & assigned.keys()
+            }
         # Other ranks learn which of these are wanted only from the next run.
         self._remote_values.update({(spec.id, name): value for name, value in assigned.items()})
         return parcel

@@ -23,6 +23,7 @@ from nbcluster.protocol import controls, events
 from nbcluster.protocol.errors import ClusterError, RemoteError
 from nbcluster.protocol.events import Event, State
 from nbcluster.protocol.spec import Failure, File, Outcome, Parcel, RunSpec
+from nbcluster.shipping import random_state
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import Results
 
@@ -65,6 +66,9 @@ class RunTracker:
         self._opening = threading.Lock()
         self._fetched: OpenBlob | None = None
         self.results: Results | None = None
+        # The notebook's seeded generators as the cell took them. None if it follows its own seed.
+        self.generators: random_state.State | None = None
+        self.seedings = 0
         # This kernel has stopped following it, though it may have gone on.
         self.is_abandoned = False
         self.started_at = time.time()
@@ -135,6 +139,9 @@ class RunTracker:
                 f"The cell's results could not be rebuilt here ({error!r}). Check that the "
                 "notebook and the workers have the same package versions."
             ) from error
+        if self.generators is not None:
+            random_state.take_back(self.generators, results.generators)
+            self.generators = None
         if self._inputs:
             results.adopt_inputs(inputs, namespace)
         if not self.in_place:
@@ -231,6 +238,9 @@ class RunTracker:
             failure = _with_hint(outcome.failure, outcome.files, self.namespace, self._folder)
             return replace(ended, outcome=replace(outcome, failure=self._with_offer(failure)))
         return ended
+
+    def notice(self, text: str) -> None:
+        self._publish(events.Notice(text))
 
     def abandon(self, reason: str) -> None:
         """From here on, nothing of the run reaches the notebook."""

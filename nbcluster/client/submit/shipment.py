@@ -17,6 +17,7 @@ from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
 from nbcluster.shipping import paths
 from nbcluster.shipping.inputs import InputPacker, over_limit
 from nbcluster.shipping.modules import Uses
+from nbcluster.shipping.random_state import State
 
 
 class Shipment:
@@ -27,10 +28,11 @@ class Shipment:
         inputs: Sequence[str],
         uploads: Sequence[str],
         limit: int,
+        generators: State | None = None,
     ) -> None:
         self.folder = Path.cwd()
         self._sources: dict[Blob, memoryview | Path] = {}
-        packer = InputPacker(tree, namespace, inputs, limit)
+        packer = InputPacker(tree, namespace, inputs, limit, generators or {})
         self.anchors = list(packer.anchors.values())
         self.sent, self.reached = packer.sent, packer.reached
         self._limit, self._size = limit, packer.size

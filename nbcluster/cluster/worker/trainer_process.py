@@ -103,9 +103,15 @@ class TrainerProcess:
         on_report: Callable[["TrainerProcess", RankReport], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            await self._fork(theirs)
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                await self._fork(theirs)
+        except OSError as error:
+            self._reservation.close()
+            on_exit(self, f"Its trainer on {socket.gethostname()} could not start: {error}.")
+            shutil.rmtree(self.folder, ignore_errors=True)
+            return
         reader, writer = await asyncio.open_connection(sock=ours)
         writing = asyncio.create_task(self._write(writer))
         try:

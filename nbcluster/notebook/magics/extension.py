@@ -29,7 +29,8 @@ from nbcluster.notebook.magics.sweep_line import take_sweeps
 from nbcluster.notebook.shell import in_kernel, on_interrupt
 from nbcluster.notebook.views.tables import workers_table
 from nbcluster.notebook.views.text import UploadProgress
-from nbcluster.shipping.kinds import writers
+from nbcluster.shipping import random_state
+from nbcluster.shipping.kinds import hooks
 
 _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
 _ATTACH_CALL = re.compile(r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"]attach\b.*)\)$")
@@ -231,7 +232,8 @@ def _clicks_arrive() -> bool:
 def load(shell: InteractiveShell) -> None:
     if "ClusterMagics" in shell.magics_manager.registry:
         return
-    writers.remember_folders()
+    hooks.install()
+    random_state.watch()
     magics = ClusterMagics(shell)
     shell.register_magics(magics)
     shell.input_transformers_cleanup.append(_put_magic_first)

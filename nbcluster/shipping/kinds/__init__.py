@@ -44,6 +44,13 @@ def constant(reduce: Callable[[Any], Reduction] | None = None, **more: Any) -> K
     return Kind(reduce, contents=lambda value: None, **more)
 
 
+def portable_attributes(value: object) -> dict[str, Any]:
+    """`tf.train.Checkpoint` numbers its restores within a process, and skips an object that has
+    a higher number."""
+    attributes = dict(vars(value))
+    return attributes | {"_self_update_uid": -1} if "_self_update_uid" in attributes else attributes
+
+
 def replace_attributes(target: object, attributes: dict[str, Any]) -> None:
     vars(target).clear()
     vars(target).update(attributes)

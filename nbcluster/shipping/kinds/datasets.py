@@ -1,16 +1,19 @@
 """A `tf.data.Dataset` travels as its graph, with the Python functions that the graph calls."""
 
 import pickle
+import uuid
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import script_ops
 
 from nbcluster.shipping.functions import Reduction
+from nbcluster.shipping.kinds import hooks
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 # Where each op that draws a random order has its two seeds among its inputs.
@@ -38,6 +41,17 @@ class Graph:
     def nodes(self) -> Iterator[Any]:
         functions = self.definition.library.function
         return chain(self.definition.node, *(function.node_def for function in functions))
+
+    def rename_functions(self) -> None:
+        functions = self.definition.library.function
+        names = {f.signature.name: f"shipped_{uuid.uuid4().hex}" for f in functions}
+        for node in self.nodes():
+            node.op = names.get(node.op, node.op)
+            for value in node.attr.values():
+                for called in [value.func] if value.HasField("func") else value.list.func:
+                    called.name = names.get(called.name, called.name)
+        for function in functions:
+            function.signature.name = names[function.signature.name]
 
     def strings(self) -> list[str]:
         tensors = (node.attr["value"].tensor for node in self.nodes() if node.op == "Const")
@@ -77,10 +91,65 @@ def reduce_dataset(dataset: Any) -> Reduction:
     functions = {token: script_ops._py_funcs.get(token) for token in tokens}
     # Such as the `class_names` that Keras's loaders add.
     attributes = {name: value for name, value in vars(dataset).items() if name[0] != "_"}
-    return _dataset, (graph, functions, dataset.element_spec, attributes)
+    parts = graph, functions, _variables(dataset, graph), dataset.element_spec
+    return _dataset, (*parts, attributes, passes(dataset))
 
 
-def _dataset(graph: Graph, functions: dict[str, Any], spec: Any, attributes: dict[str, Any]) -> Any:
+def passes(dataset: Any) -> int:
+    """How often it has been gone through, if its order changes from pass to pass."""
+    shuffles = filter(hooks.draws_an_order, hooks.stages(dataset))
+    return min(map(hooks.passes, shuffles), default=0)
+
+
+def advance(dataset: Any, count: int) -> None:
+    for _ in range(count - passes(dataset)):
+        iter(dataset)
+
+
+def _variables(dataset: Any, graph: Graph) -> dict[str, Any]:
+    """The graph has only copies of them, under no name. Each node's is known by its value."""
+    by_value: dict[bytes, list[Any]] = {}
+    for variable in hooks.variables(dataset):
+        if variable.dtype.is_numeric:
+            by_value.setdefault(variable.numpy().tobytes(), []).append(variable)
+    nodes, found = {node.name: node for node in graph.definition.node}, {}
+    for node in nodes.values():
+        if node.op == "AssignVariableOp":
+            value = tf.make_ndarray(nodes[node.input[1]].attr["value"].tensor)
+            if alike := by_value.get(value.tobytes()):
+                found[node.input[0]] = alike.pop(0)
+    return found
+
+
+def _build(graph: Graph, variables: dict[str, Any]) -> Any:
+    if not variables:
+        return tf.raw_ops.DatasetFromGraph(graph_def=graph.definition.SerializeToString())
+    # Only an import can be given this process's variables. Its functions then join this
+    # process's, whose names are numbered just as the sender's were.
+    graph.rename_functions()
+    for function in graph.definition.library.function:
+        context.context().add_function_def(function)
+    nodes = graph.definition.node
+    (last,) = (node for node in nodes if node.op == "_Retval")
+    nodes.remove(last)
+
+    def build() -> Any:
+        handles = {
+            name: tf.identity(getattr(v, "values", [v])[0].handle) for name, v in variables.items()
+        }
+        return tf.graph_util.import_graph_def(graph.definition, handles, [f"{last.input[0]}:0"])[0]
+
+    return tf.function(build, autograph=False)()
+
+
+def _dataset(
+    graph: Graph,
+    functions: dict[str, Any],
+    variables: dict[str, Any],
+    spec: Any,
+    attributes: dict[str, Any],
+    count: int,
+) -> Any:
     tokens = {old: script_ops._py_funcs.insert(function) for old, function in functions.items()}
     for node in graph.nodes():
         # It names the sender's job.
@@ -95,12 +164,13 @@ def _dataset(graph: Graph, functions: dict[str, Any], spec: Any, attributes: dic
         for constant, seed in zip(seeds, random_seed.get_seed(None), strict=True):
             constant.tensor.CopyFrom(tf.make_tensor_proto(seed or 0, tf.int64))
     with tf.device("CPU"):
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.definition.SerializeToString())
+        variant = _build(graph, variables)
     dataset = dataset_ops._VariantDataset(variant, spec)
     # For a checkpoint to tell what state the pipeline has.
     vars(dataset)["_operations"] = [node.op for node in graph.nodes()]
     # TensorFlow's table of Python functions holds them weakly.
-    vars(dataset).update(attributes, _python_functions=functions)
+    vars(dataset).update(attributes, _python_functions=functions, _shipped=list(variables.values()))
+    advance(dataset, count)
     return dataset
 
 

@@ -19,10 +19,12 @@ from nbcluster.keras_compat import (
     global_state,
     make_node_key,
     object_registration,
+    rng_utils,
+    seed_generator,
     tracking,
 )
 from nbcluster.shipping.functions import Reduction
-from nbcluster.shipping.kinds import INSTANCE, Kind, replace_attributes
+from nbcluster.shipping.kinds import INSTANCE, Kind, portable_attributes, replace_attributes
 
 # What belongs to one process or one trace, and what stands in its place.
 _LOCAL_ATTRIBUTES: dict[str, type] = {
@@ -69,6 +71,21 @@ def apply_settings(values: dict[str, Any]) -> None:
     global_state.set_global_attribute("object_name_uids", names_used)
 
 
+def random_state() -> Any:
+    seed = global_state.get_global_attribute(rng_utils.GLOBAL_RANDOM_SEED)
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    return None if seed is None else (seed, generator and generator.state.numpy().tolist())
+
+
+def set_random_state(state: Any) -> None:
+    seed, position = state
+    generator = position and keras.random.SeedGenerator(0, name="global_seed_generator")
+    if generator:
+        generator.state.assign(position)
+    global_state.set_global_attribute(rng_utils.GLOBAL_RANDOM_SEED, seed)
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+
+
 def registered_objects() -> dict[str, Any]:
     """What `register_keras_serializable` has recorded, by name."""
     return dict(object_registration.GLOBAL_CUSTOM_OBJECTS)
@@ -80,9 +97,13 @@ def register(name: str, value: Any) -> None:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    attributes = dict(vars(value))
+    attributes = portable_attributes(value)
     for name in attributes.keys() & _LOCAL_ATTRIBUTES.keys():
         attributes[name] = _LOCAL_ATTRIBUTES[name]()
+    auto = attributes.get("_auto_jit_compile")
+    if auto is not None and attributes["_jit_compile"] in (auto, None):
+        # Keras then settles `jit_compile="auto"` where the model runs.
+        attributes |= {"_jit_compile": None, "_auto_jit_compile": False}
     return attributes
 
 
@@ -107,7 +128,7 @@ def _options(aggregation: str, synchronization: str) -> dict[str, Any]:
 def _variable_attributes(variable: Any) -> dict[str, Any]:
     if variable._value is not None:
         variable._value.keras_options = _Options(variable.aggregation, variable.synchronization)
-    return dict(vars(variable))
+    return portable_attributes(variable)
 
 
 def _reduce_variable(variable: Any) -> Reduction:

@@ -1,26 +1,98 @@
 """How TensorFlow's objects travel. Imported only where TensorFlow already is."""
 
+import pickle
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 from tensorflow.python.ops import lookup_ops, summary_ops_v2
 from tensorflow.python.trackable import base, data_structures
 
 from nbcluster.shipping.functions import Reduction, is_importable
-from nbcluster.shipping.kinds import Kind, constant, datasets, replace_attributes, writers
+from nbcluster.shipping.kinds import (
+    INSTANCE,
+    Kind,
+    constant,
+    datasets,
+    kind_by_pickling,
+    portable_attributes,
+    replace_attributes,
+)
 
 
 def kind_of_type(cls: type) -> Kind | None:
+    if (
+        issubclass(cls, tf.Module)
+        and kind_by_pickling(cls) is INSTANCE
+        and not hasattr(cls, "__setstate__")
+    ):
+        return Kind(_reduce_module, portable_attributes, replace_attributes)
     return next((kind for match, kind in _KINDS if issubclass(cls, match)), None)
 
 
 def settings() -> dict[str, Any]:
-    return {"eager": tf.config.functions_run_eagerly()}
+    return {
+        "eager": tf.config.functions_run_eagerly(),
+        "deterministic": config.is_op_determinism_enabled(),
+        "tf32": config.tensor_float_32_execution_enabled(),
+    }
 
 
 def apply_settings(values: dict[str, Any]) -> None:
     tf.config.run_functions_eagerly(values["eager"])
+    (config.enable_op_determinism if values["deterministic"] else config.disable_op_determinism)()
+    config.enable_tensor_float_32_execution(values["tf32"])
+
+
+def random_state() -> Any:
+    """The global seed, and the sequence from which unseeded ops take theirs."""
+    eager = context.context()
+    return None if eager._seed is None else (eager._seed, eager._rng.getstate())
+
+
+def set_random_state(state: Any) -> None:
+    tf.random.set_seed(state[0])
+    context.context()._rng.setstate(state[1])
+
+
+def _reduce_writer(writer: Any) -> Reduction:
+    folder = getattr(writer, "nbcluster_folder", None)
+    if folder is None:
+        raise pickle.PicklingError("it was made before nbcluster was loaded")
+    return _writer, (folder.numpy().decode(),)
+
+
+def _writer(folder: str) -> Any:
+    return tf.summary.create_file_writer(folder)
+
+
+def _checkpoints_children(checkpoint: Any) -> dict[str, Any]:
+    """Not its saver, which holds weak references and traces."""
+    children = {
+        child.name: child.ref for child in checkpoint._unconditional_checkpoint_dependencies
+    }
+    return children | {"root": getattr(checkpoint, "_root", None) and checkpoint._root()}
+
+
+def _reduce_checkpoint(checkpoint: Any) -> Reduction:
+    return _checkpoint, (type(checkpoint), _checkpoints_children(checkpoint))
+
+
+def _checkpoint(cls: type, children: dict[str, Any]) -> Any:
+    checkpoint = cls(children["root"])
+    _refill_checkpoint(checkpoint, children)
+    return checkpoint
+
+
+def _refill_checkpoint(checkpoint: Any, children: dict[str, Any]) -> None:
+    for name, child in children.items():
+        if name == "save_counter":
+            checkpoint.save_counter.assign(child)
+        elif name != "root":
+            setattr(checkpoint, name, child)
 
 
 def _reduce_variable(variable: Any) -> Reduction:
@@ -107,7 +179,18 @@ def _nothing() -> None:
 
 
 def _reduce_list_wrapper(value: Any) -> Reduction:
-    return _empty_list_wrapper, (), dict(vars(value)), None, None, replace_attributes
+    return _empty_list_wrapper, (), portable_attributes(value), None, None, replace_attributes
+
+
+def _reduce_module(module: Any) -> Reduction:
+    return (
+        object.__new__,
+        (type(module),),
+        portable_attributes(module),
+        None,
+        None,
+        replace_attributes,
+    )
 
 
 def _reduce_proxy(value: Any) -> Reduction:
@@ -135,15 +218,17 @@ _KINDS: list[tuple[Any, Kind]] = [
     # Left on an object by a trace, and of no use outside it.
     (tf.__internal__.SymbolicTensor, Kind(lambda tensor: (_nothing, ()))),
     (tf.__internal__.function.Function, constant(_reduce_function)),
-    (tf.data.Dataset, constant(datasets.reduce_dataset)),
+    (tf.data.Dataset, Kind(datasets.reduce_dataset, datasets.passes, datasets.advance)),
     (datasets.Graph, Kind(strings=datasets.Graph.strings)),
     (dataset_ops.DatasetV2._GeneratorState, Kind(datasets.reduce_generator_state)),
     # The run's strategy on the way out; the default one on the way back.
     (tf.distribute.Strategy, constant(lambda strategy: (_this_strategy, ()))),
     (tf.distribute.DistributedValues, Kind(lambda value: (_same, (value.values[0],)))),
+    (tf.train.Checkpoint, Kind(_reduce_checkpoint, _checkpoints_children, _refill_checkpoint)),
+    (tf.train.CheckpointManager, replace(INSTANCE, strings=lambda manager: [manager.directory])),
     (tf.lookup.StaticHashTable, constant(_reduce_table)),
     (tf.lookup.experimental.MutableHashTable, Kind(_reduce_table)),
-    (summary_ops_v2._ResourceSummaryWriter, constant(writers.reduce_writer)),
+    (summary_ops_v2._ResourceSummaryWriter, constant(_reduce_writer)),
     # Its own pickling tracks each item, which fails on a layer that is not yet filled.
     (data_structures.ListWrapper, Kind(_reduce_list_wrapper)),
     # Their own pickling gives plain containers, which `tf.train.Checkpoint` then trips over.

@@ -53,6 +53,19 @@ def apply_settings(values: dict[str, Any]) -> None:
         torch.set_float32_matmul_precision("high" if values["tf32"] else "highest")
 
 
+def random_state() -> Any:
+    """A seed that nobody chose has 64 random bits."""
+    return torch.get_rng_state().numpy().tobytes() if torch.initial_seed() < 2**32 else None
+
+
+def set_random_state(state: bytes) -> None:
+    tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+    # The generators of GPUs start from the same seed.
+    if (seed := torch.Generator("cpu").set_state(tensor).initial_seed()) != torch.initial_seed():
+        torch.manual_seed(seed)
+    torch.set_rng_state(tensor)
+
+
 def unwrapped(module: Any) -> Any:
     """Without DistributedDataParallel, DataParallel and `torch.compile`."""
     while _is_wrapper(type(module)):

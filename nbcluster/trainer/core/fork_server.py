@@ -22,7 +22,9 @@ _ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/accel", "/dev/vfio
 
 class ForkServer:
     def __init__(self, worker: socket.socket) -> None:
+        # No child may hide this process's death from the worker.
         worker.set_inheritable(False)
+        os.register_at_fork(after_in_child=worker.close)
         self._worker = worker
         self._trainers: set[int] = set()
 
@@ -63,7 +65,6 @@ class ForkServer:
                         os.close(descriptor)
                 else:
                     os.setsid()
-                    self._worker.close()
                     return _move_in(*descriptors)
         os._exit(0)
 

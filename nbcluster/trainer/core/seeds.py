@@ -4,9 +4,10 @@ import random
 
 import numpy as np
 
+from nbcluster.shipping.random_state import seed_unnoticed
+
 
 def seed_python(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
+    seed_unnoticed(seed)
     # What `np.random.default_rng()` takes its entropy from.
     np.random.bit_generator.randbits = random.Random(f"numpy {seed}").getrandbits  # type: ignore[attr-defined]

@@ -121,7 +121,7 @@ class _Fit:
                 break
         if isinstance(model.optimizer, keras.Optimizer) and self._given.epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
-        if model._eval_epoch_iterator is not None:
+        if getattr(model, "_eval_epoch_iterator", None) is not None:
             del model._eval_epoch_iterator
         # A `fit` that has skipped all of its epochs has no logs of its own.
         callbacks.on_train_end(logs=self._state.epoch_logs if logs is None else logs)
@@ -217,7 +217,7 @@ class _Fit:
         model, given = self._model, self._given
         if self._validation is None or not model._should_eval(epoch, given.validation_freq):
             return None
-        batches: EpochIterator = model._eval_epoch_iterator or EpochIterator(
+        batches: EpochIterator = getattr(model, "_eval_epoch_iterator", None) or EpochIterator(
             self._seam,
             *self._validation,
             batch_size=given.validation_batch_size or given.batch_size,

@@ -67,7 +67,8 @@ def test_two_fits_with_callbacks_dropout_and_augmentation(trials, every_step):
     assert_same(run, expected, "first", "second", "between", "seen", "saved", "state")
     assert len(result(run)["first"]["loss"]) == 4
     assert run.logs().count("step first 2 2") == run.logs().count("step second 0 2") == 1
-    told = said(run)
+    normalization, *told = said(run)
+    assert normalization.startswith("BatchNormalization uses")
     assert "Rank 0 was lost. Its trainer on" in told[0]
     assert "at step 3 of epoch 3 (restart 1 of 3)" in told[0]
     assert "at step 2 of epoch 4 of training loop 2 (restart 3 of 3)" in told[2]

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from nbcluster.protocol.orders import Execute
-from nbcluster.shipping.kinds import writers
+from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.tensorflow import (
+    devices,
     losses,
     metrics,
+    normalization,
     optimizers,
-    pipelines,
+    padding,
     replica_step,
     split_check,
     strategy,
@@ -35,20 +37,29 @@ class Backend:
     controlled_loop = staticmethod(controlled_loop)
 
     def __init__(self) -> None:
-        writers.remember_folders()
+        hooks.install()
         self.context = context = Seam()
         self._defaults, self._own_loops = Defaults(), OwnLoops(context)
         self._randomness, self._summaries = Randomness(context), Summaries()
         self.checkpoint_state = CheckpointState(context, self._randomness)
-        for part in (context, self._randomness, self._summaries, pipelines, strategy):
+        for part in (context, self._randomness, self._summaries, strategy):
             part.install()
-        for module in (losses, metrics, optimizers, replica_step, split_check):
+        for module in (
+            devices,
+            losses,
+            metrics,
+            normalization,
+            optimizers,
+            padding,
+            replica_step,
+            split_check,
+        ):
             module.install(context)
 
     def join(self, order: Execute) -> Gang:
         self.context.gang = gang = form_gang(order)
         if gang.strategy:
-            strategy.adopt(self.context, self._own_loops)
+            strategy.adopt(self.context, self._own_loops, self._randomness)
             require_equal_devices(gang)
         return gang
 

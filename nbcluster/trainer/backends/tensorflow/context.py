@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nbcluster.trainer import backend
+from nbcluster.trainer.backends.tensorflow.coupling import CouplingWatch
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.backends.tensorflow.variables import Variables
@@ -13,6 +14,7 @@ from nbcluster.trainer.backends.tensorflow.variables import Variables
 
 class _Thread(threading.local):
     step: Step | None = None
+    is_in_step = False
 
 
 class Context(backend.Context):
@@ -21,11 +23,16 @@ class Context(backend.Context):
     def __init__(self) -> None:
         super().__init__()
         self.variables = Variables()
-        # True while the split check holds randomness and batch statistics still.
-        self.is_checking = False
+        self.check_is_running = False
         # The tensors that came out of a clipping function meanwhile.
         self.clipped: list[Any] = []
+        self.watch: CouplingWatch | None = None
         self._thread = _Thread()
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether to hold randomness and batch statistics still. An input's threads go on."""
+        return self.check_is_running and self._thread.is_in_step
 
     @property
     def step(self) -> Step | None:
@@ -40,8 +47,10 @@ class Context(backend.Context):
     @contextmanager
     def inside(self, step: Step | None) -> Iterator[None]:
         """With None, Keras's losses, metrics and optimizers act as in one process."""
-        outer, self._thread.step = self._thread.step, step
+        thread = self._thread
+        outer = thread.step, thread.is_in_step
+        thread.step, thread.is_in_step = step, True
         try:
             yield
         finally:
-            self._thread.step = outer
+            thread.step, thread.is_in_step = outer

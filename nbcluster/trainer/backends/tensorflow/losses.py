@@ -10,15 +10,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from nbcluster.keras_compat import Trainer, masking, of_backend
+from nbcluster.keras_compat import Trainer, masking
 from nbcluster.keras_compat import loss as loss_module
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override, override_everywhere
+from nbcluster.trainer.keras.separability import runs_along_the_batch
 
-_nn = of_backend("ops.nn")
 _MEANS = ("sum_over_batch_size", "mean")
 
 
@@ -30,8 +30,6 @@ def install(context: Context) -> None:
     override_everywhere(tf.nn.scale_regularization_loss, partial(_regularization_loss, context))
     override(keras.losses.Loss, "__call__", partial(_call_loss, context))
     override(Trainer, "_aggregate_additional_loss", partial(_additional_loss, context))
-    override(_nn, "_compute_moments_sync", partial(_synchronized_moments, context))
-    override(keras.layers.BatchNormalization, "call", partial(_normalize, context))
 
 
 def _reduce(
@@ -76,7 +74,10 @@ def _call_loss(
     if step is None:
         return original(self, y_true, y_pred, sample_weight)
     slot = step.slot("loss", loss_name(self))
-    if step.rule(slot) is Rule.GATHER:
+    is_reduced = self.reduction not in (None, "none")
+    if step.rule(slot) is Rule.GATHER or (
+        is_reduced and runs_along_the_batch(self, (y_true, y_pred))
+    ):
         arguments = gather_arguments(step, (y_true, y_pred, sample_weight))
         with context.inside(None):
             whole = original(self, *arguments)
@@ -141,37 +142,3 @@ def _average_loss(
 def _regularization_loss(context: Context, original: Any, regularization_loss: Tensor) -> Tensor:
     value, step = tf.reduce_sum(regularization_loss), context.splitting_step
     return step.convert(value, Rule.MEAN, step.plan.default) if step else value
-
-
-def _synchronized_moments(
-    context: Context, original: Any, x: Tensor, axes: Any, keepdims: bool
-) -> Any:
-    """For `BatchNormalization(synchronized=True)`: one collective, with the right gradient."""
-    step = context.splitting_step
-    if step is None:
-        return _nn._compute_moments(x, axes, keepdims)
-
-    @tf.custom_gradient
-    def over_batch(local: Tensor) -> Any:
-        def gradient(upstream: Tensor) -> Tensor:
-            (total,) = step.sum_now([step.weighted(upstream, step.plan.default)])
-            return step.convert(total, Rule.MEAN, step.plan.default)
-
-        return step.sum_now([step.weighted(local, Rule.MEAN)])[0], gradient
-
-    local = [tf.reduce_mean(power, axes, keepdims=keepdims) for power in (x, tf.square(x))]
-    mean, mean_square = tf.unstack(over_batch(tf.stack(local)))
-    return mean, tf.maximum(mean_square - tf.square(mean), 0)
-
-
-def _normalize(
-    context: Context,
-    original: Any,
-    self: Any,
-    inputs: Tensor,
-    training: Any = None,
-    mask: Any = None,
-) -> Any:
-    """Per-replica statistics are a documented difference, not one for the split check."""
-    is_held = context.is_checking and not self.synchronized
-    return original(self, inputs, training=False if is_held else training, mask=mask)

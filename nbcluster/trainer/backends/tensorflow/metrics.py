@@ -25,10 +25,10 @@ def _update_state(context: Context, original: Any, metric: Any, *args: Any, **kw
     step = context.splitting_step
     if step is None or type(metric).__name__ in ("CompileMetrics", "MetricsList"):
         return original(*args, **kwargs)
-    if not metric_adds_up(metric):
+    if not metric_adds_up(metric, args[:2] or kwargs):
         # It may take a maximum, or a score of the whole batch: give it the whole batch.
         args, kwargs = _whole_scalars(step, metric, gather_arguments(step, (args, kwargs)))
-        step.metrics.setdefault(id(metric), (metric, []))
+        step.metrics.setdefault(id(metric), (metric, None))
     else:
         if id(metric) not in step.metrics:
             with step.at_top_level():
@@ -83,7 +83,7 @@ def _result(context: Context, original: Any, metric: Any) -> Any:
 def load_metrics(step: Step) -> None:
     """Take this replica's changes back out of the metrics, to add everyone's on arrival."""
     for metric, earlier in step.metrics.values():
-        if not metric_adds_up(metric):
+        if earlier is None:
             continue
         for index, variable in enumerate(metric.variables):
             # A metric may build its variables, as zeros, in its first update.

@@ -10,6 +10,7 @@ from tensorflow.python.data.ops import dataset_ops, iterator_ops
 from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.distribute.values import PerReplica
 
+from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import split_check
 from nbcluster.trainer.backends.tensorflow.batches import (
     batch_of,
@@ -69,6 +70,8 @@ def _own_rows(leaf: Any, gang: Gang) -> Any:
 
 
 def undistributed(data: Any) -> Any:
+    if isinstance(data, tf.distribute.DistributedDataset) and hasattr(data, "make_whole"):
+        return data.make_whole()
     return data._whole if isinstance(data, _SharedDataset) else data
 
 
@@ -84,6 +87,7 @@ class OwnLoops:
         self.latest: Any = None
 
     def distribute(self, dataset: Any) -> Any:
+        self.context.variables.leave_to_input(hooks.variables(dataset))
         return _SharedDataset(dataset, self)
 
     def run(self, function: Any, converted: Any, args: Any, kwargs: Any) -> Any:
@@ -103,7 +107,7 @@ class OwnLoops:
 
     def _plan_for(self, function: Any, arguments: Any) -> Plan:
         key = _kind_of_step(function, arguments)
-        if key not in self._plans and not self.context.is_checking:
+        if key not in self._plans and not self.context.check_is_running:
             with tf.init_scope():
                 self._plans[key] = _examine(self.context, self.latest, function, arguments)
         return self._plans.get(key, Plan(Rule.SUM))
@@ -167,7 +171,7 @@ def _examine(context: Context, latest: Any, function: Any, arguments: Any) -> Pl
     if rows < gang.replicas:
         return Plan(Rule.SUM)
 
-    def trial(plan: Plan, observer: Observer) -> None:
+    def trial(plan: Plan, observer: Observer, watcher: split_check.Watcher) -> None:
         def on_replica(index: int) -> None:
             share = Share.of(gang.own_replicas[index], gang.replicas, rows, whole=plan.whole)
             given = dict(
@@ -175,17 +179,13 @@ def _examine(context: Context, latest: Any, function: Any, arguments: Any) -> Pl
             )
             leaves = [given.get(place, leaf) for place, leaf in enumerate(flat)]
             args, kwargs = tf.nest.pack_sequence_as(arguments, leaves)
-            own_step(
-                context,
-                Step(gang, plan, lambda: share, observer=observer),
-                lambda: function(*args, **kwargs),
-            )
+            step = Step(gang, plan, lambda: share, observer=observer)
+            with watcher(list(given.values())):
+                own_step(context, step, lambda: function(*args, **kwargs))
 
         gang.each_replica(on_replica)
 
-    verdict = split_check.examine(
-        context, Rule.SUM, trial, is_half=split_check.uses_half_precision()
-    )
+    verdict = split_check.examine(context, Plan(Rule.SUM), trial, rows)
     _report(context, getattr(function, "__name__", "the step"), verdict)
     return Plan(Rule.SUM) if verdict.cause else verdict.plan
 

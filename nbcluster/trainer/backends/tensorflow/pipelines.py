@@ -8,17 +8,13 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import tensorflow as tf
-from tensorflow.python.data.ops import iterator_ops
-
+from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import pushdown
 from nbcluster.trainer.backends.tensorflow.batches import batch_of, in_order
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.variables import copies
-from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.keras.seam import Batch, Source
 
-_DRAWS_AN_ORDER = re.compile("Shuffle|RandomDataset")
 # After a shuffle, these decide for themselves when it is next asked for an order.
 _HIDES_PASSES = re.compile("Repeat|Cache|Concatenate|Snapshot")
 _HAS_HIDDEN_STATE = re.compile("PyFunc|GeneratorDataset")
@@ -47,58 +43,42 @@ class DatasetSource(Source):
         return set(map(id, (*_shuffles(self._dataset), *_counters(self._dataset))))
 
 
-def _stages(dataset: Any) -> list[Any]:
-    """Each once, and after all that it reads from."""
-    found: dict[int, Any] = {}
-
-    def visit(stage: Any) -> None:
-        if id(stage) not in found:
-            parts = vars(stage).get("_parts")
-            for source in [parts] if parts is not None else stage._inputs():
-                visit(source)
-            found[id(stage)] = stage
-
-    visit(dataset)
-    return list(found.values())
-
-
-def _names(stage: Any) -> list[str]:
-    """A data set from the notebook is one stage here, and lists the operations of its graph."""
-    names: list[str] = vars(stage).get("_operations", [type(stage).__name__])
-    return names
-
-
 def _shuffles(dataset: Any) -> list[Any]:
-    return [s for s in _stages(dataset) if any(map(_DRAWS_AN_ORDER.search, _names(s)))]
+    return list(filter(hooks.draws_an_order, hooks.stages(dataset)))
 
 
 def _functions(dataset: Any) -> list[Any]:
-    return [wrapper.function for stage in _stages(dataset) for wrapper in stage._functions()]
+    return [wrapper.function for stage in hooks.stages(dataset) for wrapper in stage._functions()]
 
 
 def _counters(dataset: Any) -> list[Any]:
-    wrappers = [wrapper for stage in _stages(dataset) for wrapper in stage._functions()]
+    wrappers = [wrapper for stage in hooks.stages(dataset) for wrapper in stage._functions()]
     # `randomness` adds the first; Keras's random layers have the second.
-    variables = (v for w in wrappers for v in (*vars(w).get("counters", ()), *w.function.variables))
+    variables = (
+        *(v for w in wrappers for v in vars(w).get("counters", ())),
+        *hooks.variables(dataset),
+    )
     return [c for v in variables for c in copies(v) if c.dtype.is_integer and c.shape.rank < 2]
 
 
 def can_jump(dataset: Any) -> bool:
     """Whether `save` holds all of its state. If not, only reading it again gets there."""
-    names = [name for stage in _stages(dataset) for name in _names(stage)]
-    first = next((i for i, name in enumerate(names) if _DRAWS_AN_ORDER.search(name)), len(names))
+    names = [name for stage in hooks.stages(dataset) for name in hooks.operations(stage)]
+    first = next(
+        (i for i, name in enumerate(names) if hooks.DRAWS_AN_ORDER.search(name)), len(names)
+    )
     for function in _functions(dataset):
         graph = function.graph.as_graph_def()
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
         if any(_HAS_HIDDEN_STATE.search(node.op) for node in nodes):
             return False
-    # In a data set from the notebook, the variables are out of reach.
+    # In a data set from the notebook, some variables may be out of reach.
     is_hidden = any(_HAS_HIDDEN_STATE.search(name) or "AssignAdd" in name for name in names)
     return not is_hidden and not any(map(_HIDES_PASSES.search, names[first:]))
 
 
 def save(dataset: Any) -> tuple[list[int], list[Any]]:
-    passes = [vars(stage).get("_passes", 0) for stage in _shuffles(dataset)]
+    passes = [hooks.passes(stage) for stage in _shuffles(dataset)]
     return passes, [counter.numpy() for counter in _counters(dataset)]
 
 
@@ -112,9 +92,9 @@ def load(
     is_behind = False
     # Last first, since its iterators also advance those before it.
     for stage, count in reversed(list(zip(_shuffles(dataset), passes, strict=False))):
-        while id(stage) not in spared and vars(stage).get("_passes", 0) < count:
+        if id(stage) not in spared and hooks.passes(stage) < count:
             is_behind = True
-            iter(vars(stage).get("_moved", [stage])[0])
+            hooks.advance(stage, count)
     for counter, value in zip(_counters(dataset), values, strict=False):
         if id(counter) not in spared:
             counter.assign(value)
@@ -123,20 +103,3 @@ def load(
             "A data set that this loop reads could not be brought to just where it was, so its "
             "order from here on may differ from an undisturbed run's."
         )
-
-
-def install() -> None:
-    override(iterator_ops.OwnedIterator, "_create_iterator", _count_pass)
-
-
-def _count_pass(original: Any, iterator: Any, dataset: Any) -> None:
-    original(iterator, dataset)
-    if tf.executing_eagerly():
-        for stage in _stages(dataset):
-            # `pushdown` puts a copy of a shuffle in its place.
-            for shuffle in vars(stage).get("_stands_for", ()) or _own(stage):
-                vars(shuffle)["_passes"] = vars(shuffle).get("_passes", 0) + 1
-
-
-def _own(stage: Any) -> list[Any]:
-    return [stage] if any(map(_DRAWS_AN_ORDER.search, _names(stage))) else []

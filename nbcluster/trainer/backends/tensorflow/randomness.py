@@ -118,7 +118,13 @@ class Randomness:
         return step.gang.replica()
 
     def _get_seed(self, original: Any, op_seed: Any) -> tuple[Any, Any]:
-        first, second = original(op_seed)
+        if self._context.is_checking and not self._tracing.initial_value:
+            # A check comes when there is time for one, and must not shift later draws.
+            return 1, 1
+        # With op determinism, TensorFlow refuses an unseeded op. The run's seed does for it.
+        graph = tf.compat.v1.get_default_graph()
+        has_seed = op_seed is not None or {graph.seed, eager.global_seed()} != {None}
+        first, second = original(op_seed) if has_seed else (None, None)
         self._tracing.seed_was_ours = first is None
         if first is None:
             is_graph = not tf.executing_eagerly() and self._tracing.counters is None
@@ -149,6 +155,7 @@ class Randomness:
         wrapper.counters = []
         with self._tracing.having("counters", wrapper.counters):
             original(wrapper, *args, **kwargs)
+        self._context.variables.leave_to_input(wrapper.counters)
         if self._tracing.counters is not None:
             self._tracing.counters += wrapper.counters
 

@@ -32,7 +32,7 @@ class KerasStep:
         self._handles: list[Handle] = []
 
     def before(self, data: Any, header: Tensor, *, in_xla: bool = False) -> tuple[Buffers, Any]:
-        """`header` is the replica's share, then whether rank 0 has a control to apply."""
+        """`header` is the replica's share, then rank 0's flags: a control waits; a check is due."""
         self.step = step = self._make_step(header)
         step.in_xla = in_xla
         with self._context.inside(step):
@@ -44,7 +44,7 @@ class KerasStep:
             _load_log(step, "/".join(map(str, path)), leaf)
             for path, leaf in keras.tree.flatten_with_path(logs)
         ]
-        self._has_control = step.bucket.add(tf.cast(header[-1], tf.float32))
+        self._flags = step.bucket.add(tf.cast(header[-2:], tf.float32))
         return step.bucket.flatten()
 
     def after(self, buffers: Buffers, layout: Any) -> tuple[Any, Tensor]:
@@ -52,7 +52,7 @@ class KerasStep:
         for action in self.step.after_reduce:
             action(reduced)
         logs = [handle(reduced) for handle in self._handles]
-        return keras.tree.pack_sequence_as(self._logs, logs), self._has_control(reduced)
+        return keras.tree.pack_sequence_as(self._logs, logs), self._flags(reduced)
 
     def run(self, data: Any, header: Tensor) -> tuple[Any, Tensor]:
         buffers, layout = self.before(data, header)

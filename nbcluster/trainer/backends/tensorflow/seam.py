@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from nbcluster.keras_compat import Trainer, array_slicing, base_trainer, of_backend
+from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import batches, own_loops
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.pipelines import DatasetSource
 from nbcluster.trainer.backends.tensorflow.step_function import StepFunction
 from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.core.overrides import override
-from nbcluster.trainer.keras import overrides
+from nbcluster.trainer.keras import overrides, replicas
 from nbcluster.trainer.keras.arrays import is_numeric_array
 from nbcluster.trainer.keras.stepper import Stepper
 
@@ -36,7 +37,8 @@ class Seam(Context):
         override(base_trainer, "_uses_multi_replica_tf_distribute", lambda _, model: False)
 
     def source(self, adapter: Any, *, splits: bool) -> DatasetSource:
-        return DatasetSource(adapter.get_tf_dataset(), self.gang if splits else None)
+        self.variables.leave_to_input(hooks.variables(dataset := adapter.get_tf_dataset()))
+        return DatasetSource(dataset, self.gang if splits else None)
 
     def column(self, array: Any) -> Callable[[np.ndarray], Any]:
         if is_numeric_array(array):
@@ -51,7 +53,8 @@ class Seam(Context):
         return partial(tf.gather, tensor)
 
     def step_function(self, model: Any, function: Callable[[Any], Any]) -> StepFunction:
-        return StepFunction(self, model, function)
+        level = partial(replicas.average_moving_statistics, self, model)
+        return StepFunction(self, model, function, level)
 
     def predict_function(self, model: Any) -> Callable[[list[Any]], Any]:
         """Keras's goes through the strategy, and would gather every replica's copy of the batch."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from nbcluster.trainer.backends.tensorflow.bucket import (
     Bucket,
@@ -47,8 +48,8 @@ class Step:
         # What travels at the end of the step, and what is then done with it, in order.
         self.bucket = Bucket()
         self.after_reduce: list[Callable[[Reduced], object]] = []
-        # Each metric updated so far, with its variables' earlier values.
-        self.metrics: dict[int, tuple[Any, list[Tensor]]] = {}
+        # Each metric updated so far, with its variables' earlier values if it adds up.
+        self.metrics: dict[int, tuple[Any, list[Tensor] | None]] = {}
         # Each tensor that came from a metric's `result`, and how to get it afresh.
         self.results: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         self.network_seconds: list[Tensor] = []
@@ -66,11 +67,15 @@ class Step:
     @contextmanager
     def at_top_level(self) -> Iterator[None]:
         """Tensors made here can be used after the `tf.cond` or loop that is being traced."""
-        if self._graph is None or self._graph is tf.compat.v1.get_default_graph():
+        if self._graph is None or self.is_at_top_level:
             yield
         else:
             with self._graph.as_default():
                 yield
+
+    @property
+    def is_at_top_level(self) -> bool:
+        return bool(tf.executing_eagerly()) or self._graph is tf.compat.v1.get_default_graph()
 
     def slot(self, kind: str, name: str, values: Sequence[Any] = ()) -> Slot:
         slot = Slot(kind, name, self._slots[kind, name])
@@ -104,7 +109,11 @@ class Step:
     def exchange(self, buffers: Buffers) -> Buffers:
         if self.in_xla and self.gang.replicas > 1:
             raise NeedsCollectiveError
-        if self.gang.replicas == 1 or self._graph is not tf.compat.v1.get_default_graph():
+        # TensorFlow refuses to read the clock once it has been told to be deterministic.
+        is_timed = (
+            self._graph is tf.compat.v1.get_default_graph() and not is_op_determinism_enabled()
+        )
+        if self.gang.replicas == 1 or not is_timed:
             return {name: self.gang.sum(buffer) for name, buffer in buffers.items()}
         with tf.control_dependencies(list(buffers.values())):
             before = tf.timestamp()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from nbcluster.trainer.backends.tensorflow import split_check
 from nbcluster.trainer.backends.tensorflow.batches import batch_of
@@ -15,36 +16,56 @@ from nbcluster.trainer.backends.tensorflow.replica_step import KerasStep
 from nbcluster.trainer.backends.tensorflow.step import NeedsCollectiveError, Observer, Step
 from nbcluster.trainer.backends.tensorflow.traces import Traces
 from nbcluster.trainer.keras import separability
+from nbcluster.trainer.keras.rechecks import Rechecks
 from nbcluster.trainer.keras.seam import Batch, StepResult
 
 
 class StepFunction:
-    def __init__(self, context: Context, model: Any, function: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        model: Any,
+        function: Callable[[Any], Any],
+        level: Callable[[], None],
+    ) -> None:
+        """`level` makes the replicas' moving statistics equal."""
+        self._level = level
         self._context, self._gang = context, context.gang
         self._model, self._function = model, function
-        self._plan: Plan | None = None
-        self._traces = Traces(self._on_replicas, eager=model.run_eagerly)
+        self._rechecks: Rechecks | None = None
         self._compiles = bool(model.jit_compile)
-        self._headers: dict[tuple[int, bool], tuple[list[Share], Tensor]] = {}
+        self._adopt(None)
+
+    def _adopt(self, plan: Plan | None) -> None:
+        self._plan, self._is_deterministic = plan, is_op_determinism_enabled()
+        self._traces = Traces(self._on_replicas, eager=self._model.run_eagerly)
+        self._headers: dict[tuple[int, bool, bool], tuple[list[Share], Tensor]] = {}
 
     def __call__(self, batch: Batch, has_control: bool) -> StepResult:
-        self._plan = self._plan or self._make_plan(batch)
-        shares, header = self._header(batch.total, has_control)
+        if self._plan is None or self._is_deterministic != is_op_determinism_enabled():
+            self._adopt(self._plan or self._first_plan(batch))
+        shares, _ = self._header(batch.total, False, False)
         parts = [batch.rows(share.start, share.start + share.rows) for share in shares]
-        began = time.perf_counter()
-        was_traced, (logs, controls, network) = self._traces(batch.total, parts, header)
-        seconds = (time.perf_counter() - began, network) if was_traced else None
-        return StepResult(logs, bool(controls), sum(share.rows for share in shares), seconds)
+        rechecks, began = self._rechecks, time.perf_counter()
+        is_due = bool(
+            rechecks and self._gang.rank == 0 and rechecks.is_due(lambda: _shape(parts[0]))
+        )
+        _, header = self._header(batch.total, has_control, is_due)
+        was_traced, (logs, (control, check), network) = self._traces(batch.total, parts, header)
+        seconds = time.perf_counter() - began
+        if rechecks:
+            rechecks.note_step(seconds)
+            if check:
+                self._check_again(batch, rechecks)
+        own = sum(share.rows for share in shares)
+        return StepResult(logs, bool(control), own, (seconds, network) if was_traced else None)
 
-    def _header(self, total: int, has_control: bool) -> tuple[list[Share], Tensor]:
+    def _header(self, total: int, control: bool, check: bool) -> tuple[list[Share], Tensor]:
         assert self._plan is not None
-        if (total, has_control) not in self._headers:
+        if (key := (total, control, check)) not in self._headers:
             shares = self._shares(total, self._plan)
-            self._headers[total, has_control] = (
-                shares,
-                tf.constant([[*share, has_control] for share in shares]),
-            )
-        return self._headers[total, has_control]
+            self._headers[key] = shares, tf.constant([[*s, control, check] for s in shares])
+        return self._headers[key]
 
     def _shares(self, total: int, plan: Plan) -> list[Share]:
         gang = self._gang
@@ -56,7 +77,7 @@ class StepFunction:
         defers = separability.is_default(self._model, "train_step")
 
         def make_step(header: Tensor) -> Step:
-            share = Share(*tf.unstack(header[:-1]))
+            share = Share(*tf.unstack(header[:-2]))
             return Step(self._gang, plan, lambda: share, defers_gradients=defers, observer=observer)
 
         return KerasStep(self._context, self._function, make_step)
@@ -67,8 +88,8 @@ class StepFunction:
             one = self._new_step(self._plan)
             buffers, layout = self._first_half(one, parts[index], header[index])
             after = _compiled(one.after) if self._compiles else one.after
-            logs, has_control = after(one.step.exchange(buffers), layout)
-            return logs, has_control, sum(one.step.network_seconds, tf.zeros([], tf.float64))
+            logs, flags = after(one.step.exchange(buffers), layout)
+            return logs, flags, sum(one.step.network_seconds, tf.zeros([], tf.float64))
 
         result: tuple[Any, Tensor, Tensor] = self._gang.each_replica(on_replica)
         return result
@@ -84,51 +105,104 @@ class StepFunction:
                 one.step.move_to_current_graph()
         return one.before(data, header)
 
-    def _make_plan(self, batch: Batch) -> Plan:
-        gang, model = self._gang, self._model
-        if gang.replicas == 1:
+    def _first_plan(self, batch: Batch) -> Plan:
+        if self._gang.replicas == 1:
             return Plan()
         if not batch.divisible:
-            return self._whole("the tensors of a batch differ in length")
-        rows = split_check.sample_size(batch.total, gang.replicas)
-        is_dense = all(isinstance(t, tf.Tensor | None) for t in tf.nest.flatten(batch.rows(0, 1)))
-        if is_dense and separability.splits_by_sample(model):
-            return Plan(is_plain=True)
-        if rows < gang.replicas:
-            return self._whole("its first batch has fewer samples than there are replicas")
+            return self._whole(
+                "the tensors of a batch differ in length (give each a row for each sample)"
+            )
+        began, first = time.perf_counter(), batch.rows(0, 1)
+        is_dense = all(isinstance(leaf, tf.Tensor | None) for leaf in tf.nest.flatten(first))
+        if is_plain := is_dense and separability.splits_by_sample(self._model):
+            verdict = split_check.Verdict(Plan(is_plain=True))
+        elif batch.total < self._gang.replicas:
+            return self._whole(
+                "its first batch has fewer samples than there are replicas "
+                "(use a larger batch, or fewer workers)"
+            )
+        else:
+            verdict = self._examine(batch, Plan(), is_later=False)
+        if verdict.cause:
+            return self._whole(verdict.cause)
+        # With --sync-every the replicas' weights differ, and so would all that a check compares.
+        if verdict.plan.default is Rule.MEAN and self._context.cell.spec.sync_every == 1:
+            self._rechecks = Rechecks()
+            self._rechecks.note_check(
+                _shape(first), None if is_plain else time.perf_counter() - began
+            )
+        return verdict.plan
+
+    def _check_again(self, batch: Batch, rechecks: Rechecks) -> None:
+        """The batch has just been trained on, so a correction holds from the next."""
+        assert self._plan is not None
+        if batch.total < self._gang.replicas or not batch.divisible:
+            return
+        began, since = time.perf_counter(), rechecks.checked_step + 1
+        with split_check.held_still(self._context):
+            self._level()
+            verdict = self._examine(batch, self._plan, is_later=True)
+        rechecks.note_check(_shape(batch.rows(0, 1)), time.perf_counter() - began)
+        if verdict.has_failed:
+            # Its graph has run on parts of a batch, so the code only cannot run eagerly.
+            self._rechecks = None
+        elif verdict.cause or verdict.plan != self._plan:
+            self._context.cell.outbox.notice(
+                f"A check of its batch {rechecks.steps} found that {self._title} did not add up as "
+                f"on one machine. It is corrected from there on, but its batches from number "
+                f"{min(since, rechecks.steps)} may have given another result. "
+                "With `-n 1` they are exact."
+            )
+            self._rechecks = None if verdict.cause else rechecks
+            self._adopt(self._whole(verdict.cause) if verdict.cause else verdict.plan)
+
+    def _examine(self, batch: Batch, plan: Plan, *, is_later: bool) -> split_check.Verdict:
+        rows = split_check.sample_size(batch.total, self._gang.replicas)
         sample = batch_of(batch.rows(0, rows))
 
-        def trial(plan: Plan, observer: Observer) -> None:
+        def trial(plan: Plan, observer: Observer, watcher: split_check.Watcher) -> None:
             shares = self._shares(rows, plan)
 
             def on_replica(index: int) -> None:
                 start, count, *_ = shares[index]
-                header = tf.constant([*shares[index], 0])
-                self._new_step(plan, observer).run(sample.rows(start, start + count), header)
+                data, header = (
+                    sample.rows(start, start + count),
+                    tf.constant([*shares[index], 0, 0]),
+                )
+                with watcher(data):
+                    self._new_step(plan, observer).run(data, header)
 
-            gang.each_replica(on_replica)
+            self._gang.each_replica(on_replica)
 
-        verdict = split_check.examine(
-            self._context, Rule.MEAN, trial, is_half=split_check.uses_half_precision(model)
-        )
-        if verdict.cause:
-            return self._whole(verdict.cause)
-        if verdict.inexact:
-            self._context.cell.outbox.notice(
+        context = self._context
+        verdict = split_check.examine(context, plan, trial, rows, self._model, is_later=is_later)
+        if verdict.inexact and not verdict.cause:
+            context.cell.outbox.notice(
                 f"The logged value {', '.join(verdict.inexact)} depends on several samples at "
                 "once, so it is an average over the replicas and differs from one machine's. "
                 "Training is not affected."
             )
-        return verdict.plan
+        return verdict
+
+    @property
+    def _title(self) -> str:
+        kind = "training" if self._function == self._model.train_step else "test"
+        return f"the {kind} step of {self._model.name}"
 
     def _whole(self, cause: str) -> Plan:
-        kind = "training" if self._function == self._model.train_step else "test"
         self._context.cell.outbox.notice(
-            f"The {kind} step of {self._model.name} does not "
-            f"split by sample: {cause}. So every worker computes each whole batch: the result is "
-            "that of one machine, but no faster."
+            f"T{self._title[1:]} does not split by sample: {cause}. So every worker computes each "
+            "whole batch: the result is that of one machine, but no faster."
         )
         return Plan(whole=True)
+
+
+def _shape(data: Any) -> tuple[Any, ...]:
+    return tuple(
+        tuple(leaf.shape[1:])
+        for leaf in tf.nest.flatten(data)
+        if leaf is not None and leaf.shape.rank
+    )
 
 
 def _compiled(function: Callable[..., Any]) -> Any:

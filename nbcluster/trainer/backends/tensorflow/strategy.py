@@ -4,9 +4,12 @@ Every replica applies the same summed gradient to its own copy of a variable, so
 equal with no collective on creating, reading or assigning one.
 """
 
+import functools
+import random
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
@@ -20,6 +23,7 @@ from nbcluster.keras_compat import of_backend
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import STOCK_COLLECTIVE
 from nbcluster.trainer.backends.tensorflow.own_loops import OwnLoops
+from nbcluster.trainer.backends.tensorflow.randomness import Randomness
 from nbcluster.trainer.core.overrides import override
 
 _STOCK = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
@@ -28,6 +32,7 @@ _STOCK = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrat
 class _Extended:
     context: Context
     own_loops: OwnLoops
+    randomness: Randomness
     worker_devices: tuple[str, ...]
     _container_strategy: Any
 
@@ -81,6 +86,28 @@ class _Extended:
     def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> Any:
         return self.own_loops.distribute(dataset)
 
+    def _distribute_datasets_from_function(self, function: Any, options: Any) -> Any:
+        """A loop of one's own gets each replica's pipeline. `fit` shares out one process's."""
+        before = self.randomness.save(), random.getstate(), np.random.get_state()
+
+        @functools.cache
+        def make_whole() -> Any:
+            now = self.randomness.save(), random.getstate(), np.random.get_state()
+            self._rewind(*before)
+            try:
+                return function(tf.distribute.InputContext())
+            finally:
+                self._rewind(*now)
+
+        dataset = super()._distribute_datasets_from_function(function, options)  # type: ignore[misc]
+        dataset.make_whole = make_whole
+        return dataset
+
+    def _rewind(self, ours: Any, pythons: Any, numpys: Any) -> None:
+        self.randomness.load(ours)
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
     def _noted(self) -> Any:
         self.context.gang.stock_calls += 1
         is_first = (
@@ -123,13 +150,14 @@ class _Strategy:
         return self.extended.own_loops.run(fn, converted, tuple(args), kwargs or {})
 
 
-def adopt(context: Context, own_loops: OwnLoops) -> None:
+def adopt(context: Context, own_loops: OwnLoops, randomness: Randomness) -> None:
     """Mix our behaviour into a strategy that TensorFlow has built. It keeps its class name."""
     strategy = context.gang.strategy
     for target, mixin in ((strategy, _Strategy), (strategy.extended, _Extended)):
         stock = type(target)
         target.__class__ = type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})
     strategy.extended.context, strategy.extended.own_loops = context, own_loops
+    strategy.extended.randomness = randomness
     # In a cell, making a strategy gives the run's. A second one in its scope would crash.
     for stock in (*_STOCK, tf.distribute.experimental.MultiWorkerMirroredStrategy):
         stock.__new__ = staticmethod(

@@ -15,7 +15,7 @@ import tensorflow as tf
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import Refused
 from nbcluster.protocol.orders import Execute
-from nbcluster.shipping.kinds import writers
+from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backend import Cell, Context
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.core.controls import Loop
@@ -30,7 +30,7 @@ class Backend:
     controlled_loop = staticmethod(controlled_loop)
 
     def __init__(self) -> None:
-        writers.remember_folders()
+        hooks.install()
         self.context, self._defaults = Context(), Defaults()
         override(keras.Model, "fit", self._fit)
 

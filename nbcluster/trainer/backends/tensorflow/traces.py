@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 
-Outputs = tuple[Any, Any, float]
+# The logs, the two flags of the header, and the seconds in the collective.
+Outputs = tuple[Any, list[float], float]
 
 
 class Traces:
@@ -24,8 +25,8 @@ class Traces:
     def __call__(self, total: int, parts: list[Any], header: Tensor) -> tuple[bool, Outputs]:
         """Returns whether the call was an ordinary one, with no tracing, and the step's outputs."""
         if self._eager or tf.config.functions_run_eagerly():
-            logs, has_control, network = self._function(parts, header)
-            return True, (logs, float(has_control), float(network))
+            logs, flags, network = self._function(parts, header)
+            return True, (logs, flags.numpy().tolist(), float(network))
         leaves = [leaf for leaf in tf.nest.flatten(parts) if leaf is not None]
         key = (total, *((leaf.dtype, *leaf.shape) for leaf in leaves))
         trace = self._by_shape.get(key)
@@ -75,11 +76,11 @@ class _Trace:
         def flat(header: Tensor, *leaves: Tensor) -> tuple[Tensor, list[Any]]:
             given = iter(leaves)
             data = [None if absent else next(given) for absent in is_absent]
-            logs, has_control, network = function(tf.nest.pack_sequence_as(skeleton, data), header)
+            logs, flags, network = function(tf.nest.pack_sequence_as(skeleton, data), header)
             values = tf.nest.flatten(logs)
             self._logs = tf.nest.map_structure(lambda leaf: 0, logs)
             self._is_scalar = [_is_scalar(value) for value in values]
-            scalars = [has_control, network, *filter(_is_scalar, values)]
+            scalars = [*tf.unstack(flags), network, *filter(_is_scalar, values)]
             others = [value for value in values if not _is_scalar(value)]
             return tf.stack([tf.cast(scalar, tf.float64) for scalar in scalars]), others
 
@@ -89,10 +90,10 @@ class _Trace:
     def __call__(self, leaves: list[Any], header: Tensor) -> Outputs:
         inputs = [header, *tf.nest.flatten(leaves, expand_composites=True)]
         scalars, others = self._graph._call_flat(inputs, self._graph.captured_inputs)
-        has_control, network, *numbers = scalars.numpy().tolist()
+        control, check, network, *numbers = scalars.numpy().tolist()
         scalars, others = iter(numbers), iter(others)
         values = [next(scalars if is_scalar else others) for is_scalar in self._is_scalar]
-        return tf.nest.pack_sequence_as(self._logs, values), has_control, network
+        return tf.nest.pack_sequence_as(self._logs, values), [control, check], network
 
 
 def _is_scalar(value: Any) -> bool:

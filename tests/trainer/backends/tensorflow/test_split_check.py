@@ -144,4 +144,5 @@ def test_randomness_does_not_alarm_the_probe(cells):
     """
     run = on_cluster(cells, body)
     assert run.result()["out"] == 12
-    assert notices(run) == ""
+    (notice,) = notices(run).splitlines()
+    assert notice.startswith("BatchNormalization uses")

@@ -199,3 +199,11 @@ def test_settings_follow_the_notebook_and_not_the_last_cell(cells):
         torch.set_default_dtype(torch.float32)
     cells.remote("narrow, tracks = torch.ones(1).dtype, torch.is_grad_enabled()")
     assert (cells["wide"], cells["narrow"], cells["tracks"]) == (torch.float64, torch.float32, True)
+
+
+def test_a_seed_from_a_plain_cell_goes_there_and_comes_back_advanced(cells):
+    cells.local("torch.manual_seed(3); wanted = [torch.rand(1).item() for _ in range(3)]")
+    cells.local("torch.manual_seed(3); drawn = []")
+    for run in (cells.local, cells.remote, cells.local):
+        run("drawn = drawn + [torch.rand(1).item()]")
+    assert cells["drawn"] == cells["wanted"]

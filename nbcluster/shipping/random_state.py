@@ -1,0 +1,86 @@
+"""The global random generators that someone has seeded. A cell goes on from where they stand.
+
+The others follow the run's seed, so that `--seed` with the one that was shown repeats the run.
+"""
+
+import functools
+import random
+from typing import Any
+
+import numpy as np
+
+from nbcluster.shipping import kinds
+
+State = dict[str, Any]
+
+
+class _Python:
+    """Python's generator cannot tell whether it was seeded, so `watch` notes that."""
+
+    is_seeded = False
+    seedings = 0
+    # Where runs' seeds then come from. Drawing from its own numbers would shift the cell's.
+    run_seeds = random.Random()
+
+
+@functools.cache
+def watch() -> None:
+    original = random.seed
+
+    @functools.wraps(original)
+    def seed(a: Any = None, version: int = 2) -> None:
+        original(a, version)
+        _Python.is_seeded, _Python.seedings = a is not None, _Python.seedings + 1
+        _Python.run_seeds.setstate(random.getstate())
+
+    # So that it pickles by name.
+    seed.__qualname__ = "seed"
+    _Python.run_seeds.setstate(random.getstate())
+    random.seed = seed
+
+
+def seedings() -> int:
+    return _Python.seedings
+
+
+def seed_unnoticed(seed: int) -> None:
+    """A run's own seed is not one to hand on to later cells."""
+    random.seed(seed)
+    _Python.is_seeded = False
+    np.random.mtrand.set_bit_generator(np.random.MT19937())
+    np.random.set_state(np.random.RandomState(seed).get_state())
+
+
+def draw_seed(limit: int) -> int:
+    return (_Python.run_seeds if "python" in capture() else random).randrange(limit)
+
+
+def capture() -> State:
+    states = {library.__name__: library.random_state() for library in kinds.frameworks()}
+    # `keras.utils.set_random_seed` seeds all, perhaps before we were there to see it.
+    by_keras = states.get(f"{kinds.__name__}.keras") is not None
+    if by_keras or _Python.is_seeded:
+        states["python"] = random.getstate()
+    if by_keras or np.random.mtrand.get_bit_generator().seed_seq is None:
+        name, key, *rest = np.random.get_state()
+        states["numpy"] = name, np.asarray(key).tolist(), *rest
+    return {name: state for name, state in states.items() if state is not None}
+
+
+def apply(states: State) -> None:
+    for library in kinds.frameworks():
+        if library.__name__ in states:
+            library.set_random_state(states[library.__name__])
+    if "python" in states:
+        random.setstate(states["python"])
+        _Python.is_seeded = True
+    if "numpy" in states:
+        # Only this marks it as seeded.
+        np.random.seed(0)
+        np.random.set_state(states["numpy"])
+
+
+def take_back(sent: State, moved: State) -> None:
+    """A generator that the notebook has used meanwhile stays as it is."""
+    now = capture()
+    apply({name: state for name, state in moved.items() if now.get(name) == sent.get(name)})
