@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import ROOT, in_ci
 
+pytestmark = pytest.mark.lessons
+
 TUTORIALS = ROOT / "demo_notebooks" / "tutorials"
 NAMES = ["image_folder", "text", "tabular", "transfer_learning", "autoencoder", "gan"]
 

@@ -163,6 +163,8 @@ def test_a_python_path_stays_text_and_may_start_at_home(tmp_path):
 
 
 def test_flags_overrule_a_sites_jobqueue_settings_and_the_rest_apply():
+    # Its defaults would go with the settings below, if it were first imported under them.
+    nbcluster.start("slurm", dry_run=True)
     site = {"queue": "theirs", "account": "lab", "cores": 8, "job-mem": "1G"}
     with dask.config.set({f"jobqueue.slurm.{name}": value for name, value in site.items()}):
         text = nbcluster.start(

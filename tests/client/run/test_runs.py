@@ -86,6 +86,7 @@ with early.as_default():
     assert len(list((folder / "tb/fit/validation").iterdir())) == 1
 
 
+@pytest.mark.wide
 def test_the_tensorboard_server_opens_a_runs_folder(cells):
     run = cells.remote(MODEL + "fit(epochs=2)")
     command = [

@@ -144,3 +144,15 @@ def test_a_stock_worker_ends_at_sigterm_with_its_server_and_trainer(folder, tmp_
             family = [worker, *trainer(cluster)]
             worker.terminate()
             wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_a_trainer_that_cannot_be_started_says_why(start):
+    no_descriptors = """
+from nbcluster.cluster.worker.fork_server import ForkServer
+def fail(*_): raise OSError(24, "Too many open files")
+ForkServer.fork = fail
+"""
+    with start() as cluster:
+        cluster.client.run(exec, no_descriptors, {})
+        with pytest.raises(RemoteError, match=r"could not start.*Too many open files"):
+            trainer(cluster, max_restarts=0)

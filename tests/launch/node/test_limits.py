@@ -10,6 +10,8 @@ from nbcluster.launch.node import limits
 from nbcluster.launch.node.limits import Limits
 from tests.support import PATIENCE
 
+pytestmark = pytest.mark.launchers
+
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 

@@ -152,7 +152,7 @@ def test_compare_and_completion_know_the_runs(kernel):
         ("%cluster st", ["art", "atus", "ep", "op"]),
         ("a = 1\n%cluster connect --u", ["ser"]),
         ("%cluster set epochs=3 l", ["earning_rate="]),
-        ("%%cluster -n 2 --sy", ["nc-every"]),
+        ("%%cluster -n 2 --sy", ["nc-batchnorm", "nc-every"]),
         ("%%cluster --strategy m", ["irrored", "ultiworker"]),
         ("%%cluster -i trai", ["n"]),
         ("%cluster pull x trai", ["n"]),

@@ -173,3 +173,36 @@ def test_fit_takes_datasets_from_a_function(cells):
         out = fit(classifier(), data, steps_per_epoch=5)
     """
     assert_parity(cells, body)
+
+
+def test_padding_inside_a_branch_is_reported(cells):
+    body = """
+    class Lengths(layers.Layer):
+        def call(self, texts):
+            lengths = tf.strings.length(tf.strings.split(texts))
+            mean = lambda: tf.reduce_mean(tf.cast(lengths.to_tensor(), "float32"), 1, keepdims=True)
+            return tf.cond(tf.reduce_all(texts != ""), mean, lambda: 2 * mean())
+    model = keras.Sequential([keras.Input((), dtype="string"), Lengths()])
+    model.compile(loss="mse")
+    out = model.evaluate(texts, labels, verbose=0)
+    """
+    run = cells.finish(on_cluster(cells, TEXTS + body))
+    assert "pads to the longest row inside a branch" in notices(run)
+
+
+@pytest.mark.wide
+def test_what_works_on_each_sample_in_a_loop_or_under_a_mask_stays_split(cells):
+    body = """
+        class Own(layers.Layer):
+            def call(self, x):
+                scaled = tf.map_fn(lambda row: row / tf.reduce_max(tf.abs(row)), x)
+                places = tf.where(scaled > 0)
+                shape = tf.shape(x, tf.int64)
+                dense = tf.scatter_nd(places, tf.gather_nd(scaled, places), shape)
+                self.add_loss(0.1 * ops.mean(dense))
+                return tf.ensure_shape(dense, x.shape)
+        model = keras.Sequential([keras.Input((6,)), layers.Dense(17), Own(), layers.Dense(2)])
+        model.compile("sgd", "mse")
+        out = fit(model, x[:100], target[:100], epochs=1)
+    """
+    assert_parity(cells, body)
