@@ -80,7 +80,15 @@ def apply(states: State) -> None:
         np.random.set_state(states["numpy"])
 
 
-def take_back(sent: State, moved: State) -> None:
+def moved(by_the_run: State, before: State) -> State:
+    """What the cell has advanced or seeded, less what only follows the run's own seed, as
+    PyTorch's generator does. A framework's state begins with its seed."""
+    own = {name: state[0] for name, state in by_the_run.items() if before.get(name) == state}
+    now = capture().items()
+    return {name: s for name, s in now if before.get(name) != s and own.get(name) != s[0]}
+
+
+def take_back(sent: State, returned: State) -> None:
     """A generator that the notebook has used meanwhile stays as it is."""
     now = capture()
-    apply({name: state for name, state in moved.items() if now.get(name) == sent.get(name)})
+    apply({name: state for name, state in returned.items() if now.get(name) == sent.get(name)})

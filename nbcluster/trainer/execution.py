@@ -145,6 +145,7 @@ class Executor:
             outbox.pollers.append(StallWatch(self._channel, gang, order, self._workspace))
             if not cell.controls.is_catching_up:
                 outbox.add(StateChanged(State.RUNNING))
+            by_the_run = random_state.capture()
             anchors = open_inputs(
                 spec.inputs, self._blobs.open, namespace, namespace, takes_random_state=True
             )
@@ -157,7 +158,7 @@ class Executor:
             )
             share = partial(cell.files.share, "the end of a statement that writes files")
             last = self._shell.run(spec.source, spec.filename, outbox, share)
-            moved = {k: now for k, now in random_state.capture().items() if before.get(k) != now}
+            moved = random_state.moved(by_the_run, before)
         self._backend.context.running = None
         self._was_stopped = cell.controls.stopped
         cell.controls.refuse_leftovers()

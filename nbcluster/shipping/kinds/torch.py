@@ -55,15 +55,15 @@ def apply_settings(values: dict[str, Any]) -> None:
 
 def random_state() -> Any:
     """A seed that nobody chose has 64 random bits."""
-    return torch.get_rng_state().numpy().tobytes() if torch.initial_seed() < 2**32 else None
+    seed = torch.initial_seed()
+    return (seed, torch.get_rng_state().numpy().tobytes()) if seed < 2**32 else None
 
 
-def set_random_state(state: bytes) -> None:
-    tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+def set_random_state(state: tuple[int, bytes]) -> None:
     # The generators of GPUs start from the same seed.
-    if (seed := torch.Generator("cpu").set_state(tensor).initial_seed()) != torch.initial_seed():
-        torch.manual_seed(seed)
-    torch.set_rng_state(tensor)
+    if state[0] != torch.initial_seed():
+        torch.manual_seed(state[0])
+    torch.set_rng_state(torch.frombuffer(bytearray(state[1]), dtype=torch.uint8))
 
 
 def unwrapped(module: Any) -> Any:

@@ -207,3 +207,10 @@ def test_a_seed_from_a_plain_cell_goes_there_and_comes_back_advanced(cells):
     for run in (cells.local, cells.remote, cells.local):
         run("drawn = drawn + [torch.rand(1).item()]")
     assert cells["drawn"] == cells["wanted"]
+
+
+def test_a_runs_own_seed_leaves_the_notebooks_generator_alone(cells):
+    cells.local("before = torch.initial_seed()")
+    cells.remote("drawn = torch.rand(1)")
+    cells.local("after = torch.initial_seed()")
+    assert cells["after"] == cells["before"]
