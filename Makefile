@@ -16,7 +16,7 @@ EXTENSION := .venv/share/jupyter/labextensions/nbcluster
 FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextension/build.mjs
 
 # Slow, or in need of more than Python. Each is a pytest marker, and a target test-NAME.
-SUITES := browser faults install launchers layers lessons torch workshop
+SUITES := browser faults install launchers lessons parity torch workshop
 SPACE := $() $()
 
 .PHONY: setup demo lab test test-all $(SUITES:%=test-%) soak lint docs bench

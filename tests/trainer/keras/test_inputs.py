@@ -97,6 +97,7 @@ def test_arrays_give_the_weights_of_one_process(cells, workers):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.parity
 def test_input(cells, case):
     assert_parity(cells, CASES[case])
 

@@ -105,6 +105,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.parity
 def test_model(cells, case):
     assert_parity(cells, CASES[case])
 

@@ -16,7 +16,7 @@ from keras import layers
 
 from nbcluster.trainer.keras import separability
 
-pytestmark = pytest.mark.layers
+pytestmark = pytest.mark.parity
 
 ROWS, CUT = 5, 2
 PARTS = slice(CUT), slice(CUT, None)

@@ -14,6 +14,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("optimizer", in_ci(OPTIMIZERS, *OPTIMIZERS[:2]))
+@pytest.mark.parity
 def test_optimizer(cells, optimizer):
     assert_parity(cells, f"out = fit(classifier(keras.optimizers.{optimizer}), x, y)")
 
@@ -21,6 +22,7 @@ def test_optimizer(cells, optimizer):
 @pytest.mark.parametrize(
     "option", ["steps_per_execution=4", "jit_compile=True", "run_eagerly=True"]
 )
+@pytest.mark.parity
 def test_compile_option(cells, option):
     body = f"""
         model = classifier({option})

@@ -45,6 +45,7 @@ def test_gpu_memory_grows_unless_the_worker_says_otherwise(monkeypatch):
     assert trainer_environment()["TF_FORCE_GPU_ALLOW_GROWTH"] == "false"
 
 
+@pytest.mark.parity
 def test_a_tpu_run_needs_one_worker_with_a_tpu(cells):
     with pytest.raises(nbcluster.ClusterError, match="'tpu' uses the devices of one worker"):
         cells.start("pass", strategy="tpu", workers=2)
@@ -82,6 +83,7 @@ model.compile(keras.optimizers.SGD(0.1), "mse", metrics=["mae"])
 FIT = "history = model.fit(x, y, batch_size=8, epochs={}, shuffle=False, verbose=0).history"
 
 
+@pytest.mark.parity
 def test_a_tpu_trainer_runs_stock_keras_with_reports_and_controls(folder, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(STAND_IN)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -108,6 +108,7 @@ PROGRAMS = {"fit": ARRAYS, "gan": GAN, "dice": CORRECTED["Dice"], "own loop": GU
 
 @pytest.mark.parametrize("program", in_ci(PROGRAMS, "fit", "own loop"))
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parity
 def test_several_devices(cells, layout, program):
     run = assert_parity(cells, PROGRAMS[program], **LAYOUTS[layout])
     assert len(run._tracker.record.ranks[0].devices) == LAYOUTS[layout]["devices"]
