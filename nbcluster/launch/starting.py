@@ -137,6 +137,10 @@ class _Aside:
                 future.set_exception(error)
 
 
+class _NoSchedulerError(ClusterError):
+    """The launcher may know why."""
+
+
 class Launch:
     """A launcher's scheduler and workers, as the `Nodes` of a `Session`."""
 
@@ -163,8 +167,13 @@ class Launch:
                 lambda: "Starting the scheduler",
                 on_progress,
             )
-            self._aside.call(lambda: self._connect(contact))
-            self._wait_for(launcher.workers, on_progress)
+            try:
+                self._aside.call(lambda: self._connect(contact))
+                self._wait_for(launcher.workers, on_progress)
+            except _NoSchedulerError:
+                # It raises the cause, if the launch was ended from outside.
+                self._aside.call(self._waiting_reason)
+                raise
             assert self._client
             with connecting:
                 self.session = adopt(self._client, self)
@@ -231,13 +240,15 @@ class Launch:
                 address, security=security, timeout=timeout, set_as_default=False, name=CLIENT_NAME
             )
         except OSError as error:
-            raise ClusterError(
+            raise _NoSchedulerError(
                 f"The scheduler started at {address}, but did not answer within {timeout:g} s "
                 f"({error.__cause__ or error}). This machine must reach that port directly: open "
                 "it, or run the notebook in that network."
             ) from None
         try:
             self._client.register_plugin(Limits(self.launcher.time, self.launcher.idle))
+        except OSError as error:
+            raise _NoSchedulerError(f"The scheduler at {address} has stopped ({error}).") from None
         except Exception:
             # The likely cause is another version there, which this puts into words.
             preflight.check(self._client)
@@ -250,7 +261,7 @@ class Launch:
                 if self.session:
                     return len(self.session.connection.workers())
                 return len(self._client.nthreads())
-        raise ClusterError(
+        raise _NoSchedulerError(
             "The scheduler has stopped, perhaps at the cluster's --time limit. Start a new cluster."
         )
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -236,6 +237,21 @@ def test_a_failed_clean_up_is_told_with_the_failure_that_led_to_it():
     with pytest.raises(ClusterError, match=r"(?s)Out of quota.*Delete it by hand"):
         starting.Launch(Stuck()).open(print)
     assert nbcluster.current() is before
+
+
+def test_a_launch_that_is_ended_just_as_its_scheduler_is_up_gives_that_cause():
+    class Deleted(Unlucky):
+        def scheduler(self):
+            self.dask.close()
+            return f"tcp://127.0.0.1:{closed.getsockname()[1]}", None
+
+        def waiting_reason(self):
+            raise ClusterError("The job was deleted.")
+
+    with socket.socket() as closed, dask.config.set({"nbcluster.connect-timeout": "0.2s"}):
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(ClusterError, match="The job was deleted"):
+            starting.Launch(Deleted(workers=1)).open(print)
 
 
 def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from nbcluster import RemoteError
 from tests.cluster.faults.bed import Bed
 from tests.cluster.faults.cells import Trials, assert_same, gangs, gated, result, said, saved_at
-from tests.support import wait_until
+from tests.support import in_ci, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
 
@@ -63,7 +63,7 @@ def test_a_range_shrinks_at_once_and_grows_at_an_epoch_end(bed, hosts, undisturb
     assert said(run)[1] in (grew.format(4), grew.format(5))
 
 
-@pytest.mark.parametrize("to", ["the nanny", "every process"])
+@pytest.mark.parametrize("to", in_ci(["the nanny", "every process"], "every process"))
 def test_sigterm_saves_a_checkpoint_first(bed, hosts, to):
     source = """
     data = tf.data.Dataset.from_tensor_slices((x, y)).batch(8).repeat()

@@ -141,11 +141,13 @@ def test_a_refused_cancel_gives_the_command_and_the_workers_end_anyway(vertex, k
     wait_until(lambda: vertex.job.state == "SUCCEEDED")
 
 
+@pytest.mark.wide
 def test_a_dead_kernels_job_stays_while_in_use_and_then_ends(vertex, tmp_path):
     outlive_the_kernel(cloud_kernel(tmp_path, VERTEX_STAND_IN=vertex.address), START)
     wait_until(lambda: vertex.job.state in ("SUCCEEDED", "CANCELLED"))
 
 
+@pytest.mark.wide
 def test_a_dead_kernels_job_leaves_the_queue(vertex, tmp_path):
     vertex.has_room = False
     with cloud_kernel(tmp_path, VERTEX_STAND_IN=vertex.address) as doomed:

@@ -95,6 +95,7 @@ def test_a_launch_outlasts_its_token_and_a_change_of_context(bed, space, kernel,
     assert kernel.value("(client.scheduler_comm is stream, stream.closed())") == (True, False)
 
 
+@pytest.mark.wide
 def test_a_dead_kernels_cluster_stays_while_in_use_and_then_goes(space, tmp_path):
     outlive_the_kernel(cloud_kernel(tmp_path, KUBECONFIG=str(space.kubeconfig)), START)
     wait_until(lambda: not space.contents())
