@@ -45,7 +45,7 @@ test-all: setup .venv/.torch
 	"$(BIN)/pytest" -m "not soak"
 
 soak: setup
-	"$(BIN)/pytest" -m soak -s tests/faults/test_random.py
+	"$(BIN)/pytest" -m soak -s tests/cluster/faults/test_random.py
 
 lint: $(PACKAGES) $(NODE_MODULES)
 	"$(BIN)/ruff" check
