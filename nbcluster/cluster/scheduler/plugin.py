@@ -39,6 +39,8 @@ class WorkerStatus(Message, frozen=True):
     # Of the whole machine, since Dask's own figures leave out the trainer.
     cpu_percent: float
     memory_used_bytes: int
+    # For each GPU: percent busy, bytes used and bytes in all. Empty if they cannot be measured.
+    gpu_loads: list[tuple[float | None, int | None, int | None]] = []  # noqa: RUF012
 
 
 class RunScheduler(SchedulerPlugin):

@@ -17,6 +17,7 @@ from distributed.utils_comm import retry
 from nbcluster.cluster import logs, versions
 from nbcluster.cluster.worker.devices import visible_gpus
 from nbcluster.cluster.worker.fork_server import ForkServers
+from nbcluster.cluster.worker.load import LoadMeter
 from nbcluster.cluster.worker.rank_task import RankTask
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
@@ -46,7 +47,7 @@ class TrainerSupervisor(WorkerPlugin):
         self._tasks: dict[int, RankTask] = {}
         self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
         worker.stream_handlers["nbcluster_order"] = self._obey
-        worker.metrics["nbcluster"] = _machine_load
+        worker.metrics["nbcluster"] = LoadMeter(gpus)
         if not getattr(worker, "closes_on_sigterm", False):
             self._put_off_sigterm()
         # A call, not a report, so that whoever waits for this plugin then finds the worker listed.
@@ -158,8 +159,3 @@ class TrainerSupervisor(WorkerPlugin):
         self._pool.forget(trainer)
         if task := self._task_of(trainer):
             task.trainer_exited(obituary)
-
-
-def _machine_load(worker: Worker) -> tuple[float, int]:
-    memory = psutil.virtual_memory()
-    return psutil.cpu_percent(), memory.total - memory.available
