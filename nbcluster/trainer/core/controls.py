@@ -212,6 +212,7 @@ class Controls:
         if paused != self._paused:
             self._paused = paused
             self._owes_checkpoint |= paused
+            self._reporter.note_pause(paused)
             self._reporter.publish()
             if label:
                 self._mark(label)

@@ -32,7 +32,7 @@ class Reporter:
         self._compute = self._input = self._network = 0.0
         self._clock: tuple[float, float] | None = None
         self._seconds_left: float | None = None
-        self._status_time = 0.0
+        self._status_time = self._paused_at = 0.0
         outbox.pollers.append(self._poll)
 
     @property
@@ -58,6 +58,15 @@ class Reporter:
 
     def begin_loop(self) -> None:
         self._clock = self._seconds_left = None
+
+    def note_pause(self, paused: bool) -> None:
+        """The time left is judged by the time spent training."""
+        now = time.perf_counter()
+        if paused:
+            self._paused_at = now
+        elif self._clock:
+            since, done = self._clock
+            self._clock = since + now - max(self._paused_at, since), done
 
     def end_batch(self, step: int, logs: Mapping[str, Any]) -> None:
         self._batches += step + 1 - self._step

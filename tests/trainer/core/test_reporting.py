@@ -4,6 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from nbcluster.trainer.core import reporting
 from nbcluster.trainer.core.reporting import Reporter
 
 
@@ -22,3 +23,18 @@ def test_a_run_says_when_the_network_dominates(waiting, steps, sync_every, advic
     reporter.time_step(samples=8, own=4, fetch=0, call=20, wait=waiting)
     reporter.advise(ranks=2, sync_every=sync_every)
     assert advice in outbox.notice.call_args.args[0] if advice else not outbox.notice.called
+
+
+def test_a_pause_does_not_lengthen_the_time_left(monkeypatch):
+    monkeypatch.setattr(reporting, "time", clock := Mock())
+    reporter = Reporter(outbox := Mock(), [])
+    clock.perf_counter.return_value = 0
+    reporter.begin_epoch(0, 1, 10, None)
+    reporter.end_batch(0, {})
+    reporter.note_pause(paused=True)
+    clock.perf_counter.return_value = 1000
+    reporter.note_pause(paused=False)
+    clock.perf_counter.return_value = 1001
+    reporter.end_batch(1, {})
+    reporter.publish()
+    assert outbox.add.call_args.args[0].seconds_left == pytest.approx(8)
