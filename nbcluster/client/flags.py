@@ -18,6 +18,8 @@ from nbcluster.protocol.errors import ClusterError
 # Takes the flag's name and typed text or a Python object. Returns it clean, or raises ClusterError.
 Check = Callable[[str, Any], Any]
 
+_INT32 = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -112,12 +114,13 @@ def matching(pattern: str, what: str) -> Callable[[str, Any], str]:
     return check
 
 
-def whole_number(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> int:
+def whole_number(name: str, value: Any, lowest: int = 1, highest: int = _INT32) -> int:
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_whole or not lowest <= value <= highest:
-        raise ClusterError(
-            f"{name} must be a whole number from {lowest} to {highest}, not {value!r}."
-        )
+        # A bound that is only the machine's is named only to those who pass it.
+        matters = highest < _INT32 or (is_whole and value > highest)
+        upper = f"to {highest}" if matters else "up"
+        raise ClusterError(f"{name} must be a whole number from {lowest} {upper}, not {value!r}.")
     return int(value)
 
 

@@ -115,7 +115,7 @@ def test_a_second_interrupt_kills_the_run(kernel, wrapper):
         ("%%cluster --user ana\n1", "Give your name once, with `%cluster connect"),
         ("%%cluster --wrokers 2\n1", "Did you mean --workers?\nusage: %%cluster ["),
         ("%%cluster -n two\n1", "such as 2:4, not 'two'"),
-        ("%%cluster -n 0\n1", "from 1 to"),
+        ("%%cluster -n 0\n1", "from 1 up, not 0"),
         ("%%cluster -n 9\n1", "Use `-n 3`"),
         ("%%cluster --strategy mirored\n1", "Did you mean mirrored?"),
         ("%%cluster --name ../up\n1", "no slash"),
