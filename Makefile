@@ -67,7 +67,7 @@ bench: setup
 	"$(BIN)/python" -m pip install --quiet uv
 
 $(PACKAGES): pyproject.toml | .venv/bin/uv
-	$(INSTALL_PROJECT) ".[demo,dev,ssh,slurm,kubernetes,vertex,optuna]"
+	$(INSTALL_PROJECT) ".[dashboard,demo,dev,ssh,slurm,kubernetes,vertex,optuna]"
 	touch $@
 
 .venv/.docs: $(PACKAGES)
