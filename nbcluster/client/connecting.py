@@ -31,6 +31,8 @@ _HOST_AND_PORT = re.compile(r"[\w.:%\[\]-]+")
 _session: Session | None = None
 # What it was asked for: an address, a cluster file, a Dask client or cluster, or None.
 _target: object = None
+# Those that a later `connect` has replaced. They stay open, and their runs go on.
+_replaced: list[Session] = []
 # The sidebar connects in a thread. A cell that runs meanwhile must not start a second cluster.
 connecting = threading.RLock()
 
@@ -63,12 +65,17 @@ def current_session() -> Session | None:
     return _session if _session and not _session.is_closed else None
 
 
+def open_sessions() -> list[Session]:
+    """Oldest first, so the current one is last."""
+    return [each for each in (*_replaced, _session) if each and not each.is_closed]
+
+
 def open_session(target: object, workers: int | None = None, user: str | None = None) -> Session:
     global _session, _target
     settings.check()
     if workers is not None:
         workers = whole_number("workers", workers)
-    target, user = resolve(target), _user_name(user)
+    named, target, user = target, resolve(target), _user_name(user)
     if (previous := current_session()) and (_target, previous.user) == (target, user):
         with suppress(SchedulerLostError):
             # Dask's client finds a restarted scheduler by itself, which does not know us yet.
@@ -78,14 +85,20 @@ def open_session(target: object, workers: int | None = None, user: str | None = 
                 _check_enough(workers, present)
             if target is not None or (present and workers in (None, present)):
                 return previous
-    _session, _target = _open(target, workers, user), target
+    opened = _open(target, workers, user)
+    if isinstance(target, ClusterFile) and isinstance(named, str | os.PathLike):
+        opened.target = os.fspath(named)
+    _replaced[:] = open_sessions()
+    _session, _target = opened, target
     return _session
 
 
 def adopt(client: Client, nodes: Nodes) -> Session:
     """Connect to what a launcher has started, and make it current. Closing it closes `nodes`."""
     global _session, _target
-    _session = _open(client, None, _user_name(None), nodes)
+    opened = _open(client, None, _user_name(None), nodes)
+    _replaced[:] = open_sessions()
+    _session = opened
     _target = _session.connection.address
     return _session
 

@@ -50,7 +50,9 @@ class Session:
     ) -> None:
         self.nodes = nodes
         self.connection = Connection(client)
-        self.user, self._notebook = user, attaching.this_notebook()
+        self.user, self.notebook = user, attaching.this_notebook()
+        # What `%cluster connect` takes to come back here: an address, or the file that was named.
+        self.target = self.connection.address
         self._release = release
         self.runs: list[RunTracker] = []
         self.is_closed = False
@@ -77,7 +79,7 @@ class Session:
         live = [run for run in self.runs if not run.state.ended]
         later = "" if self.nodes else " The run goes on there; `%cluster attach` rejoins it."
         for run in live:
-            run.abandon(f"The cluster was disconnected.{later}")
+            run.abandon(f"The cluster was disconnected.{later}", may_go_on=not self.nodes)
         with contextlib.suppress(SchedulerLostError):
             for run in live if self.nodes else []:
                 run.kill()
@@ -157,7 +159,7 @@ class Session:
             compress=options.compress,
             sync_batchnorm=options.sync_batchnorm,
             sweep=sweep,
-            notebook=self._notebook,
+            notebook=self.notebook,
         )
         self.connection.submit(spec)
         anchors = shipment.anchors
@@ -210,7 +212,7 @@ class Session:
         known = [run for run in self.runs if name in (None, run.name)]
         try:
             runs, kernel = self.connection.summaries(), self.connection.kernel
-            run_id = attaching.find_run(runs, name, self.user, self._notebook, kernel)
+            run_id = attaching.find_run(runs, name, self.user, self.notebook, kernel)
         except ClusterError:
             # Its checkpoint outlasts the scheduler, and with no name this kernel's own is meant.
             if known:
@@ -221,8 +223,9 @@ class Session:
         spec = attaching.spec_of(self.connection, run_id)
         logdir = attaching.reuse_logdir(spec, self.logdirs())
         logdir = logdir or logdirs.for_run(spec.name, RunOptions(), self.logdirs())
+        summary = next(run for run in runs if run.id == run_id)
         run = RunTracker(
-            self.connection, spec, Path.cwd(), logdir, namespace, None, in_place=in_place
+            self.connection, spec, Path.cwd(), logdir, namespace, None, None, in_place, summary
         )
         self.runs.append(run)
         return run

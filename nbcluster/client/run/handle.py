@@ -135,7 +135,7 @@ class Run:
         return mirror.open(self._tracker.namespace)
 
     def __repr__(self) -> str:
-        return f"<Run {self.name}: {self.state}, {self.epoch} epochs>"
+        return f"<Run {self.name}: {self._tracker.record.shown_state}, {self.epoch} epochs>"
 
 
 run_handle = one_for_each(Run)

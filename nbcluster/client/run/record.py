@@ -16,6 +16,10 @@ class Series:
     values: "array[float]" = field(default_factory=lambda: array("d"))
 
 
+class Detached(events.Ended, frozen=True):
+    """This kernel has lost sight of a run that may go on. It is never sent or stored."""
+
+
 @dataclass
 class RunRecord:
     """A fold over events. Each view keeps its own, so none needs a lock."""
@@ -28,6 +32,14 @@ class RunRecord:
     marks: list[Applied] = field(default_factory=list)
     outcome: Outcome | None = None
     queued: events.Queued | None = None
+    is_detached: bool = False
+    # While it recovers: why, and what it waits for.
+    recovery: list[str] = field(default_factory=list)
+
+    @property
+    def shown_state(self) -> str:
+        """To this kernel a detached run has failed, which says nothing of the run itself."""
+        return "detached" if self.is_detached else self.state
 
     @property
     def has_results(self) -> bool:
@@ -36,7 +48,9 @@ class RunRecord:
     def apply(self, event: Event) -> None:
         match event:
             case events.StateChanged(state):
-                self.state = state
+                self.state, self.recovery = state, []
+            case events.Notice(text) if self.state is State.RECOVERING:
+                self.recovery.append(text)
             case events.Queued():
                 self.queued = event
             case events.Formed(ranks):
@@ -53,5 +67,6 @@ class RunRecord:
                     series.steps.extend(step for step, _, _ in added)
                     series.values.extend(value for _, value, _ in added)
             case events.Ended(state, outcome):
-                self.outcome = outcome
+                self.outcome, self.recovery = outcome, []
+                self.is_detached = isinstance(event, Detached)
                 self.state = state

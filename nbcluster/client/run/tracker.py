@@ -17,12 +17,13 @@ from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files
 from nbcluster.client.run.eventfiles import EventFiles
 from nbcluster.client.run.mirror import CheckpointMirror
 from nbcluster.client.run.permit import Permit
-from nbcluster.client.run.record import RunRecord
+from nbcluster.client.run.record import Detached, RunRecord
 from nbcluster.cluster.scheduler.displays import DisplayBudget
 from nbcluster.protocol import controls, events
 from nbcluster.protocol.errors import ClusterError, RemoteError
 from nbcluster.protocol.events import Event, State
 from nbcluster.protocol.spec import Failure, File, Outcome, Parcel, RunSpec
+from nbcluster.protocol.summary import RunSummary
 from nbcluster.shipping import random_state
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import Results
@@ -44,8 +45,9 @@ class RunTracker:
         anchors: list[object] | None,
         take_outcome: TakeOutcome | None = None,
         in_place: bool | None = None,
+        summary: RunSummary | None = None,
     ) -> None:
-        """With no `anchors`, another kernel has submitted it."""
+        """With no `anchors`, another kernel has submitted it, and `summary` says when."""
         self._take_outcome = take_outcome
         self._connection = connection
         self.id, self.name, self.seed = spec.id, spec.name, spec.seed
@@ -72,6 +74,12 @@ class RunTracker:
         # This kernel has stopped following it, though it may have gone on.
         self.is_abandoned = False
         self.started_at = time.time()
+        # When it ended, if that was before this kernel attached.
+        self._ended_earlier: float | None = None
+        if summary:
+            if summary.seconds_since_end is not None:
+                self._ended_earlier = self.started_at = time.time() - summary.seconds_since_end
+            self.started_at -= summary.seconds_waited + (summary.seconds_run or 0)
         self.ended_at: float | None = None
         self._files: EventFiles | None = EventFiles(logdir, spec.id)
         threading.Thread(target=self._follow, name=f"nbcluster {spec.name}", daemon=True).start()
@@ -158,7 +166,8 @@ class RunTracker:
             if not self.is_abandoned:
                 self._connection.claimed(self.id)
         except SchedulerLostError as error:
-            self.abandon(f"{error} If the run has gone on, `%cluster attach` then rejoins it.")
+            advice = "If the run has gone on, `%cluster attach` then rejoins it."
+            self.abandon(f"{error} {advice}", may_go_on=True)
         except Exception as error:
             # Whatever went wrong, nobody may be left waiting.
             self.abandon(str(error) or repr(error))
@@ -242,12 +251,13 @@ class RunTracker:
     def notice(self, text: str) -> None:
         self._publish(events.Notice(text))
 
-    def abandon(self, reason: str) -> None:
+    def abandon(self, reason: str, *, may_go_on: bool = False) -> None:
         """From here on, nothing of the run reaches the notebook."""
         self._permit.withdraw()
         self.is_abandoned |= not self.state.ended
         failure = self._with_offer(Failure("", reason))
-        self._publish(events.Ended(State.FAILED, Outcome(failure=failure)))
+        kind = Detached if may_go_on else events.Ended
+        self._publish(kind(State.FAILED, Outcome(failure=failure)))
 
     def _with_offer(self, failure: Failure) -> Failure:
         if (position := self.mirror.position) is None:
@@ -264,7 +274,7 @@ class RunTracker:
                     for number, stand_in in dropped.items():
                         self._events[number] = stand_in
                 self.record.apply(event)
-                self.ended_at = time.time() if self.state.ended else None
+                self.ended_at = (self._ended_earlier or time.time()) if self.state.ended else None
                 self.changed.notify_all()
 
 
