@@ -1,6 +1,7 @@
 """`nbcluster join`."""
 
 import asyncio
+import sys
 from pathlib import Path
 
 from distributed.comm.addressing import get_address_host
@@ -13,7 +14,7 @@ from nbcluster.client.connect.cluster_file import ClusterFile, read_cluster_file
 from nbcluster.client.connect.dialing import explain, was_refused
 from nbcluster.cluster import versions
 from nbcluster.launch.node.lifecycle import TlsOnlyWorker, new_worker, started
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.errors import WINDOWS_ADVICE, ClusterError
 
 # A Spot machine's notice. The worker plugin checkpoints its run as it is torn down.
 CLOSE_SECONDS = 15
@@ -23,6 +24,8 @@ REGISTER_SECONDS = 60
 
 
 def join(path: Path, host: str | None, port: int) -> None:
+    if sys.platform == "win32":
+        raise ClusterError(f"A worker cannot train on Windows. {WINDOWS_ADVICE}")
     settings.check()
     run_in_foreground(_stay_joined(read_cluster_file(path), host, port))
 

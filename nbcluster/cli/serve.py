@@ -21,7 +21,7 @@ from distributed.utils import get_ip
 from nbcluster import settings
 from nbcluster.cli.foreground import run_in_foreground, say
 from nbcluster.client.connect.cluster_file import ClusterFile, read_cluster_file
-from nbcluster.client.connecting import DEFAULT_PORT
+from nbcluster.client.connect.wrong_port import DEFAULT_PORT
 from nbcluster.cluster.releases import ReleaseGuard
 from nbcluster.cluster.scheduler.plugin import RunScheduler
 from nbcluster.cluster.scheduler.quotas import Quotas
@@ -29,6 +29,8 @@ from nbcluster.cluster.worker.plugin import TrainerSupervisor
 from nbcluster.launch.node.lifecycle import TlsOnlyScheduler, new_scheduler, started
 from nbcluster.protocol.errors import ClusterError
 
+# A frozen worker never answers its goodbye.
+CLOSE_SECONDS = 15
 _EVERY_INTERFACE = ("0.0.0.0", "::")
 
 
@@ -120,7 +122,7 @@ async def _listening(file: ClusterFile, host: str, port: int) -> AsyncIterator[S
         TlsOnlyScheduler, host=_tls(host, port), security=file.security(), plugins=[_Announcer()]
     )
     try:
-        async with started(scheduler):
+        async with started(scheduler, CLOSE_SECONDS):
             yield scheduler
     except RuntimeError as error:
         if not isinstance(cause := error.__cause__, OSError):

@@ -10,6 +10,7 @@ from typing import Any
 
 import dask.config
 from distributed import Client
+from distributed.comm.registry import get_backend
 
 from nbcluster import settings
 from nbcluster.client.cluster import Cluster, cluster_handle
@@ -17,14 +18,15 @@ from nbcluster.client.connect.cluster_file import FORMAT_FIELD, ClusterFile, rea
 from nbcluster.client.connect.connection import SchedulerLostError
 from nbcluster.client.connect.dialing import client_of, wants_tls
 from nbcluster.client.connect.local import LocalNodes
-from nbcluster.client.flags import whole_number
+from nbcluster.client.connect.wrong_port import DEFAULT_PORT
+from nbcluster.client.flags import suggestion, whole_number
 from nbcluster.client.options import plain_name
 from nbcluster.client.session import Nodes, Session
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 
-DEFAULT_PORT = 8786
 LONGEST_USER = 64
 
+_SCHEMES = ("tcp", "tls")
 _HOST_AND_PORT = re.compile(r"[\w.:%\[\]-]+")
 
 
@@ -164,6 +166,8 @@ def _address(text: str) -> str | ClusterFile:
             "That looks like the contents of a file. Give its path instead, so that no key is "
             "saved with the notebook."
         )
+    if typo := re.fullmatch(r"(?i)(tcp|tls)(?::/|:?\\\\|;?//)(\w.*)", text):
+        raise ClusterError(f"{text} is not an address. Did you mean {typo[1].lower()}://{typo[2]}?")
     if "://" not in text and _names_a_file(text):
         return read_target(Path(text).expanduser())
     if text.startswith(("http://", "https://")):
@@ -172,7 +176,27 @@ def _address(text: str) -> str | ClusterFile:
             f"usually tcp://HOST:{DEFAULT_PORT}."
         )
     address = text.rstrip("/") if "://" in text else f"{'tls' if wants_tls() else 'tcp'}://{text}"
-    return address if re.search(r":\d+(/|$)|^inproc", address) else f"{address}:{DEFAULT_PORT}"
+    scheme, _, place = address.partition("://")
+    _check_scheme(scheme, place)
+    if scheme == "inproc":
+        return address
+    if not (port := re.search(r":([^:\]/]*)(/|$)", place)):
+        return f"{address}:{DEFAULT_PORT}"
+    if not (port[1].isdecimal() and 0 < int(port[1]) < 2**16):
+        raise ClusterError(
+            f"{port[1]!r} in {text} is not a port. A scheduler's is usually {DEFAULT_PORT}."
+        )
+    return address
+
+
+def _check_scheme(scheme: str, place: str) -> None:
+    try:
+        get_backend(scheme)
+    except ValueError:
+        # Swapped letters are too many changes in so short a word for `suggestion`.
+        meant = next((known for known in _SCHEMES if sorted(known) == sorted(scheme.lower())), "")
+        hint = f"Did you mean {meant}://{place}?" if meant else suggestion(scheme, _SCHEMES)
+        raise ClusterError(f"A scheduler's address cannot begin with {scheme}://. {hint}") from None
 
 
 def _names_a_file(text: str) -> bool:

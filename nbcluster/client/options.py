@@ -17,6 +17,7 @@ from nbcluster.protocol.spec import StrategyName
 SEEDS = 2**31
 ONE_WORKER = ("mirrored", "tpu")
 _LONGEST_NAME = 100
+_NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]+")
 _from_zero = partial(whole_number, lowest=0)
 
 
@@ -38,8 +39,8 @@ def _worker_range(what: str, given: Any) -> tuple[int, int]:
 
 
 def run_name(what: str, name: object) -> str:
-    usable = isinstance(name, str) and re.fullmatch(r"[^/\\\x00-\x1f]+", name) and name.strip(". ")
-    if not usable or len(str(name).encode()) > _LONGEST_NAME:
+    usable = isinstance(name, str) and _NAME.fullmatch(name) and name.strip(". ")
+    if not usable or len(str(name)) > _LONGEST_NAME:
         raise ClusterError(
             f"{name!r} cannot be a run's name, which is also its log folder's. Use up to "
             f"{_LONGEST_NAME} characters and no slash; --logdir chooses another folder."

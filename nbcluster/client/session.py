@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import itertools
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,9 @@ from typing import Any, Protocol
 from distributed import Client
 
 from nbcluster import settings
+from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connect.connection import Connection, SchedulerLostError
+from nbcluster.client.connect.local import LocalNodes
 from nbcluster.client.flags import suggestion, whole_number
 from nbcluster.client.options import ONE_WORKER, SEEDS, RunOptions
 from nbcluster.client.run import attaching
@@ -22,6 +23,7 @@ from nbcluster.client.submit.frameworks import framework_for
 from nbcluster.client.submit.parsing import parse_cell
 from nbcluster.client.submit.shipment import Shipment
 from nbcluster.cluster.transfer import OnProgress
+from nbcluster.protocol.controls import Kill
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
 from nbcluster.protocol.summary import RunSummary
@@ -57,6 +59,7 @@ class Session:
         self.runs: list[RunTracker] = []
         self.is_closed = False
         atexit.register(self.close)
+        gpu_memory.take_only_as_needed()
         hooks.install()
         random_state.watch()
 
@@ -112,7 +115,7 @@ class Session:
         for stale in [run for run in self.runs if run.state.ended][:-_CHECKPOINTS_KEPT]:
             stale.mirror.drop()
         run_id = uuid.uuid4().hex
-        name = options.name or self._unused_name()
+        name = options.name or logdirs.next_name("run", self.names_in_use())
         filename = f"<cell {run_id[:8]}>"
         python, tree = parse_cell(source, filename)
 
@@ -129,6 +132,7 @@ class Session:
                 "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
                 "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
             )
+        gpu_memory.give_back()
         self.connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
@@ -151,7 +155,7 @@ class Session:
             limits=_limits(),
             framework=framework,
             max_restarts=options.max_restarts,
-            logdir=str(logdir.relative_to(folder)) if logdir.is_relative_to(folder) else None,
+            logdir=logdir.relative_to(folder).as_posix() if logdir.is_relative_to(folder) else None,
             cpu_devices=settings.count("cpu-devices"),
             in_place=in_place,
             step=options.step,
@@ -161,15 +165,24 @@ class Session:
             sweep=sweep,
             notebook=self.notebook,
         )
-        self.connection.submit(spec)
-        anchors = shipment.anchors
-        run = RunTracker(self.connection, spec, folder, logdir, namespace, anchors, take_outcome)
+        try:
+            self.connection.submit(spec)
+            run = RunTracker(
+                self.connection, spec, folder, logdir, namespace, shipment.anchors, take_outcome
+            )
+        except KeyboardInterrupt:
+            # The scheduler may have it by now, and nobody would follow it.
+            with contextlib.suppress(ClusterError):
+                self.connection.control(run_id, Kill())
+            raise
         run.generators, run.seedings = generators, random_state.seedings()
         if holder:
             run.notice(
                 f"The run {holder.name} still has the notebook's seeded random generators, so this "
                 "one follows a seed of its own. To choose it, seed them again or use --seed."
             )
+        if isinstance(self.nodes, LocalNodes) and self.nodes.idle_gpus:
+            run.notice(self.nodes.idle_gpus)
         self.runs.append(run)
         return run
 
@@ -189,7 +202,9 @@ class Session:
             )
         origin = value.origin
         workers = origin.workers, origin.workers
-        options = RunOptions(workers, seed=0, strategy=origin.strategy, input=[name], output=[name])
+        options = RunOptions(
+            workers, "pull", seed=0, strategy=origin.strategy, input=[name], output=[name]
+        )
         run = self.submit("", namespace | {name: value}, options)
         self.runs.remove(run)
         return run_handle(run).result()[name]
@@ -256,10 +271,6 @@ class Session:
         """Those of earlier kernels too, whose runs could otherwise not be attached to."""
         earlier = (run for run in self.connection.summaries() if run.user == self.user)
         return {run.name for run in self.runs} | {run.name for run in earlier}
-
-    def _unused_name(self) -> str:
-        names = (f"run-{number}" for number in itertools.count(len(self.runs) + 1))
-        return logdirs.unused_name(names, self.names_in_use())
 
     def logdirs(self) -> set[Path]:
         return {run.logdir for run in self.runs}

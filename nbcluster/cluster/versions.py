@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from distributed.versions import get_versions
 
 from nbcluster.cluster.releases import mismatch
+from nbcluster.protocol.errors import WINDOWS_ADVICE
 from nbcluster.protocol.tested import TESTED
 
 TITLES = {
@@ -19,7 +20,7 @@ TITLES = {
 _BUILDS = ("tensorflow-cpu", "tensorflow-tpu", "tensorflow-rocm", "tf-nightly")
 PACKAGES = ["nbcluster", "tensorflow", *_BUILDS, "keras", "torch", "libtpu"]
 
-# By package, and "python". What is not installed is left out.
+# By package, and "python" and "system". What is not installed is left out.
 Versions = Mapping[str, str]
 
 
@@ -34,7 +35,8 @@ def read(answer: Mapping[str, Any]) -> Versions:
     found = {name: version for name, version in answer["packages"].items() if version}
     for build in found.keys() & _BUILDS:
         found.setdefault("tensorflow", found[build])
-    return found | {"python": _release(found["python"], 3)}
+    system = answer.get("host", {}).get("OS", "")
+    return found | {"python": _release(found["python"], 3), "system": system}
 
 
 def installed() -> Versions:
@@ -57,7 +59,9 @@ def core_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
 
 def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
     """What a machine needs in order to train."""
-    if "tensorflow" not in theirs:
+    if theirs.get("system") == "Windows":
+        yield Fault(True, "It runs Windows, where a worker cannot train.", WINDOWS_ADVICE)
+    elif "tensorflow" not in theirs:
         has_torch = "torch" in theirs
         so = "only PyTorch cells can run there" if has_torch else "it cannot train"
         yield Fault(not has_torch, f"It has no TensorFlow, so {so}.", _install(TESTED))

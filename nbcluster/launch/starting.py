@@ -15,9 +15,11 @@ from typing import Any, Literal, TypeVar, overload
 from distributed import Client
 
 from nbcluster import settings
+from nbcluster.client import dask_client
 from nbcluster.client.cluster import Cluster, cluster_handle
 from nbcluster.client.connect import preflight
 from nbcluster.client.connecting import adopt, connecting
+from nbcluster.client.dask_client import PromptClient, in_time
 from nbcluster.client.flags import Flag, suggestion
 from nbcluster.client.session import Session
 from nbcluster.cluster.releases import CLIENT_NAME
@@ -84,6 +86,11 @@ def launcher_of(kind: object) -> type[Launcher]:
 
 def prepare(kind: str, flags: dict[str, Any]) -> Launcher:
     settings.check()
+    if sys.platform == "win32" and launcher_of(kind) is launcher_of("slurm"):
+        raise ClusterError(
+            "Starting on slurm needs the notebook on the cluster's login node, and this one is on "
+            "Windows. Run Jupyter there, and open it through `ssh -L 8888:localhost:8888 HOST`."
+        )
     launcher = launcher_of(kind).from_flags(flags)
     try:
         is_installed = find_spec(launcher.library) is not None
@@ -213,8 +220,7 @@ class Launch:
     def _stop(self) -> None:
         try:
             if self._client:
-                with contextlib.suppress(OSError):
-                    self._client.close(timeout=settings.seconds("connect-timeout"))
+                dask_client.close(self._client)
         finally:
             self.launcher.close()
 
@@ -236,17 +242,18 @@ class Launch:
         address, security = contact
         timeout = settings.seconds("connect-timeout")
         try:
-            self._client = Client(
+            self._client = client = PromptClient(
                 address, security=security, timeout=timeout, set_as_default=False, name=CLIENT_NAME
             )
         except OSError as error:
             raise _NoSchedulerError(
                 f"The scheduler started at {address}, but did not answer within {timeout:g} s "
-                f"({error.__cause__ or error}). This machine must reach that port directly: open "
-                "it, or run the notebook in that network."
+                f"({str(error.__cause__ or error) or 'it is silent'}). This machine must reach "
+                "that port directly: open it, or run the notebook in that network."
             ) from None
         try:
-            self._client.register_plugin(Limits(self.launcher.time, self.launcher.idle))
+            limits = Limits(self.launcher.time, self.launcher.idle)
+            in_time(client, lambda: client.register_plugin(limits))
         except OSError as error:
             raise _NoSchedulerError(f"The scheduler at {address} has stopped ({error}).") from None
         except Exception:
@@ -260,7 +267,7 @@ class Launch:
             with contextlib.suppress(OSError):
                 if self.session:
                     return len(self.session.connection.workers())
-                return len(self._client.nthreads())
+                return len(in_time(self._client, self._client.nthreads))
         raise _NoSchedulerError(
             "The scheduler has stopped, perhaps at the cluster's --time limit. Start a new cluster."
         )

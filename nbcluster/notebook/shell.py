@@ -3,11 +3,14 @@
 import contextlib
 import contextvars
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
+
+from nbcluster.startup_noise import NoiseFilter
 
 
 def in_kernel(shell: InteractiveShell) -> bool:
@@ -32,6 +35,30 @@ def interrupted(message: str) -> KeyboardInterrupt:
     # Our own frames would tell the user nothing.
     error._render_traceback_ = lambda: [f"KeyboardInterrupt: {message}"]  # type: ignore[attr-defined]
     return error
+
+
+@contextlib.contextmanager
+def interruptible(message: str) -> Iterator[None]:
+    """An interrupt ends the work at once, and shows this in place of our frames."""
+    try:
+        with on_interrupt(signal.default_int_handler):
+            yield
+    except KeyboardInterrupt as error:
+        raise (error if hasattr(error, "_render_traceback_") else interrupted(message)) from None
+
+
+def hide_startup_noise() -> None:
+    """ipykernel's thread copies native output to the cell, and all of it to Jupyter's log."""
+    stream: Any = sys.stderr
+    if copier := getattr(stream, "watch_fd_thread", None):
+        write, noise = stream.write, NoiseFilter()
+
+        def filtered(text: str) -> Any:
+            if threading.current_thread() is copier and not (text := noise.feed(text)):
+                return 0
+            return write(text)
+
+        stream.write = filtered
 
 
 def in_thread(work: Callable[[], None]) -> None:

@@ -6,6 +6,10 @@ DISK_ADVICE = (
     "Free some space there, lower the Dask setting nbcluster.cache, or point the setting "
     "temporary-directory at a larger disk."
 )
+WINDOWS_ADVICE = (
+    "Start workers inside WSL or on Linux machines. A notebook on Windows can use those, with "
+    "`%cluster connect ADDRESS`, a cluster file, or `%cluster start ssh`."
+)
 
 
 class ClusterError(Exception):

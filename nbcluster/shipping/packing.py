@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PosixPath, PurePath, WindowsPath
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -58,6 +58,9 @@ class Reducer(cloudpickle.Pickler):
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             # A lazy loader, such as `from tensorflow import keras` gives.
             return importlib.import_module, (value.__name__,)
+        if type(value) in (PosixPath, WindowsPath):
+            # Neither can be made on the other's system.
+            return Path, (value.as_posix(),)
         if type(value) is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
             # Only a contiguous array gives up its buffer.
             return np.ascontiguousarray(value).__reduce_ex__(5)
@@ -134,7 +137,7 @@ class Packer(Reducer):
         elif isinstance(value, ModuleType):
             self.modules.add(value.__name__)
         elif isinstance(value, PurePath):
-            self.strings.add(str(value))
+            self.strings.add(value.as_posix() if isinstance(value, Path) else str(value))
         elif isinstance(value, type):
             self.modules.add(value.__module__)
             self.anchor(value)

@@ -4,6 +4,7 @@ import ast
 import glob
 import inspect
 import os
+import posixpath
 import re
 import sys
 import textwrap
@@ -76,17 +77,17 @@ def _parts(value: Any) -> Iterable[object]:
 
 def named_paths(strings: Iterable[str], folder: Path) -> tuple[set[str], set[str]]:
     """What the strings name that exists, and the folders in which they may name a new file."""
-    here = {*os.listdir(folder), os.pardir}
+    here = {*map(os.path.normcase, os.listdir(folder)), os.pardir}
     found, parents = set(), set()
     for text in strings:
-        if len(text) > _LONGEST_PATH or "\0" in text or "\n" in text or os.path.isabs(text):
+        if len(text) > _LONGEST_PATH or "\0" in text or "\n" in text or is_anchored(text):
             continue
         # "." and "*" are far more often text than a wish to send the whole folder.
         if not re.search(r"\w", text):
             continue
         path = os.path.normpath(re.sub(r"\{[^{}]*\}|%0?\d*[ds]", "*", text))
-        first = path.partition(os.sep)[0]
-        if os.path.normpath(text).partition(os.sep)[0] in here and os.path.exists(folder / text):
+        first = _first_part(path)
+        if _first_part(os.path.normpath(text)) in here and os.path.exists(folder / text):
             found.add(os.path.normpath(text))
         elif (first in here or f"{first}.index" in here) and os.path.isfile(
             folder / f"{text}.index"
@@ -94,11 +95,35 @@ def named_paths(strings: Iterable[str], folder: Path) -> tuple[set[str], set[str
             # TensorFlow names a checkpoint by the start of its files' names.
             found.update(glob.glob(f"{glob.escape(os.path.normpath(text))}.*", root_dir=folder))
         elif first in here or glob.has_magic(first):
-            if glob.has_magic(path) and _is_specific(path):
+            if glob.has_magic(path) and _is_specific(on_worker(path)):
                 found.update(glob.glob(path, root_dir=folder, recursive=True))
             if os.path.isdir(folder / (parent := os.path.dirname(path))) and parent:
                 parents.add(parent)
     return found, parents
+
+
+def on_worker(path: str) -> str:
+    """Paths travel with forward slashes, whatever the notebook's system."""
+    return path.replace(os.sep, "/")
+
+
+def is_anchored(text: str) -> bool:
+    """Absolute, or on Windows from a drive or its root, as are D:data and /data."""
+    return text.startswith(("/", os.sep)) or bool(os.path.splitdrive(text)[0])
+
+
+def backslashed(strings: Iterable[str], named: set[str]) -> dict[str, str]:
+    """Those of `named` that a Windows notebook spells with backslashes, by that spelling.
+
+    To Linux a backslash is a letter like any other, so a copy under that very name is found.
+    """
+    spelled = (text for text in strings if os.sep != "/" and os.sep in text)
+    paths = {posixpath.normpath(text): os.path.normpath(text) for text in spelled}
+    return {spelling: path for spelling, path in paths.items() if path in named}
+
+
+def _first_part(path: str) -> str:
+    return os.path.normcase(path.partition(os.sep)[0])
 
 
 def _is_specific(pattern: str) -> bool:

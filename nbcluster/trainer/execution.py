@@ -13,7 +13,7 @@ import psutil
 
 from nbcluster import incell
 from nbcluster.protocol.blobs import BlobStore
-from nbcluster.protocol.events import State, StateChanged
+from nbcluster.protocol.events import Notice, State, StateChanged
 from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
 from nbcluster.protocol.spec import Failure, Outcome, Parcel
 from nbcluster.shipping import random_state, remote_values
@@ -24,7 +24,7 @@ from nbcluster.shipping.results import LAST_EXPRESSION, ResultPacker, assigned_n
 from nbcluster.trainer.backend import Backend, Cell, Gang
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.checkpoint.saved_loops import Checkpoints
-from nbcluster.trainer.core import tracebacks
+from nbcluster.trainer.core import gpus, tracebacks
 from nbcluster.trainer.core.capture import CapturedStream
 from nbcluster.trainer.core.channel import Channel, Inbox
 from nbcluster.trainer.core.controls import Controls
@@ -129,9 +129,10 @@ class Executor:
 
     def _run(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Parcel | None:
         spec, namespace = order.spec, self._shell.namespace
-        if order.placement.gpus is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(order.placement.gpus)
+        gpus.claim(order)
         self._gang = gang = self._gang or self._backend.join(order)
+        if waste := gpus.unused(order, gang.device_names()):
+            outbox.add(Notice(waste), from_any_rank=True)
         for stream in self._streams:
             stream.attach(outbox)
         for key in self._remote_values.keys() - set(spec.kept):

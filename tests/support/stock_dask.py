@@ -9,8 +9,10 @@ import psutil
 
 
 @contextmanager
-def dask_command(*arguments, cwd, listen=("--host", "127.0.0.1"), **variables):
-    loopback = [*listen, "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+def dask_command(
+    *arguments, cwd, listen=("--host", "127.0.0.1"), dashboard="127.0.0.1:0", **variables
+):
+    loopback = [*listen, "--dashboard-address", dashboard, "--no-dashboard"]
     command = [sys.executable, "-m", "dask", *map(str, arguments), *loopback]
     with subprocess.Popen(
         command, cwd=cwd, env=os.environ | variables, stderr=subprocess.DEVNULL

@@ -11,7 +11,7 @@ from distributed import Client
 
 from nbcluster import settings
 from nbcluster.client.connect import preflight
-from nbcluster.client.dask_client import on_its_loop, scheduler_address
+from nbcluster.client.dask_client import POLL_SECONDS, in_time, on_its_loop, scheduler_address
 from nbcluster.cluster import transfer
 from nbcluster.cluster.releases import OldClientNotice, ReleaseGuard
 from nbcluster.cluster.scheduler.plugin import RunScheduler, WorkerStatus
@@ -39,11 +39,15 @@ class Connection:
         self.kernel: str = client.id
         self.address = scheduler_address(client)
         preflight.check(client, is_notebook=is_notebook)
-        client.register_plugin(OldClientNotice())
-        client.register_plugin(RunScheduler())
+        try:
+            in_time(client, lambda: client.register_plugin(OldClientNotice()))
+            in_time(client, lambda: client.register_plugin(RunScheduler()))
+        except OSError:
+            raise self._lost() from None
         # It waits for every worker, and one that is frozen gets the plugin if it ever wakes.
         with contextlib.suppress(TimeoutError):
-            client.sync(_register_with_workers, client)
+            supervisor = ReleaseGuard(TrainerSupervisor())
+            in_time(client, lambda: client.register_plugin(supervisor), "stall-timeout")
         if is_notebook:
             self.join()
 
@@ -127,17 +131,20 @@ class Connection:
     def _call(self, handler: str, **arguments: Any) -> Any:
         return self._run(getattr(_Rpc(self.client), f"nbcluster_{handler}")(**arguments))
 
-    def _run(self, work: Coroutine[Any, Any, T], tick: Callable[[], None] = lambda: None) -> T:
-        lost = SchedulerLostError(
+    def _lost(self) -> SchedulerLostError:
+        return SchedulerLostError(
             f"The scheduler at {self.address} is not answering. Check that it is still running, "
             "then `%cluster connect` again."
         )
+
+    def _run(self, work: Coroutine[Any, Any, T], tick: Callable[[], None] = lambda: None) -> T:
+        lost = self._lost()
         if self.client.status != "running":
             work.close()
             raise lost
         future = on_its_loop(self.client, work)
         try:
-            while not wait([future], timeout=0.1).done:
+            while not wait([future], POLL_SECONDS).done:
                 if self.client.status != "running":
                     raise lost
                 tick()
@@ -156,11 +163,6 @@ def _held(answer: Any) -> Any:
             "its settings nbcluster.runs-kept, runs-kept-size and runs-kept-for allow."
         )
     return answer
-
-
-async def _register_with_workers(client: Client) -> None:
-    registering = client.register_plugin(ReleaseGuard(TrainerSupervisor()))
-    await asyncio.wait_for(registering, settings.seconds("stall-timeout"))
 
 
 class _UnreachableError(Exception):

@@ -1,5 +1,6 @@
 """Reaching a scheduler, and saying why that failed. No message here holds a credential."""
 
+import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +12,20 @@ from distributed import Client, Security
 from distributed.comm.core import CommClosedError
 
 from nbcluster import settings
+from nbcluster.client import dask_client
+from nbcluster.client.connect import wrong_port
 from nbcluster.client.connect.cluster_file import ClusterFile
+from nbcluster.client.dask_client import PromptClient
 from nbcluster.cluster.releases import CLIENT_NAME
 from nbcluster.protocol.errors import ClusterError
 
 _TLS = "distributed.comm.tls"
 _CREDENTIALS = ("ca-file", "client.cert", "client.key")
+_NOT_REACHED = (ConnectionRefusedError, socket.gaierror, ssl.SSLCertVerificationError)
 _USE_THE_FILE = "If `nbcluster serve` started it, connect with its cluster file instead."
 
 
-class ServedClient(Client):
+class ServedClient(PromptClient):
     @property
     def dashboard_link(self) -> str:
         # `nbcluster serve` has none, and Dask's own would then break the client's display.
@@ -29,7 +34,7 @@ class ServedClient(Client):
 
 def dial(target: Any) -> Client:
     """`target` is an address, a cluster file or a Dask cluster."""
-    kind: Any = Client
+    kind: Any = PromptClient
     address, security = target, None
     if isinstance(target, ClusterFile):
         kind, address, security = ServedClient, target.address, target.security()
@@ -40,8 +45,11 @@ def dial(target: Any) -> Client:
         client: Client = kind(
             address, security=security, timeout=timeout, set_as_default=False, name=CLIENT_NAME
         )
-    except (OSError, TimeoutError, ValueError, TypeError) as error:
-        raise ClusterError(explain(target, error)) from None
+    except Exception as error:
+        # Dask takes another service's greeting for a length, and raises whatever that leads to.
+        is_open = isinstance(target, str) and not isinstance(_root_cause(error), _NOT_REACHED)
+        mix_up = is_open and wrong_port.what_listens(target)
+        raise ClusterError(mix_up or explain(target, error)) from None
     # The address is right, so later connections can wait out a busy scheduler or a poor link.
     client.rpc.timeout = settings.seconds("silence-timeout")
     return client
@@ -57,7 +65,7 @@ def client_of(target: object) -> Iterator[Client]:
     try:
         yield client
     finally:
-        client.close(timeout=settings.seconds("connect-timeout"))
+        dask_client.close(client)
 
 
 def wants_tls() -> bool:

@@ -4,17 +4,21 @@ import contextlib
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import threading
+import warnings
 from pathlib import Path
 
 import dask.config
 from dask.system import CPU_COUNT
 
 from nbcluster import settings
+from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connect.sidecar import Sidecar, end
+from nbcluster.client.tables import counted
 from nbcluster.cluster.worker.devices import visible_gpus
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.errors import WINDOWS_ADVICE, ClusterError, ClusterWarning
 
 DEFAULT_WORKERS = 2
 MOST_WORKERS = 64
@@ -27,14 +31,15 @@ class LocalNodes:
     """Dask's LocalCluster would share the kernel's process group, and so its interrupts."""
 
     def __init__(self, workers: int | None) -> None:
+        if sys.platform == "win32":
+            raise ClusterError(f"Local workers cannot train on Windows. {WINDOWS_ADVICE}")
         gpus = visible_gpus()
         workers = _checked(workers or len(gpus) or DEFAULT_WORKERS)
         # Every rank needs as many devices, so too few GPUs to go round means CPUs.
         self._gpus = len(gpus) if workers <= len(gpus) else 0
         self._hides_gpus = bool(gpus) and not self._gpus
-        if gpus:
-            # Otherwise a model that comes back to the notebook takes all of the trainers' memory.
-            os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        self._gpus_here = len(gpus)
+        gpu_memory.warn_if_taken(gpus if self._gpus else [])
         self._folder = Path(tempfile.mkdtemp(prefix="nbcluster-", dir=settings.scratch_folder()))
         self._threads = max(1, CPU_COUNT // workers)
         self._config = dask.config.serialize(dask.config.config)
@@ -50,6 +55,23 @@ class LocalNodes:
             self.close()
             raise
 
+    @property
+    def idle_gpus(self) -> str | None:
+        """Why some of this machine's GPUs go unused, and the fix."""
+        gpus, workers = self._gpus_here, len(self._workers)
+        fix = "`%cluster disconnect`, then `%cluster connect` starts one worker for each GPU."
+        if self._hides_gpus:
+            return (
+                f"The local workers train on the CPU, since more were started than this machine's "
+                f"{counted(gpus, 'GPU')}. {fix} To choose the CPU, set CUDA_VISIBLE_DEVICES=-1."
+            )
+        if workers and (idle := gpus % workers):
+            return (
+                f"{idle} of this machine's {gpus} GPUs will stay idle, since each of the {workers} "
+                f"workers must have as many. {fix}"
+            )
+        return None
+
     def scale(self, workers: int) -> None:
         if 0 < self._gpus < _checked(workers):
             raise ClusterError(f"This machine has {self._gpus} GPUs, so at most as many workers.")
@@ -63,6 +85,8 @@ class LocalNodes:
             for worker in added:
                 worker.await_address("local cluster")
                 threading.Thread(target=self._replace, args=[worker], daemon=True).start()
+        if self.idle_gpus:
+            warnings.warn(self.idle_gpus, ClusterWarning, stacklevel=2)
 
     def close(self) -> None:
         logger.info("Stopping the local cluster in %s", self._folder)

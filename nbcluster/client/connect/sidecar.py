@@ -3,10 +3,13 @@
 import contextlib
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nbcluster import settings
 from nbcluster.protocol.errors import ClusterError
 
 UP = "nbcluster is up at "
@@ -31,22 +34,30 @@ class Sidecar:
             text=True,
             # The kernel's interrupts go to its whole process group.
             start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             **options,
         )
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             print(orders, end="", file=self.process.stdin, flush=True)
 
     def await_address(self, title: str) -> str:
-        for line in self.process.stdout or ():
-            if line.startswith(UP):
-                self.address = str(line).removeprefix(UP).strip()
-                return self.address
+        seconds, began = settings.seconds("start-timeout"), time.monotonic()
+        (deadline := threading.Timer(seconds, self.process.kill)).start()
+        try:
+            for line in self.process.stdout or ():
+                if line.startswith(UP):
+                    self.address = str(line).removeprefix(UP).strip()
+                    return self.address
+            is_late = time.monotonic() - began >= seconds
+        finally:
+            deadline.cancel()
         # Its last words may follow the end of its output.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(EXIT_SECONDS)
         self.log.seek(0)
         ending = self.log.read()[-_LOG_CHARACTERS:].strip()
-        raise ClusterError(f"The {title} did not start. Its log ends:\n{ending}")
+        late = f" within {seconds:g} s (nbcluster.start-timeout)" if is_late else ""
+        raise ClusterError(f"The {title} did not start{late}. Its log ends:\n{ending}")
 
 
 def end(sidecars: Sequence[Sidecar | None], seconds: float = EXIT_SECONDS) -> None:
@@ -56,11 +67,13 @@ def end(sidecars: Sequence[Sidecar | None], seconds: float = EXIT_SECONDS) -> No
         if (process := sidecar.process).stdin and process.stdout and not process.stdin.closed:
             process.stdout.close()
             # Closing alone is not seen while a forked child of the kernel holds the pipe.
-            with contextlib.suppress(BrokenPipeError), process.stdin:
+            with contextlib.suppress(OSError), process.stdin:
                 process.stdin.write("\n")
     for sidecar in filter(None, sidecars):
         try:
             sidecar.process.wait(seconds)
         except subprocess.TimeoutExpired:
             sidecar.process.kill()
-            sidecar.process.wait()
+            # One that is stuck inside a driver outlives the signal.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                sidecar.process.wait(seconds)

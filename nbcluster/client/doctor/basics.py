@@ -69,11 +69,15 @@ def quick_findings(found: Inventory) -> Iterator[Finding]:
             faults += versions.framework_faults(theirs, ours, us)
         elif node == found.here and "tensorflow" in ours:
             # It only packs and unpacks models, which may still work.
-            faults += [f._replace(is_fatal=False) for f in versions.framework_faults(ours, {}, us)]
+            packages = {name: version for name, version in ours.items() if name != "system"}
+            faults += [
+                f._replace(is_fatal=False) for f in versions.framework_faults(packages, {}, us)
+            ]
         yield from ((node, fault) for fault in faults)
     for node, facts in found.facts.items():
         yield from ((node, fault) for fault in _disk_faults(node, facts))
-        if found.trains(node) and facts["unfiltered"]:
+        is_windows = found.versions.get(node, {}).get("system") == "Windows"
+        if found.trains(node) and facts["unfiltered"] and not is_windows:
             yield node, _unfiltered(facts["unfiltered"])
     yield from _loopback_findings(found)
 

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
+from nbcluster.client.filenames import local_path
 from nbcluster.client.run.permit import Permit
 from nbcluster.protocol.blobs import Bytes, Span, blob_of_file, split
 from nbcluster.protocol.spec import Blob, File, Parcel
-from nbcluster.shipping.paths import DRAFTS
+from nbcluster.shipping.paths import DRAFTS, on_worker
 
 OpenBlob = Callable[[Blob], Bytes]
 # Writes each blob to its path, and returns the errors of those that it could not.
@@ -75,7 +76,7 @@ class FileDelivery:
 
     def __init__(self, folder: Path, sent: list[File], logdir: Path) -> None:
         self._folder, self._logdir = folder.resolve(), logdir
-        self._sent = {file.path: file.content for file in sent}
+        self._sent = {local_path(file.path): file.content for file in sent}
         self._files: list[File] = []
         self._drafts: dict[File, Path] = {}
         self._errors: dict[Path, OSError] = {}
@@ -115,7 +116,8 @@ class FileDelivery:
         self._cleanup.close()
 
     def _write(self, file: File) -> Iterator[str]:
-        target = (self._folder / file.path).resolve()
+        path = local_path(file.path)
+        target = (self._folder / path).resolve()
         is_inside = target.is_relative_to(self._folder)
         if file.content is None:
             if is_inside:
@@ -123,18 +125,20 @@ class FileDelivery:
             return
         if error := self._errors.get(draft := self._drafts[file]):
             raise error
+        if path not in (file.path, on_worker(file.path)):
+            yield f"Windows does not allow the name {file.path}, so it was saved as {path}."
         if not is_inside:
-            parts = [part for part in Path(file.path).parts if part not in ("/", "..")]
+            parts = [part for part in path.split("/") if part not in ("", "..")]
             target = self._logdir.joinpath("files", *parts)
             yield f"{file.path} is outside the notebook's folder, so it was saved as {target}."
         target.parent.mkdir(parents=True, exist_ok=True)
         if file.executable:
             draft.chmod(draft.stat().st_mode | 0o100)
         # The cell may have meant to add to a file that it never saw.
-        if target.is_file() and not _holds(target, self._sent.get(file.path), file.content):
+        if target.is_file() and not _holds(target, self._sent.get(path), file.content):
             names = (target.with_name(f"{target.name}.{number}.bak") for number in count(1))
             backup = target.replace(next(name for name in names if not name.exists()))
-            if file.path in self._sent:
+            if path in self._sent:
                 yield (
                     f"The cell wrote {file.path}, and the notebook's has changed since it was "
                     f"sent. That one is now {backup.name}."
@@ -148,10 +152,10 @@ class FileDelivery:
 
     def _delete(self, file: File) -> None:
         """Only what is still just as it was sent."""
-        target = self._folder / file.path
+        target = self._folder / (path := local_path(file.path))
         if not target.resolve().is_relative_to(self._folder):
             return
-        if target.is_file() and _holds(target, self._sent.get(file.path)):
+        if target.is_file() and _holds(target, self._sent.get(path)):
             target.unlink()
         elif target.is_dir() and not target.is_symlink() and not any(target.iterdir()):
             target.rmdir()

@@ -26,6 +26,7 @@ from nbcluster.protocol.spec import Failure, File, Outcome, Parcel, RunSpec
 from nbcluster.protocol.summary import RunSummary
 from nbcluster.shipping import random_state
 from nbcluster.shipping.inputs import open_inputs
+from nbcluster.shipping.paths import is_anchored
 from nbcluster.shipping.results import Results
 
 # A sweep takes a trial's files and values itself.
@@ -292,9 +293,9 @@ def _with_hint(
         )
     elif missing and failure.kind != "NameError" and (folder / missing).exists():
         hint = f"The notebook has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
-        if Path(missing).is_absolute():
+        if is_anchored(missing):
             hint = "An absolute path is looked up on the worker. A relative one is sent from here."
-    elif missing and failure.kind != "NameError" and not Path(missing).is_absolute():
+    elif missing and failure.kind != "NameError" and not is_anchored(missing):
         hint = f"It is not in the notebook's folder, {folder}, either."
     return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure
 

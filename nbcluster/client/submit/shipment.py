@@ -38,25 +38,28 @@ class Shipment:
         self._limit, self._size = limit, packer.size
 
         modules = packer.own_modules
-        self.import_paths = modules.import_paths
+        self.import_paths = list(map(paths.on_worker, modules.import_paths))
         # These tell which framework the cell is written for.
         used = modules.reached_from(Uses(packer.modules, packer.code_names))
         self.packages, self.code_names = _packages(used.imports), used.names
         self.nearby_packages = {name for uses in modules.uses.values() for name in uses.imports}
         imported = (value for value in list(namespace.values()) if type(value) is ModuleType)
         self.notebook_packages = _packages(module.__name__ for module in imported)
-        named, parents = paths.named_paths(packer.strings | modules.strings, self.folder)
+        strings = packer.strings | modules.strings
+        named, parents = paths.named_paths(strings, self.folder)
         self._places = {parent: self.folder / parent for parent in parents} | modules.files
         # It lies beside the notebook, where f"{name}.json" would match it.
         named = {path for path in named if not looks_like_cluster_file(self.folder / path)}
         for root in sorted(named | {self._upload_path(upload) for upload in uploads}):
             self._add_tree(root)
+        places = {paths.on_worker(place): source for place, source in self._places.items()}
+        places |= self._copies(paths.backslashed(strings, named))
 
         # Hashing is the slow part, so it comes after every check.
         self.parcel = packer.seal(self._hold)
         self.files = [
             self._file(place, source)
-            for place, source in sorted(self._places.items())
+            for place, source in sorted(places.items())
             if Path(place).parts.count(os.pardir) <= MOST_LEVELS_UP
         ]
 
@@ -78,8 +81,9 @@ class Shipment:
         path = self.folder / given
         if not path.exists():
             raise ClusterError(f"--upload: there is no {upload!r} in {self.folder}.")
-        place = os.path.relpath(path, self.folder)
-        if given.is_absolute() and place.startswith(os.pardir):
+        # No relative path leads to another of Windows's drives.
+        place = os.path.relpath(path, self.folder) if path.drive == self.folder.drive else os.pardir
+        if given.anchor and place.startswith(os.pardir):
             raise ClusterError(
                 f"--upload: {upload!r} is outside the notebook's folder, and the workers look "
                 "for an absolute path on their own disks. Give it, and read it, by a relative path."
@@ -96,6 +100,15 @@ class Shipment:
             self._size += source.stat().st_size if source.is_file() else 0
             if self._size > self._limit:
                 raise over_limit(f"The path {root!r}", self._size, self._limit)
+
+    def _copies(self, spellings: dict[str, str]) -> dict[str, Path]:
+        """Each of these paths, and all that is below it, under its other spelling."""
+        return {
+            spelling + paths.on_worker(place.removeprefix(root)): self._places[place]
+            for spelling, root in spellings.items()
+            for place in paths.files_under(root, self.folder, excluded=self.folder / LOG_ROOT)
+            if place in self._places
+        }
 
     def _file(self, place: str, source: Path) -> File:
         status = source.stat()

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import itertools
 import math
 import random
 import threading
@@ -12,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbcluster import settings
+from nbcluster.client.filenames import folder_name
 from nbcluster.client.flags import suggestion
 from nbcluster.client.options import SEEDS, run_name
 from nbcluster.client.run.eventfiles import write_hparams
@@ -125,7 +125,8 @@ class Driver:
     def _add_trial(self) -> TrialState:
         number = len(self.standings.trials) + 1
         name = f"{self.standings.name}.{number}"
-        store = ResultStore(self._session.connection, self._shelf, self._logdir / name)
+        logdir = self._logdir / f"{folder_name(self.standings.name)}.{number}"
+        store = ResultStore(self._session.connection, self._shelf, logdir)
         trial = TrialState(number, self._plan.propose(), store, RunRecord(name))
         with self.standings.lock:
             self.standings.trials.append(trial)
@@ -208,5 +209,4 @@ def _is_plain(values: list[Any] | Range) -> bool:
 
 def _unused_name(session: Session) -> str:
     taken = {name.rpartition(".")[0] for name in session.names_in_use()}
-    names = (f"sweep-{number}" for number in itertools.count(1))
-    return logdirs.unused_name(names, taken)
+    return logdirs.next_name("sweep", taken)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
+from nbcluster.client.filenames import local_path
 from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files
 from nbcluster.client.run.permit import Permit
 from nbcluster.protocol.blobs import BlobStore, Bytes
@@ -58,7 +59,9 @@ class ResultStore:
         return self._shelf.open
 
     def place_of(self, file: File) -> Path:
-        parts = ("parent" if part == os.pardir else part for part in file.path.split("/"))
+        parts = (
+            "parent" if part == os.pardir else part for part in local_path(file.path).split("/")
+        )
         return self.logdir.joinpath("files", *parts)
 
 

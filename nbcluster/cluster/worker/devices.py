@@ -94,11 +94,18 @@ def _look_up(entries: list[str], cards: list[_Card]) -> list[str]:
     return found
 
 
-def _list_cards() -> list[_Card] | None:
-    """None means that nvidia-smi cannot tell: it is missing, failing or stuck."""
+def gpu_memory() -> dict[str, tuple[int, int]]:
+    """By UUID: the MiB in use and in all, for those cards that tell."""
+    _, table = _smi("--query-gpu=uuid,memory.used,memory.total", "--format=csv,noheader,nounits")
+    rows = re.findall(r"^(\S+), (\d+), (\d+)$", table, re.MULTILINE)
+    return {uuid: (int(used), int(total)) for uuid, used, total in rows}
+
+
+def _smi(*arguments: str) -> tuple[int | None, str]:
+    """Its exit code, or None if it is missing or stuck, and its output."""
     try:
         smi = subprocess.Popen(
-            ["nvidia-smi", "-L"],
+            ["nvidia-smi", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -106,16 +113,22 @@ def _list_cards() -> list[_Card] | None:
             errors="replace",
         )
     except OSError:
-        return None
+        return None, ""
     try:
         listing, _ = smi.communicate(timeout=SMI_SECONDS)
     except subprocess.TimeoutExpired:
         smi.kill()
         # A process that is stuck inside the driver outlives the signal, so do not wait for it.
         threading.Thread(target=smi.communicate, daemon=True).start()
-        return None
-    if smi.returncode:
-        return [] if smi.returncode in _SMI_FOUND_NONE else None
+        return None, ""
+    return smi.returncode, listing
+
+
+def _list_cards() -> list[_Card] | None:
+    """None means that nvidia-smi cannot tell: it is missing, failing or stuck."""
+    code, listing = _smi("-L")
+    if code != 0:
+        return [] if code in _SMI_FOUND_NONE else None
     cards: list[_Card] = []
     for line in filter(None, map(_SMI_LINE.match, listing.splitlines())):
         if not _is_mig(line["uuid"]):

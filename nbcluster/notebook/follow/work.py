@@ -1,6 +1,5 @@
 """A run, as the cell that waits for it or the background sees it. `SweepWork` is its twin."""
 
-import signal
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,7 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcluster import settings
 from nbcluster.client.run.handle import run_handle
 from nbcluster.client.run.tracker import RunTracker
-from nbcluster.notebook.shell import in_kernel, interrupted, on_interrupt
+from nbcluster.notebook.shell import in_kernel, interrupted, interruptible
 from nbcluster.notebook.views.text import CellOutput, TextProgress
 from nbcluster.protocol.events import Ended, Event, State
 
@@ -72,7 +71,7 @@ def shows_widgets(shell: InteractiveShell) -> bool:
 
 def merge_results(shell: InteractiveShell, run: RunTracker) -> object:
     """Returns the cell's last expression."""
-    with on_interrupt(signal.default_int_handler):
+    with interruptible(f"The results of {run.name} were not opened. `%cluster attach` does that."):
         results = run.open()
     results.merge(shell.user_ns)
     last, results.last_expression = results.last_expression, None

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -59,8 +60,13 @@ class Parser(argparse.ArgumentParser):
 
 
 def split_words(line: str) -> list[str]:
+    words = shlex.shlex(line.translate(TYPOGRAPHY), posix=True)
+    words.whitespace_split = True
+    if sys.platform == "win32":
+        # A backslash is part of a path there.
+        words.escape = ""
     try:
-        return shlex.split(line.translate(TYPOGRAPHY), comments=True)
+        return list(words)
     except ValueError as error:
         raise UsageError(f"{error} in: {line}") from None
 

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-import signal
 import threading
 from contextlib import closing
 from importlib.metadata import version
@@ -14,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
+from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connecting import connecting, current_session, open_session
 from nbcluster.client.options import RunOptions
 from nbcluster.client.session import Session
@@ -26,7 +26,7 @@ from nbcluster.notebook.magics import arguments
 from nbcluster.notebook.magics.completion import cluster_matcher
 from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, run_subcommand
 from nbcluster.notebook.magics.sweep_line import take_sweeps
-from nbcluster.notebook.shell import in_kernel, on_interrupt
+from nbcluster.notebook.shell import hide_startup_noise, in_kernel, interruptible
 from nbcluster.notebook.views.tables import workers_table
 from nbcluster.notebook.views.text import UploadProgress
 from nbcluster.shipping import random_state
@@ -95,10 +95,10 @@ class ClusterMagics(Magics):
 
     async def run_line(self, line: str) -> Any:
         """The same, for a line that `await_in_kernel` has rewritten."""
-        with on_interrupt(signal.default_int_handler):
-            waiter = self._run_subcommand(self.shell.var_expand(line), awaits=_clicks_arrive())
+        waiter = self._run_subcommand(self.shell.var_expand(line), awaits=_clicks_arrive())
         return await waiter.wait() if waiter else None
 
+    @interruptible("`%cluster` was interrupted.")
     def _run_subcommand(self, line: str, *, awaits: bool) -> Waiting | None:
         name, *words = arguments.split_words(line) or ["status"]
         if name in ("-h", "--help", "help"):
@@ -138,10 +138,10 @@ class ClusterMagics(Magics):
 
     async def run_cell(self, line: str, cell: str) -> Any:
         """The same, for a cell that `await_in_kernel` has rewritten."""
-        with on_interrupt(signal.default_int_handler):
-            waiter = self._start(line, cell, awaits=_clicks_arrive())
+        waiter = self._start(line, cell, awaits=_clicks_arrive())
         return await waiter.wait() if waiter else None
 
+    @interruptible("The cell had not reached the workers, so none of it has run.")
     def _start(self, line: str, cell: str, *, awaits: bool) -> Waiting | None:
         """Returns what the cell is to wait for, if anything."""
         rest, sweeps = take_sweeps(line)
@@ -232,6 +232,8 @@ def _clicks_arrive() -> bool:
 def load(shell: InteractiveShell) -> None:
     if "ClusterMagics" in shell.magics_manager.registry:
         return
+    gpu_memory.take_only_as_needed()
+    hide_startup_noise()
     hooks.install()
     random_state.watch()
     magics = ClusterMagics(shell)

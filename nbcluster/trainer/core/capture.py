@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from nbcluster.protocol.frames import NATIVE_LOGS
+from nbcluster.startup_noise import NoiseFilter
 from nbcluster.trainer.core.outbox import Outbox
 
 
@@ -21,6 +22,7 @@ class CapturedStream(io.TextIOBase):
         self._outbox: Outbox | None = None
         self._pid = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._noise = NoiseFilter()
         self.buffer = io.FileIO(descriptor, "w", closefd=False)
 
     def follow(self, folder: Path) -> None:
@@ -58,4 +60,6 @@ class CapturedStream(io.TextIOBase):
 
     def _poll(self) -> None:
         if self._outbox and (text := self._decoder.decode(self._log.readall())):
-            self._outbox.write(self._name, text)
+            self._outbox.write(
+                self._name, self._noise.feed(text) if self._descriptor == 2 else text
+            )

@@ -14,6 +14,7 @@ from traitlets import Type
 from traitlets.config import Config
 
 from nbcluster.protocol.events import ClearOutput, Display
+from nbcluster.trainer.core import forked_child
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.rank_writes import meet_after_writes
 
@@ -84,12 +85,13 @@ class Shell:
         _Publisher.outbox = outbox
         self._shell.events.trigger("pre_execute")
         try:
-            statements = ast.Module(body[:-1] if last else body, [])
-            exec(compile(statements, filename, "exec", dont_inherit=True), self.namespace)
-            if last is None:
-                return None
-            expression = ast.Expression(last.value)
-            return eval(compile(expression, filename, "eval", dont_inherit=True), self.namespace)
+            with forked_child.ends_here():
+                statements = ast.Module(body[:-1] if last else body, [])
+                exec(compile(statements, filename, "exec", dont_inherit=True), self.namespace)
+                if last is None:
+                    return None
+                code = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
+                return eval(code, self.namespace)
         finally:
             # This is where matplotlib shows the figures that are still open.
             self._shell.events.trigger("post_execute")

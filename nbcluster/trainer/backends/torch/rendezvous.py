@@ -47,8 +47,6 @@ def form_gang(order: Execute) -> Gang:
     device = torch.device("cpu")
     if has_gpu := torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", order.placement.local_rank))
-        if set(hosts) <= {"127.0.0.1", "::1"}:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     _confine_gloo(hosts[rank], hosts)
     store = _store(order)
     try:

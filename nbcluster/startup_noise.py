@@ -1,0 +1,53 @@
+"""Leaving out what TensorFlow says at every start, and nothing else.
+
+Its own TF_CPP_MIN_LOG_LEVEL cannot do that: some of these lines have the level of real errors.
+"""
+
+import os
+import re
+
+from nbcluster import nvidia
+
+# Abseil's form, and that of TensorFlow's older logger.
+_HEAD = r"(?:[IWE]\d{4} [\d:.]+ +\d+|\d{4}-\d\d-\d\d [\d:.]+: [IWE]) \S+:\d+\] "
+_BANNER = "WARNING: All log messages before absl::InitializeLog() is called are written to STDERR"
+_HINT = "To enable the following instructions: "
+_ALWAYS = (
+    "oneDNN custom operations are on",
+    "This TensorFlow binary is optimized to use available CPU instructions",
+    r"Unable to register cu\w+ factory: Attempting to register factory",
+    "computation placer already registered",
+)
+_WITH_NO_GPU = (
+    "Could not find cuda drivers on your machine",
+    "failed call to cuInit",
+    "TF-TRT Warning: Could not find TensorRT",
+)
+
+
+class NoiseFilter:
+    """For one stream of native output, which may arrive cut at any point."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        *lines, rest = (self._held + text).split("\n")
+        # A logger ends its line at once. Anything else may be a progress bar, and must not wait.
+        is_log = re.match(r"[IWE]\d{4} |\d{4}-\d\d-\d\d \d\d:", rest) or rest.startswith(
+            (_BANNER[:16], _HINT[:16])
+        )
+        self._held, rest = (rest, "") if is_log else ("", rest)
+        return "".join(f"{line}\n" for line in lines if not _is_noise(line)) + rest
+
+
+def _is_noise(line: str) -> bool:
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
+        return False
+    if line.startswith((_BANNER, _HINT)):
+        return True
+    if not (head := re.match(_HEAD, line)):
+        return False
+    message = line[head.end() :]
+    is_about_gpus = message.startswith(_WITH_NO_GPU)
+    return not nvidia.is_expected() if is_about_gpus else bool(re.match("|".join(_ALWAYS), message))
