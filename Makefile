@@ -19,7 +19,7 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 SUITES := browser faults install launchers lessons parity torch workshop
 SPACE := $() $()
 
-.PHONY: setup demo lab test test-all $(SUITES:%=test-%) soak lint docs bench
+.PHONY: setup demo lab test test-all $(SUITES:%=test-%) test-windows soak lint docs bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -32,7 +32,7 @@ lab: setup
 
 test: setup
 	$(NPM) test
-	"$(BIN)/pytest" -m "not (wide or soak or $(subst $(SPACE), or ,$(SUITES)))"
+	"$(BIN)/pytest" -m "not (wide or soak or windows or $(subst $(SPACE), or ,$(SUITES)))"
 
 # Only its own files, since some of the others are slow to import.
 $(SUITES:%=test-%): test-%: setup
@@ -42,10 +42,14 @@ test-torch: .venv/.torch
 
 test-all: setup .venv/.torch
 	$(NPM) test
-	"$(BIN)/pytest" -m "not soak"
+	"$(BIN)/pytest" -m "not (soak or windows)"
 
 soak: setup
 	"$(BIN)/pytest" -m soak -s tests/cluster/faults/test_random.py
+
+test-windows: setup
+	.ci/install-windows
+	"$(BIN)/pytest" -m windows tests/test_windows.py
 
 lint: $(PACKAGES) $(NODE_MODULES)
 	"$(BIN)/ruff" check

@@ -11,11 +11,20 @@ FROM python:${PYTHON}-slim
 ARG EXTRAS=""
 # What cells import, and pins that match the notebook: "pandas scikit-learn==1.7.2".
 ARG PACKAGES=""
+# PyTorch's build, where it shares the image with TensorFlow's CUDA 12. A B200 needs cu129.
+ARG TORCH_CUDA=cu126
+
+# torch.compile builds its kernels as it runs.
+RUN case ",$EXTRAS," in *,torch,*) \
+        apt-get update && apt-get install -y --no-install-recommends g++ \
+        && rm -r /var/lib/apt/lists/*;; \
+    esac
 
 COPY pyproject.toml README.md hatch_build.py /tmp/source/
 COPY nbcluster /tmp/source/nbcluster
 # Workers need no frontend. TensorFlow's CUDA libraries come as wheels; the driver is the host's.
-RUN SKIP_JUPYTER_BUILDER=1 pip install --no-cache-dir "/tmp/source${EXTRAS:+[$EXTRAS]}" $PACKAGES \
+COPY docker/install /tmp/source/
+RUN sh /tmp/source/install /tmp/source \
     && rm -r /tmp/source \
     && useradd --create-home --uid 1000 worker
 

@@ -12,6 +12,8 @@ from nbcluster import nvidia
 _HEAD = r"(?:[IWE]\d{4} [\d:.]+ +\d+|\d{4}-\d\d-\d\d [\d:.]+: [IWE]) \S+:\d+\] "
 _BANNER = "WARNING: All log messages before absl::InitializeLog() is called are written to STDERR"
 _HINT = "To enable the following instructions: "
+# What follows an error, to say where in TensorFlow it arose.
+_TRACE = re.compile(r"=== Source Location Trace: === *|\S+\.cc:\d+|")
 _ALWAYS = (
     "oneDNN custom operations are on",
     "This TensorFlow binary is optimized to use available CPU instructions",
@@ -29,7 +31,7 @@ class NoiseFilter:
     """For one stream of native output, which may arrive cut at any point."""
 
     def __init__(self) -> None:
-        self._held = ""
+        self._held, self._is_hiding = "", False
 
     def feed(self, text: str) -> str:
         *lines, rest = (self._held + text).split("\n")
@@ -38,7 +40,11 @@ class NoiseFilter:
             (_BANNER[:16], _HINT[:16])
         )
         self._held, rest = (rest, "") if is_log else ("", rest)
-        return "".join(f"{line}\n" for line in lines if not _is_noise(line)) + rest
+        return "".join(f"{line}\n" for line in lines if not self._hides(line)) + rest
+
+    def _hides(self, line: str) -> bool:
+        self._is_hiding = _is_noise(line) or (self._is_hiding and bool(_TRACE.fullmatch(line)))
+        return self._is_hiding
 
 
 def _is_noise(line: str) -> bool:

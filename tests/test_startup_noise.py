@@ -6,6 +6,7 @@ from nbcluster.startup_noise import NoiseFilter
 from tests.support import Kernel
 
 CUINIT = "E0000 00:00:17.1 42 cuda_platform.cc:51] failed call to cuInit: UNKNOWN ERROR (303)\n"
+CUINIT += "=== Source Location Trace: ===\nxla/cuda_status.cc:50\n\n"
 NOISE = (
     "WARNING: All log messages before absl::InitializeLog() is called are written to STDERR\n"
     "2026-01-02 03:04:05.6: I tensorflow/core/util/port.cc:153] oneDNN custom operations are on.\n"
@@ -16,7 +17,7 @@ REAL = "E0000 00:00:17.1 42 op.cc:1] OP_REQUIRES failed\nthe user's own\n 50%|##
 
 def test_only_known_lines_go_even_if_they_arrive_in_two_parts(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    for cut in (0, 30, 120, len(NOISE) - 9, len(NOISE) + 9):
+    for cut in (0, 30, 120, 200, len(NOISE) + 9):
         noise, text = NoiseFilter(), NOISE + REAL
         assert noise.feed(text[:cut]) + noise.feed(text[cut:]) == REAL
 
@@ -40,6 +41,11 @@ def test_a_kernel_starts_tensorflow_quietly(folder, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     with Kernel(folder, CUDA_VISIBLE_DEVICES="-1") as kernel:
         kernel.run("%load_ext nbcluster")
-        source = "import tensorflow as tf\ntf.print(tf.constant('the end'))\nimport time; time.sleep(1000)"
+        source = """
+            import os, time, tensorflow as tf
+            tf.constant(1)
+            os.write(2, b"the end")
+            time.sleep(1000)
+        """
         reply = kernel.read(kernel.start(source), lambda reply: "the end" in reply.stderr)
         assert reply.stderr.strip() == "the end"

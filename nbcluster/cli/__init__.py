@@ -1,6 +1,7 @@
 """The `nbcluster` command. Each subcommand imports what it needs, so that --help is quick."""
 
 import inspect
+import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -114,6 +115,25 @@ def _status(
     with _client_of(file) as client:
         connection = Connection(client, is_notebook=False)
         click.echo(f"{workers_table(connection)!r}\n\n{AllRuns(connection).table()!r}")
+
+
+@_command
+def _stop(
+    file: Path = flag("a cluster file", positional=True, parse=_FILE, required=True),
+    run: str = flag("a run or sweep", positional=True, required=True),
+) -> None:
+    """Stop a RUN or a sweep, named as `status` shows it.
+
+    That is USER/NAME. Its training ends, and its results go to its own notebook.
+    """
+    from nbcluster.client.connect.connection import Connection
+    from nbcluster.client.connecting import user_name
+    from nbcluster.client.run.all_runs import stop_named
+
+    with _client_of(file) as client:
+        connection = Connection(client, is_notebook=False)
+        listing = f"`nbcluster status {shlex.quote(str(file))}` lists everyone's."
+        click.echo(stop_named(connection, run, user_name(None), listing))
 
 
 @_command

@@ -77,7 +77,7 @@ def open_session(target: object, workers: int | None = None, user: str | None = 
     settings.check()
     if workers is not None:
         workers = whole_number("workers", workers)
-    named, target, user = target, resolve(target), _user_name(user)
+    named, target, user = target, resolve(target), user_name(user)
     if (previous := current_session()) and (_target, previous.user) == (target, user):
         with suppress(SchedulerLostError):
             # Dask's client finds a restarted scheduler by itself, which does not know us yet.
@@ -98,7 +98,7 @@ def open_session(target: object, workers: int | None = None, user: str | None = 
 def adopt(client: Client, nodes: Nodes) -> Session:
     """Connect to what a launcher has started, and make it current. Closing it closes `nodes`."""
     global _session, _target
-    opened = _open(client, None, _user_name(None), nodes)
+    opened = _open(client, None, user_name(None), nodes)
     _replaced[:] = open_sessions()
     _session = opened
     _target = _session.connection.address
@@ -129,7 +129,7 @@ def _check_enough(wanted: int | None, present: int) -> None:
         raise ClusterError(too_few_workers(wanted, present))
 
 
-def _user_name(given: object) -> str:
+def user_name(given: object) -> str:
     if given is None:
         try:
             return getpass.getuser()

@@ -1,5 +1,6 @@
 """IPython's shell: whether it is a kernel, its interrupts, and threads that write to it."""
 
+import asyncio
 import contextlib
 import contextvars
 import signal
@@ -49,8 +50,16 @@ def interruptible(message: str) -> Iterator[None]:
 
 def hide_startup_noise() -> None:
     """ipykernel's thread copies native output to the cell, and all of it to Jupyter's log."""
+    _filter_stderr()
+    # As this cell ends, IPython 9 puts back the stream's `write` as it found it.
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop().call_soon(_filter_stderr)
+
+
+def _filter_stderr() -> None:
     stream: Any = sys.stderr
-    if copier := getattr(stream, "watch_fd_thread", None):
+    copier = getattr(stream, "watch_fd_thread", None)
+    if copier and not hasattr(stream.write, "hides_noise"):
         write, noise = stream.write, NoiseFilter()
 
         def filtered(text: str) -> Any:
@@ -58,6 +67,7 @@ def hide_startup_noise() -> None:
                 return 0
             return write(text)
 
+        vars(filtered)["hides_noise"] = True
         stream.write = filtered
 
 

@@ -213,3 +213,17 @@ def test_after_a_restart_with_limits_all_come_back_and_a_stopped_run_keeps_its_m
     assert room.ana.value(f"(str({LATEST}.state), len(model.get_weights()))") == ("stopped", 2)
     assert "limit for a run" in room.ana.run(f"%%cluster{TRAINING}").stderr
     assert slope_in(room.ana) == 3
+
+
+def test_the_teacher_stops_a_run_from_a_terminal(room):
+    def stop(name):
+        return nbcluster_command("stop", "cluster.json", name, cwd=room.served.folder)
+
+    reply = room.ana.start(f"%%cluster -n 1 --name long\n{TRAINING}")
+    wait_until(lambda: has_trained(room, "ana/long"))
+    wrong = stop("ana/lnog")
+    assert wrong.returncode == 1
+    assert "Did you mean ana/long? `nbcluster status cluster.json` lists" in wrong.stderr
+    assert stop("ana/long").stdout == "Stopping ana/long. Its results go to its own notebook.\n"
+    assert "stopped this run" in room.ana.read(reply).stderr
+    assert (reply.status, slope_in(room.ana)) == ("ok", 3)

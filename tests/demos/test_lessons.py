@@ -121,6 +121,10 @@ def test_scaling(student):
     assert len(re.findall(rf"ms on {student.workers}: \d+\.\d+ times the speed", printed)) == 2
     assert ("Both runs had one worker" in printed) == (student.workers == 1)
 
+    runs = "{run.name: len(run.scalars['train/epoch_loss']) for run in nbcluster.current().runs()}"
+    epochs = student.value(runs)
+    assert [epochs[name] for name in ("dense-1", "dense-2", "conv-1", "conv-2")] == [5] * 4
+
     assert fastest(student.answer(1)) == [4, 8]
     assert student.answer(2) == "256 False\n512 False\n1024 True\n"
     assert student.value("round(predicted_ms('dense', 2, batch_size=0))") == 37

@@ -14,7 +14,7 @@ from nbcluster.protocol.events import State
 from tests.release import SURFACE
 
 # Public names since 0.1.0, as "load" or "Run.fork". Every later release must keep each working.
-ADDED = set()
+ADDED = {"Run.wait"}
 
 MEMBERS = {
     f"{owner}.{name}": kind

@@ -79,8 +79,10 @@ class Connection:
         head: RecordHead = decode(_held(self._call("head", run=run)), RecordHead)
         return head
 
-    def events(self, run: str, since: int) -> list[Event]:
-        return [decode(event, Event) for event in _held(self._call("events", run=run, since=since))]
+    def events(self, run: str, since: int) -> tuple[int, list[Event], bool]:
+        """A new cursor, the events since the old one, and whether those have been thinned."""
+        cursor, added, is_thinned = _held(self._call("events", run=run, since=since))
+        return cursor, [decode(event, Event) for event in added], is_thinned
 
     def curves(self, cursors: dict[str, int]) -> dict[str, tuple[int, list[Scalars]]]:
         """For each run that is still held: a new cursor, and its points since the old one."""

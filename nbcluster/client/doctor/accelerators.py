@@ -4,23 +4,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from nbcluster.client.doctor import probes
+from nbcluster.client.doctor import nccl, probes
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.basics import Inventory, unanswered
 from nbcluster.client.doctor.report import Finding
 from nbcluster.client.tables import counted
-from nbcluster.cluster.scheduler.placement import share_out
+from nbcluster.cluster.scheduler.placement import identity, share_out
 from nbcluster.cluster.versions import TITLES, Fault
 from nbcluster.cluster.worker import devices
-from nbcluster.protocol.tested import TESTED
+from nbcluster.nvidia import NONE_ON_PURPOSE
 
 LOAD_SECONDS = 120.0
 _GPU_FIXES = {
-    "tensorflow": f"Run `pip install 'tensorflow[and-cuda]=={TESTED['tensorflow']}.*'` there",
+    "tensorflow": "Run `pip install 'tensorflow[and-cuda]'` there",
     "torch": "Install a build of PyTorch for CUDA there",
 }
-# What people write in CUDA_VISIBLE_DEVICES to mean no GPU, and what Slurm writes.
-_NONE_ON_PURPOSE = ("", "-1", "NoDevFiles")
 
 
 def examine(
@@ -31,6 +29,7 @@ def examine(
     questions = {}
     for node in nodes:
         questions[node, "gpus"] = asker.run(node, devices.visible_gpus)
+        questions[node, "mixed"] = asker.run(node, probes.mixed_cuda)
         questions[node, "tpu"] = asker.run(node, devices.has_tpu)
         questions[node, "cards"] = asker.run(node, probes.nvidia_cards, str(devices.PCI_DEVICES))
     hardware: dict[Node, dict[str, Any]] = defaultdict(dict)
@@ -48,6 +47,15 @@ def examine(
         faults += _trial_faults(trials[node], has["gpus"], found.trains(node))
         findings += [(node, fault) for fault in faults]
         words[node] = _describe(has, trials[node])
+    ready = {
+        node: gpus
+        for node, gpus in _shares(found, hardware).items()
+        if gpus and any(t.get("computed") and t["found"] for t in trials[node].values())
+    }
+    if (ranks := sum(map(len, ready.values()))) > 1:
+        findings += (failures := nccl.examine(asker, ready, patience))
+        for node in () if failures else ready:
+            words[node] += f", NCCL summed over {ranks}"
     return [*findings, *_share_findings(found, hardware)], words
 
 
@@ -113,15 +121,20 @@ def _hardware_faults(found: Inventory, node: Node, has: dict[str, Any]) -> Itera
             "Its machine has an NVIDIA card, but `nvidia-smi` shows no GPU, so it uses the CPU.",
             "Install NVIDIA's driver there. A container or a Slurm job must also ask for GPUs.",
         )
-    named = [
-        entry for entry in (variable or "").split(",") if entry.strip() not in _NONE_ON_PURPOSE
-    ]
+    named = [entry for entry in (variable or "").split(",") if entry.strip() not in NONE_ON_PURPOSE]
     if len(named) > gpus:
         yield Fault(
             False,
             f"CUDA_VISIBLE_DEVICES={variable} gives it {counted(gpus, 'GPU')}: CUDA stops at the "
             "first entry that names no GPU, and shows none if one is named twice.",
             "List indices or UUIDs from `nvidia-smi -L`, with commas between, and restart it.",
+        )
+    if has["gpus"] and has["mixed"]:
+        yield Fault(
+            False,
+            f"It has {' and '.join(has['mixed'])}, which write the same files, so the framework "
+            "that needs the other CUDA version may fail.",
+            "Use one environment for each framework, or a build of PyTorch for TensorFlow's CUDA.",
         )
     if has["tpu"] and not found.versions[node].keys() & {"libtpu", "tensorflow-tpu"}:
         yield Fault(
@@ -131,16 +144,25 @@ def _hardware_faults(found: Inventory, node: Node, has: dict[str, Any]) -> Itera
         )
 
 
-def _share_findings(found: Inventory, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
+def _shares(found: Inventory, hardware: dict[Node, dict[str, Any]]) -> dict[Node, list[str]]:
     workers = [node for node in hardware if node.is_worker]
     shares = share_out(
         {node.address: (found.facts[node]["host"], hardware[node]["gpus"]) for node in workers}
     )
-    crowded_out = [node for node in workers if hardware[node]["gpus"] and not shares[node.address]]
-    counts = Counter(len(shares[node.address]) for node in workers if node not in crowded_out)
+    return {node: shares[node.address] for node in workers}
+
+
+def _share_findings(found: Inventory, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
+    workers = list(shares := _shares(found, hardware))
+    used = {identity(found.facts[node]["host"], gpu) for node in workers for gpu in shares[node]}
+    crowded_out = [node for node in workers if hardware[node]["gpus"] and not shares[node]]
+    counts = Counter(len(shares[node]) for node in workers if node not in crowded_out)
     usual = max(counts, key=lambda count: (counts[count], count), default=0)
     for node in workers:
-        count = len(shares[node.address])
+        count, host = len(shares[node]), found.facts[node]["host"]
+        if idle := sum(identity(host, gpu) not in used for gpu in hardware[node]["gpus"]):
+            problem = f"No worker gets {idle} of the GPUs that it sees."
+            yield node, Fault(False, problem, "Start one worker for each GPU, or MIG instance.")
         if node in crowded_out:
             problem = "It gets no GPU: all that it sees belong to other workers."
             yield node, Fault(False, problem, "Start at most one worker for each GPU.")

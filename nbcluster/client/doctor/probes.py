@@ -14,6 +14,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +140,15 @@ def nvidia_cards(bus: str) -> int:
     return count
 
 
+def mixed_cuda() -> list[str]:
+    """A library that is installed for two versions of CUDA at once."""
+    for library in ("cudnn", "nccl"):
+        names = (f"nvidia-{library}-cu{major}" for major in (11, 12, 13))
+        if len(found := [n for n in names if any(metadata.distributions(name=n))]) > 1:
+            return found
+    return []
+
+
 def try_framework(name: str, gpus: list[str], seconds: float) -> dict[str, Any]:
     """Load it in a child process, and count the GPUs that it finds.
 
@@ -146,8 +156,9 @@ def try_framework(name: str, gpus: list[str], seconds: float) -> dict[str, Any]:
     """
     compute = bool(gpus) and _are_idle(gpus)
     script = (
-        # The alarm ends it even if this node is gone by then.
-        f"import signal; signal.alarm({int(seconds) + 5}); compute = {compute}\n"
+        # This ends it even if this node is gone by then.
+        f"import faulthandler; faulthandler.dump_traceback_later({seconds + 5}, exit=True)\n"
+        f"compute = {compute}\n"
         f"{_TRIALS[name]}\nprint('\\nfound', found)"
     )
     environment = {key: value for key, value in os.environ.items() if key != "TF_CONFIG"} | {

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from nbcluster.client.connect.connection import Connection
 from nbcluster.client.flags import suggestion
 from nbcluster.client.options import plain_name
+from nbcluster.client.tables import counted
 from nbcluster.protocol.controls import Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.summary import RunSummary
 
 ID_CHARACTERS = 4
 MOST_NAMED = 10
+_LISTING = "`%cluster status --all` lists everyone's, and `%cluster stop --all` stops them."
 
 
 def labels(runs: Sequence[RunSummary]) -> dict[str, str]:
@@ -30,27 +32,26 @@ def is_named(run: RunSummary, wanted: str) -> bool:
     return plain_name(wanted) in map(plain_name, _spellings(run))
 
 
-def find_live(runs: Sequence[RunSummary], wanted: str, user: str) -> RunSummary:
+def find_live(
+    runs: Sequence[RunSummary], wanted: str, user: str, listing: str = _LISTING
+) -> RunSummary:
     """Of another kernel: the run to stop, or else an ended one of that name."""
     named = [run for run in runs if plain_name(wanted) in _names_to_stop(run, user)]
     live = [run for run in named if not run.state.ended]
     label = labels(runs)
     if len(live) > 1:
         choices = ", ".join(label[run.id] for run in live[:MOST_NAMED])
-        more = ", and more in `%cluster status --all`" if len(live) > MOST_NAMED else ""
-        raise ClusterError(f"{len(live)} runs are named {wanted}. Say which: {choices}{more}.")
+        more = f" {listing}" if len(live) > MOST_NAMED else ""
+        raise ClusterError(f"{len(live)} runs are named {wanted}. Say which: {choices}.{more}")
     if named:
         return (live or named)[-1]
     others = [run for run in runs if not run.state.ended]
     if alike := [label[run.id] for run in others if is_named(run, wanted)][:MOST_NAMED]:
-        raise ClusterError(f"This notebook has no run {wanted}. Others have: {', '.join(alike)}.")
+        raise ClusterError(f"{wanted} needs its user's name. Others have: {', '.join(alike)}.")
     # A sweep, and not each of its trials.
     known = {label[run.id].rpartition(".")[0] if run.sweep else label[run.id] for run in others}
     hint = f"{suggestion(wanted, sorted(known))} " if 0 < len(known) <= MOST_NAMED else ""
-    raise ClusterError(
-        f"There is no run named {wanted!r}. {hint}`%cluster status --all` lists everyone's, and "
-        "`%cluster stop --all` stops them."
-    )
+    raise ClusterError(f"There is no run named {wanted!r}. {hint}{listing}")
 
 
 def trials_of(runs: Sequence[RunSummary], wanted: str, user: str) -> list[RunSummary]:
@@ -67,6 +68,20 @@ def trials_of(runs: Sequence[RunSummary], wanted: str, user: str) -> list[RunSum
 def stop(connection: Connection, run: RunSummary, by: str, *, with_sweep: bool = False) -> None:
     sender = "" if run.kernel == connection.kernel else by
     connection.control(run.id, Stop(with_sweep, sender))
+
+
+def stop_named(connection: Connection, name: str, user: str, listing: str = _LISTING) -> str:
+    """Stop another kernel's run or sweep, and say so. `listing` tells how to see the names."""
+    runs = connection.summaries()
+    if trials := trials_of(runs, name, user):
+        stopped = stop_with_sweeps(connection, trials, user)
+        return f"Stopping {counted(stopped, 'trial')} of {name}, which will begin no more."
+    run = find_live(runs, name, user, listing)
+    label = labels(runs)[run.id]
+    if run.state.ended:
+        return f"{label} has already ended."
+    stop(connection, run, user)
+    return f"Stopping {label}. Its results go to its own notebook."
 
 
 def stop_with_sweeps(connection: Connection, runs: Sequence[RunSummary], by: str) -> int:

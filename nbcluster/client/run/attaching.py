@@ -55,6 +55,12 @@ def _no_such_run(
             f"{name} is a run of {', '.join(others)}, and you are connected as {user}. "
             "Run your `%cluster connect` line again with `--user NAME` to say who you are."
         )
+    if trials := [run for run in own if run.sweep and run.name.rpartition(".")[0] == name]:
+        choices = ", ".join(f"{run.name} ({run.state})" for run in trials[-MOST_NAMED:])
+        return ClusterError(
+            f"{name} is a sweep, which only its own kernel could go on with. Attach to one of its "
+            f"trials, with `%cluster attach RUN`: {choices}."
+        )
     if not own:
         return ClusterError(
             f"This cluster holds no run of the user {user}. A cluster that a notebook starts ends "
@@ -72,7 +78,7 @@ def spec_of(connection: Connection, run: str) -> RunSpec:
 
 
 def reuse_logdir(spec: RunSpec, taken: Collection[Path]) -> Path | None:
-    """The run's own folder, less its event files, since they are about to be written whole."""
+    """The run's own folder, unless another run has taken it."""
     if spec.logdir is None:
         return None
     folder = (Path.cwd() / spec.logdir).resolve()
@@ -81,7 +87,4 @@ def reuse_logdir(spec: RunSpec, taken: Collection[Path]) -> Path | None:
     )
     if files is None or folder in taken or (files and not any(spec.id in f.name for f in files)):
         return None
-    for file in files:
-        if file.name.endswith(spec.id):
-            file.unlink()
     return folder

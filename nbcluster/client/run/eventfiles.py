@@ -4,11 +4,12 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from nbcluster.client.filenames import local_path
 from nbcluster.protocol.events import Scalars
 
 
@@ -20,11 +21,15 @@ class EventFiles(ExitStack):
         self._logdir, self._run = logdir, run
         self._writers: dict[str, Any] = {}
         self._streams: dict[str, BinaryIO] = {}
+        self._earlier: dict[str, set[tuple[str, int, float]]] = {}
 
     def write(self, scalars: Scalars) -> None:
         for key, points in scalars.points.items():
             folder = scalars.folders.get(key, "")
             tag = key.removeprefix(f"{folder}/") if folder else key
+            written = self._written(folder)
+            if not (points := [p for p in points if (tag, p[0], p[2]) not in written]):
+                continue
             writer = self.writer(folder)
             for step, value, wall_time in points:
                 summary = {"value": [{"tag": tag, "simple_value": value}]}
@@ -33,9 +38,11 @@ class EventFiles(ExitStack):
 
     def writer(self, folder: str) -> Any:
         if folder not in self._writers:
-            inside = [part for part in folder.split("/") if part not in ("", os.pardir)]
             name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{self._run}"
-            self._open(folder, self._logdir.joinpath(*inside, name))
+            # An earlier kernel's file of this name may end in half a record.
+            while (self._place(folder) / name).exists():
+                name += "+"
+            self._open(folder, self._place(folder) / name)
             self._writers[folder].write(_event(wall_time=time.time(), file_version="brain.Event:2"))
         return self._writers[folder]
 
@@ -48,6 +55,17 @@ class EventFiles(ExitStack):
                 shutil.copyfileobj(old, self._open(folder, Path(old.name)))
             self._streams[folder].flush()
         return bool(gone)
+
+    def _place(self, folder: str) -> Path:
+        parts = local_path(folder).split("/")
+        return self._logdir.joinpath(*(part for part in parts if part not in ("", os.pardir)))
+
+    def _written(self, folder: str) -> set[tuple[str, int, float]]:
+        """By an earlier kernel. Its files stay, since the scheduler may have thinned its points."""
+        if folder not in self._earlier:
+            files = self._place(folder).glob(f"events.out.tfevents.*.{self._run}*")
+            self._earlier[folder] = {point for file in files for point in _points_in(file)}
+        return self._earlier[folder]
 
     def _open(self, folder: str, path: Path) -> BinaryIO:
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -63,6 +81,18 @@ def _event(**fields: Any) -> bytes:
     from tensorboard.compat.proto.event_pb2 import Event
 
     return bytes(Event(**fields).SerializeToString())
+
+
+def _points_in(file: Path) -> Iterator[tuple[str, int, float]]:
+    """Each one's tag, step and time. TensorBoard's own reader is slow, or imports TensorFlow."""
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    data, start = memoryview(file.read_bytes()), 0
+    # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
+    while (end := start + 12 + int.from_bytes(data[start : start + 8], "little")) + 4 <= len(data):
+        event = Event.FromString(data[start + 12 : end].tobytes())
+        yield from ((value.tag, event.step, event.wall_time) for value in event.summary.value)
+        start = end + 4
 
 
 def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | str]) -> None:

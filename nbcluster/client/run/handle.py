@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nbcluster.client import options
-from nbcluster.client.flags import whole_number
+from nbcluster.client.flags import suggestion, whole_number
 from nbcluster.client.handles import one_for_each
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.protocol import controls, events
@@ -93,6 +93,30 @@ class Run:
         epochs = None if epochs is None else whole_number("epochs", epochs)
         rate = None if learning_rate is None else options.learning_rate(learning_rate)
         self._tracker.control(controls.Set(epochs, rate))
+
+    def wait(self, *states: str, timeout: float | None = None) -> State:
+        """Block until the run is in one of the states, or has ended.
+
+        After `step`, `resume` or `stop`, the pause that it is leaving does not count.
+
+        Args:
+            *states: As in `state`, such as `"paused"`. With none, it waits for the end.
+            timeout: The most seconds to wait. None is no limit.
+
+        Returns:
+            The state that ended the wait. Unlike `result`, it raises nothing for a failed run.
+
+        Raises:
+            ClusterError: If one of `states` is no state.
+            TimeoutError: If it has not come in time. The run goes on.
+        """
+        for state in states:
+            if state not in list(State):
+                hint = suggestion(str(state), State)
+                if isinstance(state, int | float):
+                    hint = f"For a time, write timeout={state}."
+                raise ClusterError(f"{state!r} is not a run's state. {hint}")
+        return self._tracker.wait(timeout, [State(state) for state in states])
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Wait for the run to end. Its notices are given as `ClusterWarning`s.

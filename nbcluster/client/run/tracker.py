@@ -1,10 +1,11 @@
 """Following one run: its events, its event files and its results."""
 
+import math
 import re
 import shlex
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nbcluster.client.connect.connection import Connection, SchedulerLostError
+from nbcluster.client.dask_client import POLL_SECONDS
 from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files, fetch_values
 from nbcluster.client.run.eventfiles import EventFiles
 from nbcluster.client.run.mirror import CheckpointMirror
@@ -31,6 +33,10 @@ from nbcluster.shipping.results import Results
 
 # A sweep takes a trial's files and values itself.
 TakeOutcome = Callable[[Outcome, Permit], OpenBlob]
+_THINNED = (
+    "The scheduler has thinned this long run's older points, and kept each curve's highs and lows. "
+    "Event files that a notebook wrote as it trained have them all."
+)
 
 
 class RunTracker:
@@ -64,6 +70,9 @@ class RunTracker:
         self._permit = Permit()
         self.record = RunRecord(spec.name)
         self._events: list[Event] = []
+        self._states: list[State] = []
+        # It has been told to go on, so the pause that it is still in does not count.
+        self._is_unpausing = False
         self._displays = DisplayBudget()
         self.changed = threading.Condition()
         self._opening = threading.Lock()
@@ -92,10 +101,13 @@ class RunTracker:
     def control(self, control: controls.Control) -> None:
         if self.state.ended:
             raise ClusterError(f"The run {self.name} has already ended: it {self.state}.")
+        if not isinstance(control, controls.Set):
+            self._is_unpausing = self.state is State.PAUSED and control != controls.Pause()
         self._connection.control(self.id, control)
 
     def stop(self) -> None:
         if not self.state.ended:
+            self._is_unpausing = self.state is State.PAUSED
             self._connection.control(self.id, controls.Stop())
 
     def kill(self) -> None:
@@ -103,10 +115,21 @@ class RunTracker:
         self._permit.withdraw()
         self._connection.control(self.id, controls.Kill())
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: float | None = None, states: Collection[State] = ()) -> State:
+        """For its end, or for one of `states`, however briefly it is in that."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self.changed:
-            if not self.changed.wait_for(lambda: self.state.ended, timeout):
-                raise TimeoutError(f"The run {self.name} is still {self.state} after {timeout} s.")
+            seen, passed = len(self._states), [self.state]
+            if self._is_unpausing and self.state is State.PAUSED:
+                passed = []
+            while not (found := [state for state in passed if state in states or state.ended]):
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(
+                        f"The run {self.name} is still {self.state} after {timeout} s."
+                    )
+                self.changed.wait(min(left, POLL_SECONDS))
+                seen, passed = len(self._states), self._states[seen:]
+            return found[0]
 
     def events_from(self, start: int, wait: float = 0) -> list[Event]:
         with self.changed:
@@ -158,11 +181,14 @@ class RunTracker:
         return results
 
     def _follow(self) -> None:
-        received = 0
+        cursor, was_thinned = 0, False
         try:
             while not self.state.ended:
-                for event in self._connection.events(self.id, received):
-                    received += 1
+                cursor, added, is_thinned = self._connection.events(self.id, cursor)
+                if is_thinned and not was_thinned:
+                    was_thinned = True
+                    self.notice(_THINNED)
+                for event in added:
                     self._take(event)
             if not self.is_abandoned:
                 self._connection.claimed(self.id)
@@ -275,6 +301,9 @@ class RunTracker:
                     for number, stand_in in dropped.items():
                         self._events[number] = stand_in
                 self.record.apply(event)
+                if isinstance(event, events.StateChanged | events.Ended):
+                    self._states.append(event.state)
+                    self._is_unpausing = False
                 self.ended_at = (self._ended_earlier or time.time()) if self.state.ended else None
                 self.changed.notify_all()
 

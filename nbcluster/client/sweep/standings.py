@@ -2,9 +2,11 @@
 
 import math
 import threading
+import time
 import warnings
 from collections import Counter, defaultdict
 
+from nbcluster.client.dask_client import POLL_SECONDS
 from nbcluster.client.flags import suggestion
 from nbcluster.client.run.permit import Permit
 from nbcluster.client.sweep.definition import Definition
@@ -133,8 +135,10 @@ class Standings:
                 )
 
     def wait_for_best(self, timeout: float | None = None) -> TrialState:
-        if not self.ended.wait(timeout):
-            raise TimeoutError(f"The sweep {self.name} is still running after {timeout} s.")
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self.ended.wait(min(POLL_SECONDS, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"The sweep {self.name} is still running after {timeout} s.")
         if self._warns:
             self._warns = False
             for text in self.notices:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
@@ -179,22 +180,28 @@ class RunScheduler(SchedulerPlugin):
 
         return await self._blobs.undertake(run, number, blobs, is_current)
 
-    async def events(self, run: str, since: int) -> list[bytes] | None:
-        """The events from number `since` on. Waits a while for one if there is none yet."""
+    async def events(self, run: str, since: int) -> tuple[int, list[bytes], bool] | None:
+        """A new cursor, the events since the old one, and whether those have been thinned.
+
+        It waits a while for one if there is none yet.
+        """
         record = self._records.get(run)
         if record is None:
             return None
-        if len(record.events) <= since:
+        if record.log.end <= since:
             record.grew.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(record.grew.wait(), POLL_SECONDS)
-        return record.events[since : since + EVENTS_PER_POLL]
+        record.followed_at = time.monotonic()
+        return *record.log.read(since, EVENTS_PER_POLL), since < record.log.thinned_until
 
     def curves(self, cursors: dict[str, int]) -> dict[str, tuple[int, list[bytes]]]:
         """For each run, a new cursor and its Scalars since the old one. It never waits."""
         held = self._records.keys() & cursors.keys()
-        found = {run: self._records[run].scalars[cursors[run] :][:EVENTS_PER_POLL] for run in held}
-        return {run: (cursors[run] + len(added), added) for run, added in found.items()}
+        return {
+            run: self._records[run].log.read(cursors[run], EVENTS_PER_POLL, only_points=True)
+            for run in held
+        }
 
     def checkpoint(self, run: str, kernel: str, hold: bool) -> bytes:
         """The run's latest. With `hold`, its model stays until the kernel asks again."""
@@ -217,6 +224,9 @@ class RunScheduler(SchedulerPlugin):
     def _tick(self) -> None:
         self._drop_silent_workers()
         self._do(self._state.tick())
+        for key, record in self._records.items():
+            if record.is_forsaken(self._state.kernels):
+                self._do(self._state.control(key, Stop(by="The scheduler, for lack of a kernel,")))
         if keys := expired(self._records):
             for key in keys:
                 del self._records[key]

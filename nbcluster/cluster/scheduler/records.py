@@ -6,10 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nbcluster import settings
-from nbcluster.cluster.scheduler.displays import DisplayBudget
+from nbcluster.cluster.scheduler.event_log import EventLog
 from nbcluster.cluster.scheduler.live_run import LiveRun
-from nbcluster.protocol.events import Display, Ended, Event, Scalars
-from nbcluster.protocol.message import encode
+from nbcluster.protocol.events import Ended, Event, State
 from nbcluster.protocol.spec import Blob
 from nbcluster.protocol.summary import RunSummary
 
@@ -17,26 +16,17 @@ from nbcluster.protocol.summary import RunSummary
 @dataclass
 class Record:
     run: LiveRun
-    # An event's number is its index.
-    events: list[bytes] = field(default_factory=list)
-    scalars: list[bytes] = field(default_factory=list)
-    displays: DisplayBudget = field(default_factory=DisplayBudget)
-    size: int = 0
+    log: EventLog = field(default_factory=EventLog)
     grew: asyncio.Event = field(default_factory=asyncio.Event)
     end: Ended | None = None
     ended_at: float | None = None
     # A kernel has fetched its results, so its blobs are only cached.
     is_claimed: bool = False
+    # When a kernel last asked for its events.
+    followed_at: float = field(default_factory=time.monotonic)
 
     def add(self, event: Event) -> None:
-        self.events.append(encode(event))
-        self.size += len(self.events[-1])
-        if isinstance(event, Scalars):
-            self.scalars.append(self.events[-1])
-        if isinstance(event, Display):
-            for number, stand_in in self.displays.add(len(self.events) - 1, event).items():
-                dropped, self.events[number] = self.events[number], encode(stand_in)
-                self.size += len(self.events[number]) - len(dropped)
+        self.log.add(event)
         if isinstance(event, Ended):
             self.end, self.ended_at = event, time.monotonic()
         self.grew.set()
@@ -48,6 +38,14 @@ class Record:
             return []
         run, results = self.run, self.end.outcome.blobs if self.end else []
         return [*run.spec.blobs, *(run.checkpoint.blobs if run.checkpoint else []), *results]
+
+    def is_forsaken(self, kernels: Collection[str]) -> bool:
+        """A trial that would wait, or hold its workers, for a sweep whose kernel has died."""
+        run = self.run
+        if self.end or not run.spec.sweep or run.spec.kernel in kernels or run.limited_at:
+            return False
+        is_unseen = time.monotonic() - self.followed_at > run.spec.limits.wait_seconds
+        return is_unseen and run.state in (State.QUEUED, State.PAUSED)
 
     def summary(self, kernels: Collection[str]) -> RunSummary:
         run, spec, now = self.run, self.run.spec, self.ended_at or time.monotonic()
@@ -76,8 +74,8 @@ def expired(records: dict[str, Record]) -> list[str]:
     order = sorted(ended, key=lambda key: (not ended[key].is_claimed, ended[key].ended_at))
     oldest = time.monotonic() - settings.seconds("runs-kept-for")
     surplus = max(0, len(order) - max(1, settings.count("runs-kept")))
-    size = sum(ended[key].size for key in order[surplus:])
+    size = sum(ended[key].log.size for key in order[surplus:])
     while surplus < len(order) - 1 and size > settings.size("runs-kept-size"):
-        size -= ended[order[surplus]].size
+        size -= ended[order[surplus]].log.size
         surplus += 1
     return order[:surplus] + [k for k in order[surplus:] if (ended[k].ended_at or 0) < oldest]

@@ -34,7 +34,7 @@ class Gke(GoogleMachines, Kubernetes):
         placement = super().placement()
         labels: dict[str, str | None] = {}
         if machine := self.machine:
-            placement.labels["node.kubernetes.io/instance-type"] = machine.name
+            placement.labels["node.kubernetes.io/instance-type"] = machine.instance_type
         if machine and machine.chips:
             resource = TPU if machine.topology else GPU
             placement.requests[resource] = placement.limits[resource] = str(machine.chips)

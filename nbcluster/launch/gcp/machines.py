@@ -30,6 +30,11 @@ class Machine:
     services: tuple[str, ...] = ("gke", "vertex")
 
     @property
+    def instance_type(self) -> str:
+        """Google's own name, which says nothing of GPUs that are attached."""
+        return self.name.partition("+")[0]
+
+    @property
     def gpus(self) -> int:
         return 0 if self.topology else self.chips
 
@@ -37,12 +42,15 @@ class Machine:
 _H100 = ("nvidia-h100-80gb", "NVIDIA_H100_80GB")
 _A100 = ("nvidia-tesla-a100", "NVIDIA_TESLA_A100")
 _L4_COUNTS = {4: 1, 8: 1, 12: 1, 16: 1, 32: 1, 24: 2, 48: 4, 96: 8}
+# GPUs that are attached to N1 machines: how many may be, and the most cores for each.
+_ATTACHED = {"T4": ((1, 2, 4), 24), "V100": ((1, 2, 4, 8), 12)}
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
 _TABLE = [
     *(Machine(f"a3-highgpu-{n}g", "H100", n, *_H100, needs=WAYS[:2]) for n in (1, 2, 4)),
     Machine("a3-highgpu-8g", "H100", 8, *_H100),
     Machine("a3-megagpu-8g", "H100", 8, "nvidia-h100-mega-80gb", "NVIDIA_H100_MEGA_80GB"),
     Machine("a3-ultragpu-8g", "H200", 8, "nvidia-h200-141gb", "NVIDIA_H200_141GB", needs=WAYS),
+    Machine("a4-highgpu-8g", "B200", 8, "nvidia-b200", "NVIDIA_B200", needs=WAYS),
     *(Machine(f"a2-highgpu-{n}g", "A100", n, *_A100) for n in (1, 2, 4, 8)),
     Machine("a2-megagpu-16g", "A100", 16, *_A100),
     *(
@@ -52,6 +60,16 @@ _TABLE = [
     *(
         Machine(f"g2-standard-{cores}", "L4", n, "nvidia-l4", "NVIDIA_L4")
         for cores, n in _L4_COUNTS.items()
+    ),
+    *(
+        Machine(
+            f"n1-standard-{cores}+{n}x{chip.lower()}",
+            *(chip, n, f"nvidia-tesla-{chip.lower()}", f"NVIDIA_TESLA_{chip}"),
+        )
+        for chip, (counts, most_cores) in _ATTACHED.items()
+        for n in counts
+        for cores in (4, 8, 16, 32)
+        if cores <= n * most_cores
     ),
     *(
         Machine(f"ct5lp-hightpu-{n}t", "TPU v5e", n, "tpu-v5-lite-podslice", topology=topology)
@@ -69,11 +87,14 @@ MACHINES = {machine.name: machine for machine in _TABLE}
 
 # Words by which people ask for a chip, the more particular first.
 _CHIP_WORDS = {
+    r"b200": "B200",
     r"h200(-?141gb)?": "H200",
     r"h100(-?mega)?(-?80gb)?": "H100",
     r"a100-?80(gb)?": "A100 80GB",
     r"a100(-?40(gb)?)?": "A100",
-    r"(?<![a-z])[lt]4": "L4",
+    r"(?<![a-wyz])l4": "L4",
+    r"(?<![a-wyz])t4": "T4",
+    r"v100": "V100",
     r"v6e?|trillium": "TPU v6e",
     r"v5p": "TPU v5p",
     r"v5(e|-?lite-?(pod)?)?": "TPU v5e",
@@ -83,7 +104,7 @@ _CHIP_WORDS = {
 
 
 def find(name: str, service: str) -> Machine:
-    typed = re.sub(r"[\s_\u2010-\u2015]+", "-", name.strip().lower())
+    typed = re.sub(r"[\s_\u2010-\u2015]+", "-", re.sub(r"\s*\+\s*", "+", name).strip().lower())
     offered = [machine for machine in _TABLE if service in machine.services]
     if (machine := MACHINES.get(typed)) in offered:
         return MACHINES[typed]
@@ -108,8 +129,12 @@ def _nearest(typed: str, offered: list[Machine]) -> Machine:
     for word, chip in _CHIP_WORDS.items():
         alike = [machine for machine in offered if machine.chip == chip]
         if alike and re.search(word, typed):
-            number = re.search(r"\d+", re.sub(word, "-", typed))
-            return with_chips(alike[0], int(number[0]) if number else 1)
+            host = re.match(r"n1-[a-z]+-(\d{1,4})|", typed)
+            assert host
+            number = re.search(r"\d{1,4}", re.sub(word, "-", typed[host.end() :]))
+            chips = with_chips(alike[0], int(number[0]) if number else 1).chips
+            sizes = (machine for machine in alike if machine.chips == chips)
+            return min(sizes, key=lambda m: abs(_split(m.instance_type)[1] - int(host[1] or 0)))
 
     def likeness(machine: Machine) -> tuple[bool, float, int]:
         family, size = _split(machine.name)
@@ -120,7 +145,7 @@ def _nearest(typed: str, offered: list[Machine]) -> Machine:
             -abs(size - wanted_size),
         )
 
-    return max(offered, key=likeness)
+    return max((m for m in offered if m.name == m.instance_type), key=likeness)
 
 
 def _split(name: str) -> tuple[str, int]:
@@ -129,7 +154,7 @@ def _split(name: str) -> tuple[str, int]:
 
 
 def _families(machines: Iterable[Machine]) -> str:
-    return ", ".join(dict.fromkeys(_split(machine.name)[0] for machine in machines))
+    return ", ".join(dict.fromkeys(_split(machine.instance_type)[0] for machine in machines))
 
 
 @dataclass(frozen=True)

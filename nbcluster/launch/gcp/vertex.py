@@ -21,6 +21,7 @@ from nbcluster.protocol.errors import ClusterError
 # The job's own timeout is this much later than the scheduler's, which stops more gently.
 SPARE_SECONDS = 120
 JOIN_SECONDS = 120
+_FLEX_START_CHIPS = ("L4", "A100", "H100", "H200", "B200")
 _PROJECT = r"(?:[a-z0-9.-]+:)?[a-z][a-z0-9-]{4,28}[a-z0-9]|[0-9]+"
 _REGION = r"[a-z]+-[a-z]+[0-9]+"
 _NAME = r"[a-z](?:[a-z0-9-]{0,61}[a-z0-9])?"
@@ -71,6 +72,7 @@ class Vertex(GoogleMachines):
 
     def __post_init__(self) -> None:
         self.check_machines()
+        self._check_flex_start()
         self._check_network()
         self._check_zone()
         self._name, self._mark = self.folder.name, self.folder.path / "job-may-be-live"
@@ -131,6 +133,13 @@ class Vertex(GoogleMachines):
     def _machine(self) -> Machine:
         assert self.machine
         return self.machine
+
+    def _check_flex_start(self) -> None:
+        if self.flex_start and self._machine.chip.split()[0] not in _FLEX_START_CHIPS:
+            raise ClusterError(
+                f"On Vertex AI, --flex-start takes only {', '.join(_FLEX_START_CHIPS)} GPUs, not "
+                f"{self._machine.chip}. Leave it out, or use --spot or --reservation NAME."
+            )
 
     def _check_network(self) -> None:
         attachment = re.fullmatch(_ATTACHMENT, self.network)
@@ -203,7 +212,7 @@ class Vertex(GoogleMachines):
 
     def _machine_spec(self) -> dict[str, Any]:
         machine = self._machine
-        spec: dict[str, Any] = {"machineType": machine.name}
+        spec: dict[str, Any] = {"machineType": machine.instance_type}
         if machine.topology:
             spec["tpuTopology"] = machine.topology
         if machine.gpus:

@@ -10,7 +10,6 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcluster.client.flags import flag, suggestion
 from nbcluster.client.run import all_runs
 from nbcluster.client.run.handle import run_handle
-from nbcluster.client.session import Session
 from nbcluster.client.tables import counted
 from nbcluster.notebook.follow import sweeping
 from nbcluster.notebook.follow.answers import report_answer
@@ -65,7 +64,7 @@ def stop(
     elif sweeping.stop(session, name):
         return
     elif name and not any(own.name == name for own in session.runs):
-        _stop_elsewhere(session, name)
+        print(all_runs.stop_named(session.connection, name, session.user))
     elif (found := session.find_run(name)).state.ended:
         print(f"{found.name} has already ended.")
     else:
@@ -93,19 +92,3 @@ def set_(
             raise UsageError(f"{text!r} is not a value for {key}. Write, say, {example}") from None
     found = connected().find_run(name)
     report_answer(found, lambda: run_handle(found).set(**values), marks=len(values))
-
-
-def _stop_elsewhere(session: Session, name: str) -> None:
-    connection, user = session.connection, session.user
-    runs = connection.summaries()
-    if trials := all_runs.trials_of(runs, name, user):
-        stopped = all_runs.stop_with_sweeps(connection, trials, user)
-        print(f"Stopping {counted(stopped, 'trial')} of {name}, which will begin no more.")
-        return
-    run = all_runs.find_live(runs, name, user)
-    label = all_runs.labels(runs)[run.id]
-    if run.state.ended:
-        print(f"{label} has already ended.")
-    else:
-        all_runs.stop(connection, run, user)
-        print(f"Stopping {label}. Its results go to its own notebook.")

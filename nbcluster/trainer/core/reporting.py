@@ -97,9 +97,6 @@ class Reporter:
         self._compute += max(call - wait, 0)
         self._network += wait
 
-    def add_network_time(self, seconds: float) -> None:
-        self._network += seconds
-
     def skip_time(self, seconds: float) -> None:
         """Leave a pause out of the estimate of the time left."""
         if self._clock:

@@ -53,13 +53,16 @@ def average_weights(seam: Seam, model: Any, last: np.ndarray | None) -> np.ndarr
     if gang.replicas == 1 or not weights:
         return last
     began, values = time.perf_counter(), _read(seam, weights)
-    if seam.cell.spec.compress and last is not None:
-        # Half precision would lose the weights, but not their change.
-        values = last + gang.sum_ranks(((values - last) / gang.ranks).astype(np.float16), "average")
-    else:
-        values = gang.sum_ranks(values, "average") / gang.ranks
+    # Half precision would lose the weights, but not their change.
+    base = last if seam.cell.spec.compress else None
+    own = values if base is None else ((values - base) / gang.ranks).astype(np.float16)
+    sent = time.perf_counter()
+    total = gang.sum_ranks(own, "average")
+    network = time.perf_counter() - sent
+    values = total / gang.ranks if base is None else base + total
     _write(seam, weights, values)
-    seam.cell.reporter.add_network_time(time.perf_counter() - began)
+    # As in a step, packing and unpacking are computing.
+    seam.cell.reporter.time_step(0, 0, 0, time.perf_counter() - began, network)
     return np.asarray(values)
 
 

@@ -184,6 +184,16 @@ def test_one_framework_that_can_use_the_gpus_is_enough():
     assert (fatal(1, 1), fatal(0, 1), fatal(0, 0)) == ([], [False], [True, True])
 
 
+def test_libraries_for_two_versions_of_cuda(machine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.syspath_prepend(site := machine / "site")
+    for major in (12, 13):
+        assert "write the same files" not in str(examine(None))
+        (folder := site / f"nvidia_cudnn_cu{major}-9.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: nvidia-cudnn-cu{major}\nVersion: 9\n")
+    assert "nvidia-cudnn-cu12 and nvidia-cudnn-cu13, which write the same" in str(examine(None))
+
+
 def test_a_card_without_a_driver(machine, monkeypatch):
     plug_in(machine, vendor="0x10de", class_="0x030200")
     assert "has an NVIDIA card, but `nvidia-smi` shows no GPU" in str(examine(None))
@@ -215,6 +225,9 @@ def test_findings_that_compare_workers():
     hardware = {first: {"gpus": [GPU]}, second: {"gpus": [GPU]}}
     [(node, fault)] = accelerators._share_findings(found, hardware)
     assert (node, "gets no GPU" in fault.problem) == (second, True)
+    hardware = {node: {"gpus": ["GPU-a", "GPU-b", "GPU-c"]} for node in (first, second)}
+    problems = [fault.problem for _, fault in accelerators._share_findings(found, hardware)]
+    assert problems == ["No worker gets 1 of the GPUs that it sees."] * 2
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 63, 64])

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 from nbcluster import ClusterError, RemoteError
 from nbcluster.protocol.events import Applied, Refused
-from tests.support import events_of, wait_until
+from tests.support import PATIENCE, events_of, wait_until
 
 MODEL = """
 import keras, nbcluster, numpy as np, tensorflow as tf
@@ -291,3 +291,19 @@ def test_the_notebook_holds_only_the_latest_displays(cells, monkeypatch):
     with dask.config.set({"nbcluster.output.keep-rich": "25 kB"}):
         run = cells.remote("for letter in 'abcd': display(letter * 10_000)")
     assert [line[:3] for line in run.logs().splitlines()] == ["[Th", "[Th", "'cc", "'dd"]
+
+
+def test_wait_follows_each_step_and_returns_at_the_end(cells):
+    run = cells.start("import nbcluster\nfor _ in nbcluster.epochs(9): pass", step=True)
+    for epoch in range(1, 5):
+        assert (run.wait("paused", timeout=PATIENCE), run.epoch) == ("paused", epoch)
+        run.step()
+    run.wait("paused", timeout=PATIENCE)
+    with pytest.raises(TimeoutError, match=r"still paused after 0\.01 s"):
+        run.wait("running", "recovering", timeout=0.01)
+    for wrong, advice in [("pasued", "Did you mean paused"), (5, "write timeout=5")]:
+        with pytest.raises(ClusterError, match=advice):
+            run.wait(wrong)
+    run.stop()
+    assert run.wait("paused", timeout=PATIENCE) == run.wait() == "stopped"
+    assert cells.start("1 / 0").wait("paused", timeout=PATIENCE) == "failed"

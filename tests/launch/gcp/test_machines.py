@@ -43,6 +43,9 @@ def refusal(kind, **flags):
         ("a3-highgpu-2g", 2, "nvidia-h100-80gb", "NVIDIA_H100_80GB"),
         ("a3-megagpu-8g", 8, "nvidia-h100-mega-80gb", "NVIDIA_H100_MEGA_80GB"),
         ("a3-ultragpu-8g", 8, "nvidia-h200-141gb", "NVIDIA_H200_141GB"),
+        ("a4-highgpu-8g", 8, "nvidia-b200", "NVIDIA_B200"),
+        ("n1-standard-8+2xt4", 2, "nvidia-tesla-t4", "NVIDIA_TESLA_T4"),
+        ("n1-standard-32+4xv100", 4, "nvidia-tesla-v100", "NVIDIA_TESLA_V100"),
         ("a2-highgpu-4g", 4, "nvidia-tesla-a100", "NVIDIA_TESLA_A100"),
         ("a2-ultragpu-1g", 1, "nvidia-a100-80gb", "NVIDIA_A100_80GB"),
         ("g2-standard-32", 1, "nvidia-l4", "NVIDIA_L4"),
@@ -54,7 +57,9 @@ def test_a_machine_type_brings_its_gpus(machine, gpus, label, enum):
     assert pod["nodeSelector"]["cloud.google.com/gke-accelerator"] == label
     assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": str(gpus)}
     job = submitted("vertex", machine_type=machine, spot=True, network=ATTACHMENT, workers=5)
-    spec = {"machineType": machine, "acceleratorType": enum, "acceleratorCount": gpus}
+    instance = machine.partition("+")[0]
+    assert pod["nodeSelector"]["node.kubernetes.io/instance-type"] == instance
+    spec = {"machineType": instance, "acceleratorType": enum, "acceleratorCount": gpus}
     pools = job["jobSpec"]["workerPoolSpecs"]
     assert [(pool["replicaCount"], pool["machineSpec"]) for pool in pools] == [(1, spec), (4, spec)]
 
@@ -80,6 +85,12 @@ def test_a_tpu_is_one_replica_with_a_topology():
         ("NVIDIA_H100_80GB", "a3-highgpu-1g"),
         ("nvidia-tesla-a100", "a2-highgpu-1g"),
         ("A100 80GB x4", "a2-ultragpu-4g"),
+        ("B200", "a4-highgpu-8g"),
+        ("nvidia-tesla-t4", r"n1-standard-4\+1xt4"),
+        ("4xV100", r"n1-standard-4\+4xv100"),
+        ("n1-standard-16 T4", r"n1-standard-16\+1xt4"),
+        ("n1-standard-32+1xv100", r"n1-standard-8\+1xv100"),
+        ("n1-standard-64", "n1-standard-32"),
         ("l4:2", "g2-standard-24"),
         ("v5litepod-8", "ct5lp-hightpu-8t"),
         ("tpu-v6e-4", "ct6e-standard-4t"),
@@ -98,7 +109,7 @@ def test_whatever_is_typed_the_advice_is_a_type_that_is_taken(typed, service):
     try:
         name = find(typed, service).name
     except ClusterError as error:
-        name = re.findall(r"The nearest is ([\w-]+)", str(error))[-1]
+        name = re.findall(r"The nearest is ([\w+-]+)", str(error))[-1]
     assert service in find(name, service).services
 
 
@@ -135,6 +146,8 @@ def test_a_wrong_combination_is_refused_with_the_fix(kind, flags, advice):
         ("kubernetes", {"namespace": "../x"}, "--namespace must be lower-case"),
         ("vertex", {"machine_type": "ct5p-hightpu-4t"}, "not offered for vertex"),
         ("vertex", {"machine_type": "a3-megagpu-8g"}, "networkAttachments/NAME"),
+        ("vertex", {"machine_type": "ct6e-standard-4t", "flex_start": True}, "not TPU v6e"),
+        ("vertex", {"machine_type": "n1-standard-4+1xt4", "flex_start": True}, "GPUs, not T4"),
         ("vertex", {"region": "us-east5-b"}, "Its region is us-east5"),
         ("vertex", {"region": "example.test/"}, "like us-central1"),
         ("vertex", {"project": "My Project"}, "not its display name"),
@@ -198,7 +211,7 @@ def test_the_manual_lists_every_machine_type():
     manual = (ROOT / "docs/reference/launchers.md").read_text()
     listed = {
         f"{before}{size}{after}"
-        for before, sizes, after in re.findall(r"`([\w-]+)\{([\d,]+)\}(\w?)`", manual)
+        for before, sizes, after in re.findall(r"`([\w-]+)\{([\d,]+)\}([\w+]*)`", manual)
         for size in sizes.split(",")
     }
     assert (listed | set(re.findall(r"`([\w-]+)`", manual))) >= MACHINES.keys() >= listed

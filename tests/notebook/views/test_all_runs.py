@@ -136,7 +136,7 @@ def test_a_run_is_found_by_any_name_that_tells_it_apart(wanted, user, found):
     ("wanted", "advice"),
     [
         ("run-1", "Others have: bo/run-1, lab/run-1@0003, lab/run-1@0004."),
-        ("gan", "This notebook has no run gan. Others have: bo/gan."),
+        ("gan", "gan needs its user's name. Others have: bo/gan."),
         ("lab/run-1", "2 runs are named"),
         ("bo/run1", "Did you mean bo/run-1"),
     ],
