@@ -1,4 +1,4 @@
-// Bundles the panel into the Python package, where anywidget reads it, and the JupyterLab plugin
+// Bundles the panel into the Python package, for a widget to carry, and the JupyterLab plugin
 // into lib/, from where Jupyter's builder makes the prebuilt extension in dist/.
 import { readFile } from "node:fs/promises";
 import { build } from "esbuild";
@@ -22,13 +22,25 @@ await build({
 });
 
 await build({
+  entryPoints: [{ in: "src/panel/loader.ts", out: "loader" }],
+  outdir: "../nbcluster/notebook/panel/static",
+  bundle: true,
+  minify: true,
+  format: "esm",
+  target: "es2022",
+  logLevel: "warning",
+});
+
+await build({
   entryPoints: [
     { in: "src/lab/index.ts", out: "index" },
     { in: "src/lab/lab.css", out: "index" },
   ],
   outdir: "lib",
   bundle: true,
-  packages: "external",
+  // JupyterLab shares these with its extensions.
+  external: ["@codemirror/*", "@jupyterlab/*", "@lumino/*"],
+  banner: { js: notice },
   format: "esm",
   target: "es2022",
   logLevel: "warning",

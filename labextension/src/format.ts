@@ -19,8 +19,10 @@ export function formatCompact(count: number): string {
   return compactFormat.format(count).replace("K", "k");
 }
 
+/** In Dask's units, as the kernel's tables are. */
 export function formatBytes(bytes: number): string {
-  return bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.round(bytes / 1e6)} MB`;
+  const mebibytes = Math.round(bytes / 2 ** 20);
+  return mebibytes >= 1024 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${mebibytes} MiB`;
 }
 
 export function formatDuration(seconds: number): string {

@@ -34,12 +34,12 @@ test("a compact count has three digits, and rounds into the next unit", () => {
   expect(counts.map(format.formatCompact)).toEqual(["999", "1.23k", "45.7k", "1M"]);
 });
 
-test("bytes are in decimal units", () => {
-  expect([0, 512.4e6, 1e9, 25.77e9].map(format.formatBytes)).toEqual([
-    "0 MB",
-    "512 MB",
-    "1.0 GB",
-    "25.8 GB",
+test("bytes are in binary units, as in the kernel", () => {
+  expect([0, 512.4 * 2 ** 20, 2 ** 30 - 1, 25.77e9].map(format.formatBytes)).toEqual([
+    "0 MiB",
+    "512 MiB",
+    "1.0 GiB",
+    "24.0 GiB",
   ]);
 });
 

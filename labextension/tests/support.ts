@@ -65,6 +65,9 @@ export function run(changes: Partial<Run> = {}): Run {
     seconds: null,
     failure: "",
     refusal: "",
+    recovery: "",
+    rejoin: "",
+    elsewhere: "",
     logs: null,
     ...changes,
   };
@@ -73,12 +76,14 @@ export function run(changes: Partial<Run> = {}): Run {
 export function state(changes: Partial<State> = {}): State {
   return {
     type: "state",
+    protocol: 1,
     activity: "",
     error: "",
     cluster: null,
     workers: null,
     runs: [],
     panels: [],
+    cells: [],
     ...changes,
   };
 }

@@ -24,7 +24,7 @@ def run(*command, cwd):
 
 def assert_quickstart_runs(python, folder):
     shutil.copytree(ROOT / "demo_notebooks", folder / "demo", ignore=shutil.ignore_patterns("logs"))
-    check = "import nbcluster.notebook.panel.widget as p; print(p.frontend_is_built(), p.__file__)"
+    check = "import nbcluster.notebook.panel.channel as p; print(p.frontend_is_built(), p.__file__)"
     assert run(python, "-c", check, cwd=folder).startswith(f"True {python.parent.parent}")
     printed = run(python, "demo/run.py", "demo/quickstart.ipynb", cwd=folder)
     assert "2 workers" in printed

@@ -7,7 +7,8 @@ from playwright.sync_api import expect
 
 import nbcluster
 from tests.cli.test_workshop import TRAINING
-from tests.support.browser import TIMEOUT_SECONDS, Notebook, chromium_page, jupyter_lab
+from tests.support import wait_until
+from tests.support.browser import TIMEOUT_SECONDS, Notebook, chromium_page, click, jupyter_lab
 from tests.support.served import Served
 
 pytestmark = pytest.mark.browser
@@ -46,9 +47,18 @@ def test_the_view_follows_the_room_after_its_cell_has_ended(folder):
         drawn = curves.first.get_attribute("d")
         expect(curves.first).not_to_have_attribute("d", drawn, **PATIENTLY)
 
+        click(view, "Stop ana/run-1")
+        click(notebook.page.locator(".jp-Dialog"), "Stop")
+        expect(view.locator("tr", has_text="ana/run-1")).to_contain_text("stopped", **PATIENTLY)
+        sweep = students[0].submit("rate", sweep={"rate": [1, 2, 3]}, name="tune")
+        expect(view).to_contain_text("sweep: 1 queued", **PATIENTLY)
+        click(view, "Stop ana/tune")
+        click(notebook.page.locator(".jp-Dialog"), "Stop")
+        wait_until(sweep._standings.ended.is_set)
+
         notebook.run(2)
-        expect(view).to_contain_text("0 in line, 2 ended", **PATIENTLY)
+        expect(view).to_contain_text("0 runs in progress, 0 in line, 3 ended", **PATIENTLY)
         notebook.save()
         saved = notebook.path.read_text()
-        assert "2 ended" in saved
+        assert "3 ended" in saved
         assert not served.leaks(saved)

@@ -17,7 +17,7 @@ from typing import Any
 
 import nbformat
 import psutil
-from playwright.sync_api import Locator, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 TIMEOUT_SECONDS = 120
 
@@ -47,6 +47,7 @@ def jupyter_lab(folder: Path) -> Iterator[Lab]:
             *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
             *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={folder}"),
             "--LabApp.expose_app_in_browser=True",
+            "--JupyterNotebookApp.expose_app_in_browser=True",
             "--LabApp.extension_manager=readonly",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         ]
@@ -68,22 +69,32 @@ def chromium_page(width: int = 1280, height: int = 1000, scale: float = 1) -> It
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=executable) as browser,
     ):
-        page = browser.new_page(
-            viewport={"width": width, "height": height}, device_scale_factor=scale
-        )
-        page.set_default_timeout(TIMEOUT_SECONDS * 1000)
-        # JupyterLab asks before a page with unsaved changes is left.
-        page.on("dialog", lambda dialog: dialog.accept())
-        yield page
+        yield new_page(browser, width, height, scale)
+
+
+def new_page(browser: Browser, width: int = 1280, height: int = 1000, scale: float = 1) -> Page:
+    page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
+    page.set_default_timeout(TIMEOUT_SECONDS * 1000)
+    # JupyterLab asks before a page with unsaved changes is left.
+    page.on("dialog", lambda dialog: dialog.accept())
+    return page
 
 
 class Notebook:
-    """A notebook that is open in `page`. Given `cells`, it is written first."""
+    """A notebook that is open in `page`. Given `cells`, it is written first.
+
+    `app` begins its URL: "lab/tree", a workspace's, or Notebook 7's "notebooks".
+    """
 
     def __init__(
-        self, page: Page, lab: Lab, name: str = "test.ipynb", cells: Sequence[str] | None = None
+        self,
+        page: Page,
+        lab: Lab,
+        name: str = "test.ipynb",
+        cells: Sequence[str] | None = None,
+        app: str = "lab/tree",
     ) -> None:
-        self.page = page
+        self.page, self.lab = page, lab
         self.path = lab.folder / name
         if cells is not None:
             notebook = nbformat.v4.new_notebook(
@@ -91,9 +102,13 @@ class Notebook:
                 metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
             )
             nbformat.write(notebook, self.path)
-        page.goto(f"{lab.url}lab/tree/{name}?token={lab.token}")
-        self._wait_for_kernel()
+        self._url = f"{lab.url}{app}/{name}?token={lab.token}"
+        self.open()
         page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def open(self) -> None:
+        self.page.goto(self._url)
+        self._wait_for_kernel()
 
     def cell(self, index: int) -> Locator:
         return self.page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(index)

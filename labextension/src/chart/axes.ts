@@ -9,10 +9,12 @@ export function height(value: number, logScale: boolean): number | null {
   return Number.isFinite(placed) ? Math.max(-1e300, Math.min(placed, 1e300)) : null;
 }
 
-export function padded(low: number | null, high: number | null): Span {
+export function padded(low: number | null, high: number | null, logScale = false): Span {
   if (low === null || high === null) return [0, 1];
-  const flat = high - low <= Math.max(Math.abs(high) * 1e-9, 1e-300);
-  const padding = flat ? Math.abs(high) * 0.1 || 1 : (high - low) * 0.08;
+  // A difference of logarithms is already relative to the values' size.
+  const flat = high - low <= (logScale ? 1e-9 : Math.max(Math.abs(high) * 1e-9, 1e-300));
+  const aroundFlat = logScale ? 0.05 : Math.abs(high) > 1e-290 ? Math.abs(high) * 0.1 : 1;
+  const padding = flat ? aroundFlat : (high - low) * 0.08;
   return [low - padding, high + padding];
 }
 
@@ -26,7 +28,12 @@ export function linearTicks([low, high]: Span, most: number, smallest = 0): numb
 
 export function logTicks([low, high]: Span, most: number): number[] {
   if (high - low > 2) return linearTicks([low, high], most, 1);
-  if (high - low < 1) return linearTicks([10 ** low, 10 ** high], most).map(Math.log10);
+  if (high - low < 1) {
+    // Within the decade, since the values themselves may be beyond the range of a float.
+    const decade = Math.floor(low);
+    const within = linearTicks([10 ** (low - decade), 10 ** (high - decade)], most);
+    return within.map((tick) => decade + Math.log10(tick));
+  }
   return linearTicks([low - 1, high], Infinity, 1)
     .flatMap((decade) => [1, 2, 5].map((n) => decade + Math.log10(n)))
     .filter((tick) => tick >= low && tick <= high);
@@ -38,5 +45,11 @@ export function stepLabels(ticks: number[]): string[] {
 }
 
 export function valueLabels(ticks: number[], logScale: boolean): string[] {
-  return ticks.map((tick) => formatValue(logScale ? 10 ** tick : tick, 11));
+  return ticks.map((tick) => (logScale ? powerOfTen(tick) : formatValue(tick, 11)));
+}
+
+function powerOfTen(exponent: number): string {
+  if (Math.abs(exponent) < 300) return formatValue(10 ** exponent, 11);
+  const decade = Math.floor(exponent + 1e-12);
+  return `${formatValue(10 ** (exponent - decade), 11)}e${decade < 0 ? "" : "+"}${decade}`;
 }

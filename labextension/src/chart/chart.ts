@@ -9,6 +9,7 @@ import { FONT_FAMILY, lineColor, onThemeChange, resolve } from "./theme";
 
 const HEIGHT = 170;
 const MARK_REACH_PIXELS = 8;
+const TOOLTIP_GAP = 10;
 const KEYS = "Arrow keys read values, plus and minus zoom, 0 resets.";
 
 export interface ChartOptions {
@@ -85,7 +86,7 @@ export class Chart {
       this.plot?.destroy();
       this.plot = new uPlot(this.plotOptions(), data, this.area);
     }
-    this.legend.replaceChildren(...legend(scene.lines));
+    this.legend.replaceChildren(...legend(scene.lines, scene.logScale));
     this.reset.hidden = !scene.zoom;
   }
 
@@ -115,7 +116,7 @@ export class Chart {
       series: [{}, ...this.scene.lines.flatMap((line) => lineSeries(lineColor(line.color)))],
       scales: {
         x: { time: false, range: () => this.scene.zoom ?? this.extent() },
-        y: { range: (_, low, high) => padded(low, high) },
+        y: { range: (_, low, high) => padded(low, high, this.scene.logScale) },
       },
       axes: [
         {
@@ -140,7 +141,7 @@ export class Chart {
         points: { size: (_, series) => (series % 2 ? 0 : 7), width: 0 },
       },
       hooks: {
-        draw: [(plot) => drawOverlay(plot, this.scene.lines, this.scene.marks)],
+        draw: [(plot) => drawOverlay(plot, this.scene)],
         setCursor: [(plot) => this.showValues(plot)],
         setSelect: [(plot) => this.zoomToSelection(plot)],
       },
@@ -165,7 +166,8 @@ export class Chart {
       const index = nearest(points, step);
       const point = points[index];
       if (!point) return [];
-      const label = point.step === step ? name : `${name} at ${formatCount(point.step)}`;
+      const label =
+        point.step === step ? name : `${name} (${this.options.unit} ${formatCount(point.step)})`;
       return [legendEntry(color, label, point.value, this.smoothed[line]?.[index])];
     });
     const marks = this.scene.marks
@@ -173,7 +175,18 @@ export class Chart {
       .map((mark) => element("i", {}, mark.label));
     const heading = element("b", {}, `${this.options.unit} ${formatCount(step)}`);
     this.tooltip.replaceChildren(heading, ...values, ...marks);
-    this.tooltip.dataset.side = left > plot.over.clientWidth / 2 ? "left" : "right";
+    this.placeTooltip(plot.over.offsetLeft + plot.valToPos(step, "x"));
+  }
+
+  /** On the wider side of the points at `x`, and no wider than that side. */
+  private placeTooltip(x: number): void {
+    const width = this.area.clientWidth;
+    const isLeft = x > width / 2;
+    const room = (isLeft ? x : width - x) - TOOLTIP_GAP;
+    const { style } = this.tooltip;
+    style.left = isLeft ? "auto" : `${x + TOOLTIP_GAP}px`;
+    style.right = isLeft ? `${width - x + TOOLTIP_GAP}px` : "auto";
+    style.maxWidth = `${room - 2}px`;
   }
 
   private zoomToSelection(plot: uPlot): void {

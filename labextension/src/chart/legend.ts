@@ -9,20 +9,25 @@ export function legendEntry(color: number, name: string, value: number, smoothed
   const entry = element(
     "span",
     { class: "nbc-entry", style: `--nbc-swatch: var(${lineColor(color)})` },
-    name,
+    name && `${name}: `,
     element("b", Number.isFinite(value) ? {} : { class: "nbc-bad" }, text),
   );
-  if (formatValue(smoothed) !== text) entry.append(`smoothed ${formatValue(smoothed)}`);
+  if (formatValue(smoothed) !== text) entry.append(` (smoothed ${formatValue(smoothed)})`);
   return entry;
 }
 
 /** Each line's latest value, and the key to the flags if there are any. */
-export function legend(lines: Line[]): HTMLElement[] {
+export function legend(lines: Line[], logScale = false): HTMLElement[] {
   const entries = lines.flatMap(({ name, color, points }) => {
     const last = points.at(-1);
     return last ? [legendEntry(color, name, last.value)] : [];
   });
-  const odd = lines.flatMap((line) => line.points).filter(({ value }) => !Number.isFinite(value));
-  const kinds = [...new Set(odd.map(({ value }) => formatValue(value)))].join(", ");
-  return kinds ? [...entries, element("span", { class: "nbc-bad" }, `▲ ${kinds}`)] : entries;
+  const values = lines.flatMap((line) => line.points).map(({ value }) => value);
+  const odd = values.filter((value) => !Number.isFinite(value));
+  const kinds = [...new Set(odd.map((value) => formatValue(value)))].join(", ");
+  const flags = kinds ? [`▲ ${kinds}`] : [];
+  if (logScale && values.some((value) => Number.isFinite(value) && value <= 0)) {
+    flags.push("▼ 0 or less, off the log scale");
+  }
+  return [...entries, ...flags.map((flag) => element("span", { class: "nbc-bad" }, flag))];
 }

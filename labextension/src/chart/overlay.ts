@@ -1,12 +1,16 @@
-/** What is drawn over the lines: labelled marks, and flags for NaN and infinity. */
+/** What is drawn over the lines: labelled marks, and flags for values that have no place. */
 import type uPlot from "uplot";
+import { height } from "./axes";
 import type { Line, Mark } from "./lines";
 import { FONT_FAMILY, resolve } from "./theme";
 
-export function drawOverlay(plot: uPlot, lines: Line[], marks: Mark[]): void {
+export function drawOverlay(
+  plot: uPlot,
+  { lines, marks, logScale }: { lines: Line[]; marks: Mark[]; logScale: boolean },
+): void {
   plot.ctx.save();
   drawMarks(plot, marks);
-  drawNonFinite(plot, lines);
+  drawFlags(plot, lines, logScale);
   plot.ctx.restore();
 }
 
@@ -42,15 +46,15 @@ function drawMarks(plot: uPlot, marks: Mark[]): void {
   }
 }
 
-function drawNonFinite(plot: uPlot, lines: Line[]): void {
+function drawFlags(plot: uPlot, lines: Line[], logScale: boolean): void {
   const { ctx, bbox } = plot;
   const size = 4 * devicePixelRatio;
   ctx.fillStyle = resolve(plot.root, "--nbc-bad");
   ctx.beginPath();
   for (const { step, value } of lines.flatMap((line) => line.points)) {
-    const x = Number.isFinite(value) ? null : place(plot, step);
+    const x = height(value, logScale) === null ? place(plot, step) : null;
     if (x === null) continue;
-    const [tip, toBase] = value < 0 ? [bbox.top + bbox.height, -size] : [bbox.top, size];
+    const [tip, toBase] = value <= 0 ? [bbox.top + bbox.height, -size] : [bbox.top, size];
     ctx.moveTo(x, tip);
     ctx.lineTo(x - size, tip + 1.7 * toBase);
     ctx.lineTo(x + size, tip + 1.7 * toBase);

@@ -11,6 +11,9 @@ import { SIDEBAR_ID } from "./sidebar";
 import { runInFocus } from "./statusbar";
 
 const GO_TO_PATH = "filebrowser:go-to-path";
+const NO_BOKEH =
+  "The dashboard needs bokeh. Run pip install 'nbcluster[dashboard]' where the scheduler " +
+  "runs, and restart that.";
 const CONTROL_LABELS: Record<Action, string> = {
   pause: "Pause Cluster Run",
   resume: "Resume Cluster Run",
@@ -40,14 +43,18 @@ export function addCommands(app: JupyterFrontEnd, notebooks: INotebookTracker, l
     isEnabled: () => Boolean(cluster()),
     execute: async () => {
       const link = links.current;
-      const live = link?.state.runs.filter((run) => !hasEnded(run.state)).length;
-      if (!live || (await confirmEnding(live))) link?.send({ type: "disconnect" });
+      const live = link?.state.runs.filter((run) => !hasEnded(run.state) && !run.elsewhere).length;
+      if (!live || (await confirmLeaving(live, cluster()?.is_ours ?? true)))
+        link?.send({ type: "disconnect" });
     },
   });
   commands.addCommand("nbcluster:open-dashboard", {
     label: "Open Cluster's Dask Dashboard",
     isEnabled: () => /^https?:|^\//.test(cluster()?.dashboard ?? ""),
-    execute: () => void window.open(cluster()?.dashboard, "_blank", "noopener"),
+    execute: () => {
+      if (cluster()?.has_bokeh === false) Notification.warning(NO_BOKEH, { autoClose: 20_000 });
+      else window.open(cluster()?.dashboard, "_blank", "noopener");
+    },
   });
   commands.addCommand("nbcluster:open-logs", {
     label: "Open Cluster Log Folder",
@@ -62,8 +69,9 @@ export function addCommands(app: JupyterFrontEnd, notebooks: INotebookTracker, l
   for (const [action, label] of Object.entries(CONTROL_LABELS) as [Action, string][]) {
     const target = () => {
       const run = links.current && runInFocus(links.current.state);
-      const ruledOut = run?.state === "paused" ? "pause" : "resume";
-      return run && !hasEnded(run.state) && action !== ruledOut ? run : null;
+      // Resume also applies to a run that is training, since it ends --step.
+      const isMoot = run?.state === "paused" && action === "pause";
+      return run && !hasEnded(run.state) && !isMoot ? run : null;
     };
     commands.addCommand(`nbcluster:${action}`, {
       label,
@@ -111,10 +119,12 @@ function addToggle({ commands }: JupyterFrontEnd, notebooks: INotebookTracker): 
   });
 }
 
-async function confirmEnding(runs: number): Promise<boolean> {
+async function confirmLeaving(runs: number, endsThem: boolean): Promise<boolean> {
   const { button } = await showDialog({
     title: "Disconnect from the cluster?",
-    body: `This ends ${plural(runs, "run")} in progress, and nothing comes back.`,
+    body: endsThem
+      ? `This ends ${plural(runs, "run")} in progress, and nothing comes back.`
+      : `${plural(runs, "run")} in progress will go on there. Nothing comes back until you attach.`,
     buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Disconnect" })],
   });
   return button.accept;

@@ -1,5 +1,6 @@
 import type { JupyterFrontEnd } from "@jupyterlab/application";
 import { button, element, setText } from "../dom";
+import { CLICK_WAITS } from "../panel/receipts";
 import type { Link } from "./link";
 import type { Links } from "./links";
 
@@ -7,23 +8,27 @@ import type { Links } from "./links";
 export class Connection {
   readonly node: HTMLElement;
   private readonly form: HTMLFieldSetElement;
+  private readonly fields = {
+    target: element("input", {
+      placeholder: "Empty for local workers",
+      title: "A cluster file, a scheduler's address or file, or a variable with a Dask client",
+      spellcheck: "false",
+    }),
+    workers: element("input", { placeholder: "Default", inputmode: "numeric" }),
+  };
   private readonly submit = element("button", { type: "submit", class: "nbc-button" });
   private readonly connected: HTMLElement;
   private readonly address = element("span", { class: "nbc-name" });
   private readonly note = element("div", { class: "nbc-muted", role: "status" });
   private readonly error = element("div", { class: "nbc-note nbc-alert", role: "alert" });
+  private readonly waiting = element("div", { class: "nbc-note", role: "status" });
   private readonly actions = new Map<string, HTMLButtonElement>();
 
   constructor(
     private readonly commands: JupyterFrontEnd["commands"],
     links: Links,
   ) {
-    const target = element("input", {
-      placeholder: "Empty for local workers",
-      title: "A scheduler's address, a scheduler file, or a variable that holds a Dask client",
-      spellcheck: "false",
-    });
-    const workers = element("input", { placeholder: "Default", inputmode: "numeric" });
+    const { target, workers } = this.fields;
     this.form = element(
       "fieldset",
       { class: "nbc-controls nbc-connect" },
@@ -34,7 +39,10 @@ export class Connection {
     const form = element("form", {}, this.form);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
-      void links.current?.connect(target.value.trim(), workers.value.trim());
+      void links.current?.connect();
+    });
+    form.addEventListener("input", () => {
+      Object.assign(links.current?.typed ?? {}, { target: target.value, workers: workers.value });
     });
     this.connected = element(
       "div",
@@ -55,11 +63,18 @@ export class Connection {
       this.connected,
       form,
       this.error,
+      this.waiting,
     );
   }
 
   update(link: Link | null): void {
     const { cluster = null, activity = "", error = "" } = link?.state ?? {};
+    for (const name of ["target", "workers"] as const) {
+      const typed = link?.typed[name] ?? "";
+      if (this.fields[name].value !== typed) this.fields[name].value = typed;
+    }
+    setText(this.waiting, link?.receipts.isOverdue ? CLICK_WAITS : "");
+    this.waiting.hidden = !this.waiting.textContent;
     setText(this.note, noteFor(link));
     setText(this.address, (this.address.title = cluster?.address ?? ""));
     setText(this.submit, activity ? `${activity}…` : "Connect");

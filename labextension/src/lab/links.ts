@@ -1,8 +1,9 @@
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Signal } from "@lumino/signaling";
 import { Link } from "./link";
-import { notifyOfEndedRuns } from "./notifications";
-import { placeOutput, restorePanels } from "./restore";
+import { notify, notifyOfEndedRuns } from "./notifications";
+import { drawPanels } from "./panels";
+import { restoreOutputs } from "./restore";
 
 /** A link for every open notebook, and the current notebook's. */
 export class Links {
@@ -22,17 +23,18 @@ export class Links {
   }
 
   /** Several views of a notebook share its context, and so its link. */
-  private of({ context }: NotebookPanel): Link {
+  of({ context }: NotebookPanel): Link {
     const known = this.links.get(context);
     if (known) return known;
     const link = new Link(context);
     this.links.set(context, link);
     link.changed.connect((_, before) => {
       if (before) notifyOfEndedRuns(link, before);
-      restorePanels(link, before);
       if (link === this.current) this.changed.emit();
     });
-    link.outputArrived.connect(placeOutput);
+    link.said.connect((_, said) => notify(said));
+    drawPanels(link);
+    restoreOutputs(link);
     return link;
   }
 }

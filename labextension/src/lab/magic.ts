@@ -14,6 +14,13 @@ export function hasMagic(cell: ICellModel): boolean {
   return MAGIC.test(cell.sharedModel.getSource());
 }
 
+/** Whether it would fail in a kernel that has not loaded nbcluster. */
+export function needsLoading(cell: ICellModel): boolean {
+  const source = cell.sharedModel.getSource();
+  const loads = /load_ext(ension)?\W+nbcluster/.test(source);
+  return cell.type === "code" && !loads && (MAGIC.test(source) || /^%cluster\b/m.test(source));
+}
+
 export function setMagic(cell: ICellModel, wanted: boolean): void {
   const [, before = "", line = "", end = ""] = MAGIC.exec(cell.sharedModel.getSource()) ?? [];
   if (wanted && !line) {

@@ -2,7 +2,7 @@ import { Notification } from "@jupyterlab/apputils";
 import { formatDuration, plural } from "../format";
 import { hasEnded } from "../panel/protocol";
 import type { Link } from "./link";
-import type { Run, State } from "./protocol";
+import type { Run, Said, State } from "./protocol";
 
 /** A quicker cell that trains nothing is not worth a notification. */
 const NOTABLE_SECONDS = 10;
@@ -13,7 +13,11 @@ export function notifyOfEndedRuns({ state, context }: Link, before: State): void
   for (const run of state.runs) {
     if (!hasEnded(run.state) || known.has(run.id) || run.is_trial) continue;
     const subject = `${run.name} in ${context.sessionContext.name}`;
-    if (run.state === "failed") {
+    if (run.state === "detached") {
+      Notification.warning(`${subject} is detached. ${run.failure}`, {
+        autoClose: 2 * SHOWN_MILLISECONDS,
+      });
+    } else if (run.state === "failed") {
       Notification.error(`${subject} failed. ${run.failure}`, {
         autoClose: 2 * SHOWN_MILLISECONDS,
       });
@@ -23,6 +27,10 @@ export function notifyOfEndedRuns({ state, context }: Link, before: State): void
       });
     }
   }
+}
+
+export function notify({ text, is_error }: Said): void {
+  Notification[is_error ? "error" : "info"](text, { autoClose: SHOWN_MILLISECONDS });
 }
 
 function extent({ progress, seconds }: Run): string {

@@ -1,5 +1,6 @@
 import { button, element, setText } from "../dom";
 import { formatDuration, plural } from "../format";
+import { attachOffer } from "../panel/contact";
 import { Controls } from "../panel/controls";
 import { ProgressBar, progressText } from "../panel/progress";
 import { type Control, hasEnded } from "../panel/protocol";
@@ -13,6 +14,9 @@ export class RunRow implements Row<Run> {
   private readonly summary = element("span", { class: "nbc-muted" });
   private readonly bar = new ProgressBar();
   private readonly alert = element("div", { class: "nbc-note nbc-alert", role: "alert" });
+  private readonly note = element("div", { class: "nbc-note", role: "status" });
+  private readonly elsewhere = element("div", { class: "nbc-muted" });
+  private offer: HTMLElement | null = null;
   private readonly controls: Controls;
   private readonly logs: HTMLElement;
   private folder = "";
@@ -25,7 +29,7 @@ export class RunRow implements Row<Run> {
       { class: "nbc-run" },
       element("div", { class: "nbc-heading" }, this.name, this.state),
       element("div", { class: "nbc-heading" }, this.summary, this.logs),
-      ...[this.bar.node, this.controls.node, this.alert],
+      ...[this.elsewhere, this.bar.node, this.controls.node, this.note, this.alert],
     );
   }
 
@@ -38,7 +42,13 @@ export class RunRow implements Row<Run> {
     setText(this.name, (this.name.title = run.name));
     setText(this.state, run.state);
     setText(this.summary, ended ? `${progress} · ${formatDuration(run.seconds ?? 0)}` : progress);
-    setText(this.alert, run.refusal || run.failure);
+    const isDetached = run.state === "detached";
+    setText(this.alert, run.refusal || (isDetached ? "" : run.failure));
+    setText(this.note, isDetached ? run.failure : run.recovery);
+    setText(this.elsewhere, run.elsewhere);
+    for (const node of [this.note, this.elsewhere]) node.hidden = !node.textContent;
+    if (run.rejoin) this.offer ??= this.node.appendChild(attachOffer(run.rejoin));
+    if (this.offer) this.offer.hidden = !run.rejoin;
     this.folder = run.logs ?? "";
     this.logs.ariaLabel = `Logs of ${run.name}`;
     this.logs.hidden = !run.logs;

@@ -23,6 +23,7 @@ export class Sidebar extends Widget {
   );
   private readonly live: Section<Run>;
   private readonly queue: Section<Run>;
+  private readonly detached: Section<Run>;
   private readonly ended: Section<Run>;
   private watched: Link | null = null;
 
@@ -44,8 +45,9 @@ export class Sidebar extends Widget {
       );
     const runs = (title: string) => new Section<Run>(title, (run) => run.id, createRow);
     [this.live, this.queue, this.ended] = [runs("Running"), runs("Queue"), runs("Ended")];
+    this.detached = runs("Detached");
     this.connection = new Connection(commands, links);
-    const parts = [this.connection, this.live, this.queue, this.workers, this.ended];
+    const parts = [this.connection, this.live, this.queue, this.detached, this.workers, this.ended];
     this.node.append(element("h2", {}, "Cluster"), ...parts.map((part) => part.node));
     links.changed.connect(() => this.refresh());
   }
@@ -74,6 +76,8 @@ export class Sidebar extends Widget {
     this.live.update(runs.filter(({ state }) => state !== "queued" && !hasEnded(state)));
     this.queue.update(runs.filter(({ state }) => state === "queued"));
     this.workers.update(link?.state.workers ?? []);
-    this.ended.update(runs.filter(({ state }) => hasEnded(state)).reverse());
+    const ended = runs.filter(({ state }) => hasEnded(state)).reverse();
+    this.detached.update(ended.filter(({ state }) => state === "detached"));
+    this.ended.update(ended.filter(({ state }) => state !== "detached"));
   }
 }

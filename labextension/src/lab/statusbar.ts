@@ -13,9 +13,9 @@ export function runInFocus({ runs }: State): Run | undefined {
 }
 
 export function createStatusItem(links: Links, onClick: () => void): Widget {
-  const text = element("span");
+  const [name, text] = [element("span", { class: "nbc-status-name" }), element("span")];
   const bar = new ProgressBar();
-  const node = button(onClick, "nbc nbc-status-item", clusterIcon.element(), text, bar.node);
+  const node = button(onClick, "nbc nbc-status-item", clusterIcon.element(), name, text, bar.node);
   node.title = "Show the cluster sidebar";
 
   function update(): void {
@@ -24,7 +24,9 @@ export function createStatusItem(links: Links, onClick: () => void): Widget {
     if (!state?.cluster) return;
     const run = runInFocus(state);
     node.dataset.state = run?.state ?? "";
-    setText(text, run ? describe(run) : "Cluster ready");
+    setText(name, (name.title = run?.name ?? ""));
+    name.hidden = !run;
+    setText(text, run ? ` ${describe(run)}` : "Cluster ready");
     bar.node.hidden = !run?.progress || hasEnded(run.state);
     if (run) bar.update(run);
   }
@@ -35,7 +37,7 @@ export function createStatusItem(links: Links, onClick: () => void): Widget {
 }
 
 function describe(run: Run): string {
-  if (hasEnded(run.state) || !run.progress) return `${run.name} ${run.state}`;
-  const name = run.state === "running" ? run.name : `${run.name} ${run.state}`;
-  return `${name} · ${progressText(run, false, { brief: true })}`;
+  if (hasEnded(run.state) || !run.progress) return run.state;
+  const state = run.state === "running" ? "" : `${run.state} `;
+  return `${state}· ${progressText(run, false, { brief: true })}`;
 }

@@ -3,6 +3,8 @@ import { formatBytes, plural } from "../format";
 import type { Worker } from "./protocol";
 import type { Row } from "./rows";
 
+const UNMEASURED = "To see GPU load, install nvidia-ml-py on this worker.";
+
 class Meter {
   private readonly fill = element("div");
   private readonly text = element("span");
@@ -14,7 +16,22 @@ class Meter {
     this.nodes = [element("span", {}, label), this.bar, this.text];
   }
 
-  update(share: number, text: string): void {
+  showPercent(percent: number | null): void {
+    this.update(
+      (percent ?? 0) / 100,
+      percent === null ? "not reported" : `${Math.round(percent)}%`,
+    );
+  }
+
+  showBytes(used: number | null, total: number | null): void {
+    if (used === null || total === null) {
+      this.update(0, "not reported");
+      return;
+    }
+    this.update(used / total, `${formatBytes(used)} of ${formatBytes(total)}`);
+  }
+
+  private update(share: number, text: string): void {
     const percent = Math.round(100 * Math.min(share || 0, 1));
     this.fill.style.width = `${percent}%`;
     this.bar.ariaValueNow = String(percent);
@@ -28,6 +45,9 @@ export class WorkerRow implements Row<Worker> {
   private readonly facts = element("div", { class: "nbc-muted" });
   private readonly cpu = new Meter("CPU");
   private readonly memory = new Meter("Memory");
+  private readonly gpus: [Meter, Meter][] = [];
+  private readonly gpuMeters = element("div", { class: "nbc-meters" });
+  private readonly unmeasured = element("div", { class: "nbc-muted" }, UNMEASURED);
   readonly node = element(
     "li",
     { class: "nbc-worker" },
@@ -39,6 +59,8 @@ export class WorkerRow implements Row<Worker> {
       ...this.cpu.nodes,
       ...this.memory.nodes,
     ),
+    this.gpuMeters,
+    this.unmeasured,
   );
 
   update(worker: Worker): void {
@@ -49,7 +71,22 @@ export class WorkerRow implements Row<Worker> {
     setText(this.run, run ?? "idle");
     const devices = [plural(threads, "core"), gpus ? plural(gpus, "GPU") : "no GPU"];
     setText(this.facts, [...(address.includes(host) ? [] : [host]), ...devices].join(" · "));
-    this.cpu.update(cpu_percent / 100, `${Math.round(cpu_percent)}%`);
-    this.memory.update(used / total, `${formatBytes(used)} of ${formatBytes(total)}`);
+    this.cpu.showPercent(cpu_percent);
+    this.memory.showBytes(used, total);
+    this.showGpus(worker.gpu_loads ?? []);
+    this.unmeasured.hidden = !gpus || !this.gpuMeters.hidden;
+  }
+
+  private showGpus(loads: NonNullable<Worker["gpu_loads"]>): void {
+    this.gpuMeters.hidden = loads.length === 0;
+    loads.forEach(([percent, used, total], at) => {
+      const name = loads.length > 1 ? `GPU ${at}` : "GPU";
+      if (!this.gpus[at]) {
+        const meters = (this.gpus[at] = [new Meter(name), new Meter(`${name} memory`)]);
+        this.gpuMeters.append(...meters.flatMap((meter) => meter.nodes));
+      }
+      this.gpus[at][0].showPercent(percent);
+      this.gpus[at][1].showBytes(used, total);
+    });
   }
 }

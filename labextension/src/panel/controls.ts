@@ -14,7 +14,6 @@ class Field {
   readonly input = element("input", { inputmode: "decimal", autocomplete: "off" });
   readonly node: HTMLElement;
   private current = "";
-  private edited = false;
 
   constructor(label: string, name: string) {
     this.input.name = name;
@@ -23,6 +22,16 @@ class Field {
     this.input.addEventListener("keydown", (event) => {
       if (event.key === "Escape") this.take();
     });
+  }
+
+  /** An edit looks unlike a value that the run has. */
+  private get edited(): boolean {
+    return this.input.classList.contains("nbc-edited");
+  }
+
+  private set edited(edited: boolean) {
+    this.input.classList.toggle("nbc-edited", edited);
+    this.input.title = edited ? "Not applied yet. Enter applies it, and Escape drops it." : "";
   }
 
   follow(current: string): void {
@@ -85,6 +94,15 @@ export class Controls {
       ...Object.values(this.buttons),
       fields,
     );
+    // Safari gives a button no focus, and the edit would be dropped before Apply is clicked.
+    this.node.addEventListener("mousedown", (event) => {
+      if (event.target instanceof Element && event.target.closest("button")) event.preventDefault();
+    });
+    this.node.addEventListener("focusout", ({ target, relatedTarget }) => {
+      // The whole window may have lost the focus, and not the field.
+      if (document.activeElement === target || this.node.contains(relatedTarget as Node)) return;
+      for (const field of [this.epochs, this.rate]) field.take();
+    });
   }
 
   update({ state, progress }: Standing): void {

@@ -1,28 +1,30 @@
-/** The module that anywidget loads, once for each run, sweep or comparison. */
-import { createComparison } from "./comparison";
-import { Preferences } from "./preferences";
-import type { Model } from "./protocol";
-import { revive } from "./revive";
-import { createSweep } from "./sweep";
-import { createPanel } from "./view";
+/** The panel's code for a front end without the extension. loader.ts loads it once for a page. */
+import { cover } from "./cover";
+import { Feed } from "./feed";
+import type { PanelMessage } from "./protocol";
 
-interface Context {
-  model: Model;
-  signal: AbortSignal;
+/** The widget that holds this code, and carries the messages of all its kernel's panels. */
+export interface Carrier {
+  get(name: "code" | "css"): string;
+  on(event: string, handler: (message: PanelMessage, buffers?: DataView[]) => void): void;
+  send(content: object, callbacks: object): void;
 }
 
-export default function widget() {
-  const preferences = new Preferences();
-  const create = (model: Model, signal: AbortSignal) => {
-    if (model.get("sweep")) return createSweep(model, preferences, signal);
-    return (model.get("runs") ? createComparison : createPanel)(model, preferences, signal);
-  };
-  return {
-    initialize({ model, signal }: Context): void {
-      revive(model.get("panel_id"), (view) => create(model, view), signal);
-    },
-    render({ model, signal, el }: Context & { el: HTMLElement }): void {
-      el.append(create(model, signal));
-    },
+/** Returns a function that follows one panel until its signal aborts. */
+export function connect(carrier: Carrier) {
+  const feeds = new Map<string, Feed>();
+  const loseAll = () => feeds.forEach((feed) => feed.lose());
+  carrier.on("msg:custom", (message, buffers) =>
+    feeds.get(message.panel)?.receive(message, buffers),
+  );
+  carrier.on("comm:close", loseAll);
+  carrier.on("destroy", loseAll);
+  document.head.appendChild(document.createElement("style")).textContent = carrier.get("css");
+
+  return (panel: string, signal: AbortSignal) => {
+    const feed = new Feed(panel, (request) => carrier.send(request, {}));
+    feeds.set(panel, feed);
+    signal.addEventListener("abort", () => feeds.delete(panel));
+    return cover(feed, signal);
   };
 }

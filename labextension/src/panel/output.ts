@@ -1,6 +1,6 @@
 import { element, setText } from "../dom";
 import type { Preferences } from "./preferences";
-import type { Send, Status } from "./protocol";
+import type { Send } from "./protocol";
 import { throttle } from "./throttle";
 
 /** One rank's or trial's output, fetched only while it is open. */
@@ -16,22 +16,18 @@ export class Output {
     private readonly noun: "Rank" | "Trial" = "Rank",
   ) {}
 
-  update({
-    output_count,
-    controls_work,
-    closed,
-  }: Pick<Status, "output_count" | "controls_work" | "closed">): void {
+  update(count: number, hasKernel = true): void {
     const rank = this.preferences.outputRank;
     this.node.hidden = rank === null;
     if (rank !== this.shownRank) {
       this.shownRank = rank;
       this.node.ariaLabel = `Output of ${this.noun.toLowerCase()} ${rank ?? ""}`;
-      setText(this.node, controls_work || closed ? "Loading…" : "This loads when the cell ends.");
+      setText(this.node, hasKernel ? "Loading…" : "Only the kernel had this.");
       this.request();
-    } else if (output_count !== this.shownCount && controls_work) {
+    } else if (count !== this.shownCount) {
       this.refresh();
     }
-    this.shownCount = output_count;
+    this.shownCount = count;
   }
 
   receive(rank: number, text: string): void {

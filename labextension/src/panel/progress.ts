@@ -22,8 +22,8 @@ export function progressText(
     parts.push(`epoch ${outOf(Math.min(epoch + 1, epochs ?? Infinity), epochs)}`);
     if ((step || steps) && !brief) parts.push(`step ${outOf(step, steps)}`);
   }
-  // The speed was that of a gang that is gone.
-  if (state === "recovering") return parts.join(" · ");
+  // Nothing moves, so there is no speed and no time left.
+  if (!ended && (state === "recovering" || state === "paused")) return parts.join(" · ");
   if (samples_per_second && !brief) parts.push(`${formatCompact(samples_per_second)} samples/s`);
   if (seconds_left !== null && !ended) parts.push(`${formatDuration(seconds_left)} left`);
   return parts.join(" · ");

@@ -1,6 +1,11 @@
 /** What crosses between this frontend and nbcluster/notebook/panel. */
-import type { AnyModel } from "@anywidget/types";
 import type { Line, Point, Span } from "../chart/lines";
+
+export const PROTOCOL = 1;
+/** A live panel's output has this type too, so that the extension can claim it from the widget. */
+export const LIVE_MIME = "application/vnd.nbcluster.panel.v1+json";
+/** The extension puts PROTOCOL under this name in the dataset of the page's body. */
+export const EXTENSION_MARK = "nbclusterPanels";
 
 export interface Progress {
   completed_epochs: number;
@@ -30,7 +35,14 @@ export interface Standing {
   queued?: { place: number; waiting: number } | null;
 }
 
-export interface Status extends Standing {
+export interface Common {
+  /** The kernel will say no more. */
+  closed: boolean;
+  /** The cell that gets back to the run from another kernel, or "" if it ends with this one. */
+  rejoin: string;
+}
+
+export interface Status extends Standing, Common {
   ranks: Rank[];
   stragglers: number[];
   marks: { label: string; epoch: number; batch: number }[];
@@ -38,8 +50,6 @@ export interface Status extends Standing {
   refusal: string;
   /** What happened, while it recovers. */
   recovery: string;
-  closed: boolean;
-  controls_work: boolean;
   output_count: number;
 }
 
@@ -47,6 +57,10 @@ export interface ComparedRun {
   name: string;
   state: string;
   epochs: number;
+}
+
+export interface Compared extends Common {
+  runs: ComparedRun[];
 }
 
 export interface Trial {
@@ -67,7 +81,7 @@ export interface Trial {
   events: number;
 }
 
-export interface Sweep {
+export interface Sweep extends Common {
   name: string;
   state: string;
   tally: string;
@@ -79,8 +93,6 @@ export interface Sweep {
   best: number | null;
   trials: Trial[];
   halted: boolean;
-  closed: boolean;
-  controls_work: boolean;
 }
 
 export interface ChartIndex {
@@ -105,6 +117,8 @@ export type Control =
 
 export type Request =
   | Control
+  /** `number` is that of the curves that the page has. */
+  | { type: "sync"; number: number }
   /** In a sweep, `rank` is a trial's number, here and in the reply. */
   | { type: "logs"; rank: number }
   | { type: "detail"; title: string; window: Span }
@@ -117,17 +131,22 @@ export type Reply =
   | { type: "detail"; window: Span; charts: ChartIndex[] };
 
 export type Send = (request: Request) => void;
-export type Model = AnyModel<{
-  panel_id: string;
-  curves: Curves;
-  /** A run's panel has `status`, a comparison has `runs`, and a sweep's has `sweep`. */
-  sweep: Sweep | null;
-  status: Status;
-  runs: ComparedRun[] | null;
-}>;
 
+export interface Snapshot {
+  type: "panel";
+  kind: "run" | "sweep" | "comparison";
+  status: Status | Sweep | Compared;
+  /** Of the kernel's latest curves. They come along when new, with their points in the buffer. */
+  number: number;
+  curves: Omit<Curves, "points"> | null;
+}
+
+/** "taken" is the receipt for a click. */
+export type PanelMessage = (Snapshot | Reply | { type: "taken" }) & { panel: string };
+
+/** As far as this kernel goes: a detached run may go on without it. */
 export function hasEnded(state: string): boolean {
-  return ["finished", "stopped", "failed"].includes(state);
+  return ["finished", "stopped", "failed", "detached"].includes(state);
 }
 
 /** Each chart's lines, from a buffer of four little-endian doubles a point. */

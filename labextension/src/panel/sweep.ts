@@ -1,17 +1,18 @@
 import { appearanceSettings } from "../chart/settings";
 import { button, element, icon, setText } from "../dom";
 import { Board } from "./board";
+import { ContactNote, shownState } from "./contact";
 import { ICONS } from "./controls";
-import { follow } from "./following";
+import type { Feed } from "./feed";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
-import { type Model, type Send, hasEnded } from "./protocol";
+import { type Sweep, hasEnded } from "./protocol";
+import { repliesTo } from "./replies";
 import { TrialTable } from "./trials";
-import { CONTROLS_BLOCKED } from "./view";
 
 /** Builds a sweep's panel: its trials' curves laid over each other, and a row for each trial. */
-export function createSweep(model: Model, preferences: Preferences, signal: AbortSignal) {
-  const send: Send = (request) => model.send(request);
+export function createSweep(feed: Feed, preferences: Preferences, signal: AbortSignal) {
+  const { send } = feed;
   const name = element("span", { class: "nbc-name" });
   const state = element("span", { class: "nbc-state", role: "status" });
   const summary = element("span", { class: "nbc-summary" });
@@ -26,7 +27,7 @@ export function createSweep(model: Model, preferences: Preferences, signal: Abor
     { class: "nbc-bar", role: "progressbar", "aria-label": "Trials ended" },
     fill,
   );
-  const blocked = element("div", { class: "nbc-note nbc-blocked" }, CONTROLS_BLOCKED);
+  const contact = new ContactNote();
   const board = new Board(send, preferences, signal);
   const settings = appearanceSettings(preferences, () => board.draw());
   const table = new TrialTable(send, preferences, showSweep);
@@ -35,37 +36,44 @@ export function createSweep(model: Model, preferences: Preferences, signal: Abor
     "section",
     { class: "nbc nbc-panel nbc-sweep", "data-lm-suppress-shortcuts": "true" },
     element("header", {}, element("div", { class: "nbc-title" }, name, state, summary), controls),
-    ...[bar, blocked, table.node, output.node, board.node, settings],
+    ...[bar, contact.node, table.node, output.node, board.node, settings],
   );
 
   function showSweep(): void {
-    const sweep = model.get("sweep");
-    if (!sweep) return;
-    const ended = sweep.closed || hasEnded(sweep.state);
-    const shownState = sweep.closed && !hasEnded(sweep.state) ? "detached" : sweep.state;
+    const sweep = feed.snapshot?.status as Sweep;
+    const shown = shownState(feed, sweep.state, sweep.closed);
+    const ended = hasEnded(shown) || shown === "unknown";
     root.ariaLabel = `Sweep ${sweep.name}`;
-    root.dataset.state = shownState;
+    root.dataset.state = shown;
     setText(name, sweep.name);
-    setText(state, shownState);
+    setText(state, shown);
     setText(summary, sweep.tally);
     controls.hidden = ended;
-    controls.disabled = !sweep.controls_work || sweep.halted;
-    blocked.hidden = ended || sweep.controls_work;
+    controls.disabled = sweep.halted;
+    contact.update(feed, shown, sweep);
     fill.style.width = `${100 * (sweep.state === "finished" ? 1 : sweep.done)}%`;
     bar.ariaValueNow = String(Math.round(100 * sweep.done));
-    table.update(sweep);
+    table.update(shown === "unknown" ? inDoubt(sweep) : sweep);
     const open = sweep.trials.find(({ number }) => number === preferences.outputRank);
-    output.update({ ...sweep, output_count: open?.events ?? 0 });
+    output.update(open?.events ?? 0, feed.contact !== "gone");
   }
 
   function showCurves(): void {
-    board.setCurves(model.get("curves"));
+    board.setCurves(feed.curves);
     settings.hidden = board.node.hidden;
+    showSweep();
   }
 
-  const changes = { "change:sweep": showSweep, "change:curves": showCurves };
-  follow(model, signal, { board, output }, changes);
+  feed.listen({ status: showSweep, curves: showCurves, reply: repliesTo(board, output) }, signal);
   showCurves();
-  showSweep();
   return root;
+}
+
+function inDoubt(sweep: Sweep): Sweep {
+  const trials = sweep.trials.map((trial) =>
+    hasEnded(trial.state) || ["skipped", "pruned"].includes(trial.state)
+      ? trial
+      : { ...trial, state: "unknown", note: "", can_stop: false },
+  );
+  return { ...sweep, trials };
 }

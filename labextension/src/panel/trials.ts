@@ -68,11 +68,10 @@ class Row {
     const drawn = String(trial.color !== null);
     if (this.drawn.dataset.drawn !== drawn) this.drawn.checked = trial.color !== null;
     this.drawn.dataset.drawn = drawn;
-    this.drawn.disabled = !hasBegun || !(sweep.controls_work || sweep.closed);
+    this.drawn.disabled = !hasBegun;
     this.output.style.visibility = hasBegun ? "" : "hidden";
     this.output.ariaExpanded = String(outputOpen);
-    this.stop.style.visibility =
-      trial.can_stop && sweep.controls_work && !sweep.closed ? "" : "hidden";
+    this.stop.style.visibility = trial.can_stop && !sweep.closed ? "" : "hidden";
   }
 }
 

@@ -2,21 +2,19 @@ import { appearanceSettings } from "../chart/settings";
 import { button, element, setText } from "../dom";
 import { plural } from "../format";
 import { Board } from "./board";
+import { ContactNote, shownState } from "./contact";
 import { Controls } from "./controls";
-import { follow } from "./following";
+import type { Feed } from "./feed";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
 import { ProgressBar, TimeSplit, progressText } from "./progress";
-import { type Model, type Send, type Status, hasEnded } from "./protocol";
+import { type Status, hasEnded } from "./protocol";
 import { RankTable } from "./ranks";
+import { repliesTo } from "./replies";
 
-export const CONTROLS_BLOCKED =
-  "These controls cannot work here: the kernel takes no clicks while this cell blocks it, as " +
-  "under %%time. Use Interrupt to stop training, or run the cell with --background.";
-
-/** Builds a panel that follows `model` until `signal` aborts. */
-export function createPanel(model: Model, preferences: Preferences, signal: AbortSignal) {
-  const send: Send = (request) => model.send(request);
+/** Builds a panel that follows `feed` until `signal` aborts. */
+export function createPanel(feed: Feed, preferences: Preferences, signal: AbortSignal) {
+  const { send } = feed;
   const toggleOutput = (rank: number) => {
     preferences.outputRank = preferences.outputRank === rank ? null : rank;
     showStatus();
@@ -28,7 +26,7 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
   const outputLink = button(() => toggleOutput(preferences.outputRank ?? 0), "nbc-link", "Output");
   const controls = new Controls(send);
   const bar = new ProgressBar();
-  const blocked = element("div", { class: "nbc-note nbc-blocked" }, CONTROLS_BLOCKED);
+  const contact = new ContactNote();
   const recovery = element("div", { class: "nbc-note nbc-recovery", role: "status" });
   const alert = element("div", { class: "nbc-note nbc-alert", role: "alert" });
   const board = new Board(send, preferences, signal);
@@ -47,13 +45,14 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
       element("div", { class: "nbc-title" }, name, state, summary, outputLink),
       controls.node,
     ),
-    ...[bar.node, blocked, recovery, alert, board.node, footer, ranks.node, output.node],
+    ...[bar.node, contact.node, recovery, alert, board.node, footer, ranks.node, output.node],
   );
 
   function showStatus(): void {
-    const status = model.get("status");
-    const ended = status.closed || hasEnded(status.state);
-    const hasCharts = model.get("curves").charts.length > 0;
+    const status = feed.snapshot?.status as Status;
+    const shown = shownState(feed, status.state, status.closed);
+    const ended = hasEnded(shown) || shown === "unknown";
+    const hasCharts = feed.curves.charts.length > 0;
     if (
       preferences.outputRank &&
       !status.ranks.some(({ rank }) => rank === preferences.outputRank)
@@ -62,44 +61,39 @@ export function createPanel(model: Model, preferences: Preferences, signal: Abor
     }
     const quiet = !status.progress && !hasCharts;
     root.ariaLabel = `Run ${status.name}`;
-    // Closed before the run's end, the panel no longer knows the run's state.
-    const shownState = status.closed && !hasEnded(status.state) ? "detached" : status.state;
-    root.dataset.state = shownState;
+    root.dataset.state = shown;
     root.classList.toggle("nbc-quiet", quiet);
     setText(name, status.name);
-    setText(state, shownState);
+    setText(state, shown);
     setText(summary, progressText(status, ended) || rankCount(status));
     setText(alert, status.refusal || (quiet ? "" : status.failure));
     outputLink.hidden = !quiet || status.ranks.length === 0;
     outputLink.ariaExpanded = String(preferences.outputRank !== null);
     // Before training begins there is nothing to pause or set, but a run can leave the line.
-    const canLeave = Boolean(status.queued) && status.controls_work;
-    controls.node.hidden = ended || !(status.progress ?? canLeave);
+    controls.node.hidden = ended || !(status.progress ?? status.queued);
     root.classList.toggle("nbc-only-stop", !status.progress);
     setText(recovery, status.recovery);
     recovery.hidden = ended || !status.recovery;
-    blocked.hidden = controls.node.hidden || status.controls_work;
+    contact.update(feed, shown, status);
     alert.hidden = !alert.textContent;
     bar.node.hidden = quiet;
     settings.hidden = !hasCharts;
     ranks.node.hidden = status.ranks.length === 0 || (quiet && preferences.outputRank === null);
-    controls.node.disabled = !status.controls_work;
     controls.update(status);
     bar.update(status);
     split.update(status.progress?.split);
     footer.hidden = settings.hidden && split.node.hidden;
     ranks.update(status, preferences.outputRank);
-    output.update(status);
+    output.update(status.output_count, feed.contact !== "gone");
     board.setMarks(status.marks);
   }
 
   function showCurves(): void {
-    board.setCurves(model.get("curves"));
+    board.setCurves(feed.curves);
     showStatus();
   }
 
-  const changes = { "change:status": showStatus, "change:curves": showCurves };
-  follow(model, signal, { board, output }, changes);
+  feed.listen({ status: showStatus, curves: showCurves, reply: repliesTo(board, output) }, signal);
   showCurves();
   return root;
 }

@@ -57,3 +57,22 @@ test("steps are abbreviated only where that loses nothing", () => {
   expect(axes.stepLabels([0, 2500, 5000])).toEqual(["0", "2.5k", "5k"]);
   expect(axes.stepLabels([10_000, 10_020])).toEqual(["10,000", "10,020"]);
 });
+
+test.each<[number, number]>([
+  [1, 1 + 1e-11],
+  [1 - 1e-13, 1 + 1e-15],
+  [1, 1],
+  [1, 1 + 1e-8],
+  [5e-324, 5e-324],
+  [5e-324, 1e-323],
+  [5e-324, 1],
+  [1.6e308, 1.79e308],
+])("a log axis from %d to %d has distinct, finite labels inside it", (low, high) => {
+  const span = axes.padded(axes.height(low, true), axes.height(high, true), true);
+  const ticks = axes.logTicks(span, 6);
+  expect(ticks.length).toBeGreaterThanOrEqual(2);
+  expect(ticks.every((tick) => tick >= span[0] && tick <= span[1])).toBe(true);
+  const labels = axes.valueLabels(ticks, true);
+  expect(new Set(labels).size).toBe(ticks.length);
+  expect(labels.join(" ")).not.toMatch(/NaN|∞|(^| )0( |$)/);
+});

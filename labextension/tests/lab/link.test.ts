@@ -6,7 +6,7 @@ import { Cell, notebookOf } from "./notebook";
 
 useFreshPage();
 
-const watch = (workers: boolean) => ({ type: "watch", workers });
+const watch = (workers: boolean) => ({ type: "watch", protocol: 1, workers });
 
 async function open(source = "") {
   const notebook = notebookOf(new Cell(source));
@@ -36,7 +36,7 @@ test("the workers' figures are asked for again while they are in view", async ()
   vi.advanceTimersByTime(30_000);
   link.showWorkers(false);
   vi.advanceTimersByTime(100_000);
-  expect(kernel.requests).toEqual([watch(true), watch(true), watch(false)]);
+  expect(kernel.requests).toEqual([watch(false), watch(true), watch(true), watch(false)]);
   link.showWorkers(true);
   disposed.emit();
   expect(vi.getTimerCount()).toBe(0);
@@ -64,12 +64,13 @@ test("a socket that only reconnects keeps the state, and greets again", async ()
   kernel.say(state({ runs: [run()] }));
   session.connectionStatusChanged.emit("connected");
   expect(link.state.runs).toHaveLength(1);
-  expect(kernel.requests).toEqual([watch(false)]);
+  expect(kernel.requests).toEqual([watch(false), watch(false)]);
 });
 
 test("Connect loads nbcluster once, and what was typed goes as data, never as code", async () => {
   const { kernel, link } = await open();
-  await link.connect("'); quit() #", "2");
+  Object.assign(link.typed, { target: "'); quit() #", workers: " 2" });
+  await link.connect();
   expect(kernel.requests[0]).toEqual({ type: "connect", target: "'); quit() #", workers: "2" });
   kernel.say(state());
   await link.connect();
@@ -78,9 +79,32 @@ test("Connect loads nbcluster once, and what was typed goes as data, never as co
 
 test("a kernel that cannot load nbcluster says why", async () => {
   const { kernel, link } = await open();
-  kernel.reply = { status: "error", ename: "ImportError", evalue: "no dask" };
+  kernel.replies.push({ status: "error", ename: "ImportError", evalue: "no dask" });
   await link.connect();
   expect(link.state.activity).toBe("");
   expect(link.state.error).toBe("This kernel could not load nbcluster. ImportError: no dask");
   expect(kernel.requests).toEqual([]);
+});
+
+test("Connect behind a cell that fails tries again", async () => {
+  const { kernel, link } = await open();
+  kernel.replies.push({ status: "aborted" });
+  await link.connect();
+  expect([kernel.executed.length, kernel.requests[0]?.type]).toEqual([2, "connect"]);
+});
+
+test("each notebook has its own typed address", async () => {
+  const [first, second] = [await open(), await open()];
+  first.link.typed.target = "head";
+  await second.link.connect();
+  expect(second.kernel.requests[0]).toEqual({ type: "connect", target: "", workers: "" });
+});
+
+test("a click that the kernel is slow to take is known to wait", async () => {
+  const { kernel, link } = await open();
+  link.send({ type: "control", action: "pause", run: "a" });
+  vi.advanceTimersByTime(1000);
+  expect(link.receipts.isOverdue).toBe(true);
+  kernel.say({ type: "taken" });
+  expect(link.receipts.isOverdue).toBe(false);
 });

@@ -3,7 +3,8 @@ import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Signal } from "@lumino/signaling";
 import { describe, expect, test, vi } from "vitest";
 import { Links } from "../../src/lab/links";
-import type { Run } from "../../src/lab/protocol";
+import { LIVE_MIME } from "../../src/panel/protocol";
+import type { Execution, Run } from "../../src/lab/protocol";
 import { createStatusItem, runInFocus } from "../../src/lab/statusbar";
 import { expectOnlyText, find, MARKUP, progress, run, state } from "../support";
 import { Cell, notebookOf } from "./notebook";
@@ -13,6 +14,7 @@ const notify = vi.hoisted(() => ({ error: vi.fn(), success: vi.fn() }));
 vi.mock("@jupyterlab/apputils", () => ({ Notification: notify }));
 vi.mock("@jupyterlab/cells", () => ({ isCodeCellModel: (cell: object) => cell instanceof Cell }));
 vi.mock("../../src/lab/icon", () => ({ clusterIcon: { element: () => "" } }));
+vi.mock("../../src/panel/cover", () => ({ cover: vi.fn() }));
 vi.mock("@lumino/widgets", () => ({ Widget: Object }));
 
 function trackerOf(...panels: NotebookPanel[]) {
@@ -77,48 +79,65 @@ describe("notifications", () => {
 });
 
 describe("after a reload", () => {
-  const output = (name: string, metadata = {}) => ({ data: { "text/plain": name }, metadata });
-  const live = output("live", { nbcluster: { live_panel: "p" } });
-  const panels = (final: boolean) => state({ panels: [{ id: "p", cell: "cell", final }] });
-  const reply = { type: "output", panel: "p", cell: "cell" } as const;
+  const output = (name: string, type = "text/plain") => ({
+    output_type: "display_data",
+    data: { [type]: name },
+    metadata: {},
+  });
+  const ended = { cell: "cell", request: "r", client: "old page", count: 2, version: 5 };
+  const cells = (changes: Partial<Execution> = {}) =>
+    state({ cells: [{ ...ended, seen: false, live: false, ...changes }] });
+  const reply = { type: "outputs", request: "r", count: 2, since: 0, version: 5 } as const;
 
   test.each([
-    { name: "a live panel that was not saved", shown: [], finals: [false, false], asked: 1 },
-    { name: "a live panel that was saved", shown: [live], finals: [false], asked: 0 },
-    { name: "a live panel's picture", shown: [live], finals: [false, true, true], asked: 1 },
-    { name: "a picture for a cleared cell", shown: [], finals: [true], asked: 0 },
-  ])("$name is asked for $asked times", async ({ shown, finals, asked }) => {
-    const { kernel } = await open(new Cell("", shown));
-    for (const final of finals) kernel.say(panels(final));
-    expect(kernel.requests).toEqual(Array(asked).fill({ type: "output", panel: "p" }));
+    { name: "a cell that is running", shown: [], count: null, is: { live: true }, asked: 1 },
+    { name: "one that ended unseen", shown: [], count: null, is: {}, asked: 1 },
+    {
+      name: "an earlier run's output",
+      shown: [output("")],
+      count: 1,
+      is: { seen: true },
+      asked: 1,
+    },
+    {
+      name: "a live panel",
+      shown: [output("", LIVE_MIME)],
+      count: 2,
+      is: { seen: true },
+      asked: 1,
+    },
+    { name: "output that was saved", shown: [output("")], count: 2, is: { seen: true }, asked: 0 },
+    { name: "output that was cleared", shown: [], count: null, is: { seen: true }, asked: 0 },
+    { name: "this page's own", shown: [], count: null, is: { client: "this page" }, asked: 0 },
+    { name: "a deleted cell", shown: [], count: null, is: { cell: "gone" }, asked: 0 },
+  ])("$name is asked for $asked times", async ({ shown, count, is, asked }) => {
+    const { kernel } = await open(Object.assign(new Cell("", shown), { executionCount: count }));
+    kernel.say(cells(is));
+    kernel.say(cells(is));
+    expect(kernel.requests.filter(({ type }) => type === "outputs")).toHaveLength(asked);
   });
 
-  test("a later run's panel, or a deleted cell's, is left to JupyterLab", async () => {
-    const [later, deleted] = [await open(new Cell("")), await open()];
-    later.kernel.say(state());
-    for (const { kernel } of [later, deleted]) {
-      kernel.say(panels(false));
-      expect(kernel.requests).toEqual([]);
-    }
-  });
-
-  test("the live panel replaces old output, and only then is the cell trusted", async () => {
+  test("the kernel's output replaces the old, and later only what has changed", async () => {
     const cell = new Cell("", [output("untrusted")]);
     const { kernel } = await open(cell);
-    kernel.say({ ...reply, final: true, ...output("picture") });
-    expect([cell.trusted, cell.outputs.toJSON()]).toEqual([false, [output("untrusted")]]);
-    kernel.say({ ...reply, final: false, ...live });
-    expect([cell.trusted, cell.outputs.toJSON()]).toMatchObject([true, [live]]);
+    const panel = output("panel");
+    kernel.say(cells({ live: true }));
+    kernel.say({ ...reply, outputs: [panel, output("one")] });
+    expect([cell.trusted, cell.outputs.toJSON()]).toEqual([true, [panel, output("one")]]);
+    kernel.say(cells({ version: 7 }));
+    expect(kernel.requests.at(-1)).toEqual({ type: "outputs", request: "r", since: 5 });
+    kernel.say({ ...reply, since: 5, version: 7, outputs: [null, output("two"), output("end")] });
+    expect(cell.outputs.toJSON()).toEqual([panel, output("two"), output("end")]);
+    expect(kernel.requests.at(-1)).toEqual({ type: "seen", request: "r", version: 7 });
   });
 
-  test("the picture takes the live panel's place, and the rest stays untrusted", async () => {
-    const cell = new Cell("", [output("before"), live, output("after")]);
-    const { kernel } = await open(cell);
-    kernel.say({ ...reply, final: true, ...output("picture") });
-    expect(cell.outputs.toJSON()).toMatchObject(
-      ["before", "picture", "after"].map((name) => output(name)),
-    );
-    expect(cell.trusted).toBe(false);
+  test("a cell that the user has run again is left alone", async () => {
+    const cell = new Cell("");
+    const { kernel, links } = await open(cell);
+    kernel.say(cells({ live: true }));
+    links.current?.ranHere.add("cell");
+    kernel.say({ ...reply, outputs: [output("old")] });
+    expect(cell.outputs.toJSON()).toEqual([]);
   });
 });
 
@@ -136,7 +155,14 @@ describe("the status bar", () => {
     const { kernel, links } = await open();
     const item = find(createStatusItem(links, vi.fn()).node, "button");
     expect(item.hidden).toBe(true);
-    const cluster = { address: "tcp://head:8786", dashboard: "", logs: null };
+    const cluster = {
+      address: "tcp://head:8786",
+      user: "ana",
+      is_ours: false,
+      dashboard: "",
+      has_bokeh: false,
+      logs: null,
+    };
     kernel.say(state({ cluster }));
     expect([item.hidden, item.textContent]).toEqual([false, "Cluster ready"]);
     kernel.say(state({ cluster, runs: [run({ name: MARKUP, progress: progress() })] }));

@@ -12,6 +12,7 @@ export class Cell {
   readonly type = "code";
   readonly id = "cell";
   trusted = false;
+  executionCount: number | null = null;
   readonly sharedModel;
   readonly outputs;
 
@@ -23,6 +24,7 @@ export class Cell {
       },
       get: (index: number) => shown[index],
       add: (output: Output) => shown.push(output),
+      set: (index: number, output: Output) => (shown[index] = output),
       clear: () => shown.splice(0),
       toJSON: () => [...shown],
     };
@@ -31,9 +33,10 @@ export class Cell {
 
 class Kernel {
   readonly handleComms = true;
+  readonly clientId = "this page";
   readonly requests: Request[] = [];
   readonly executed: string[] = [];
-  reply: object = { status: "ok" };
+  readonly replies: object[] = [];
   private comm?: { send: (request: Request) => void; onMsg?: (message: object) => void };
 
   hasComm = () => Boolean(this.comm);
@@ -41,7 +44,7 @@ class Kernel {
 
   requestExecute({ code }: { code: string }) {
     this.executed.push(code);
-    return { done: Promise.resolve({ content: this.reply }) };
+    return { done: Promise.resolve({ content: this.replies.shift() ?? { status: "ok" } }) };
   }
 
   say(data: Message): void {

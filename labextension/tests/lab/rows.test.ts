@@ -40,10 +40,10 @@ test("a run's row has controls until it ends, and then its time and its logs", (
   const row = new RunRow(vi.fn(), openFolder);
   const [controls, logs] = [find(row.node, "fieldset"), find(row.node, ".nbc-link")];
   row.update(run({ state: "starting" }));
-  expect(texts(row.node, ".nbc-muted")).toEqual(["2 workers"]);
+  expect(texts(row.node, ".nbc-muted:not([hidden])")).toEqual(["2 workers"]);
   expect([controls.hidden, logs.hidden]).toEqual([false, true]);
   row.update(run({ state: "finished", progress: progress(), seconds: 61, logs: "logs/a b" }));
-  expect(texts(row.node, ".nbc-muted")).toEqual(["2 epochs · 1 min 1 s"]);
+  expect(texts(row.node, ".nbc-muted:not([hidden])")).toEqual(["2 epochs · 1 min 1 s"]);
   expect([controls.hidden, logs.hidden]).toEqual([true, false]);
   logs.click();
   expect(openFolder).toHaveBeenCalledWith("logs/a b");
@@ -54,7 +54,7 @@ test("a worker's meters stay within bounds, also for a machine that reports no m
   row.update({ ...WORKER, cpu_percent: 250 });
   const meters = row.node.querySelectorAll("[role=meter]");
   expect(Array.from(meters, (meter) => meter.getAttribute("aria-valuenow"))).toEqual(["100", "0"]);
-  expect(texts(row.node, ".nbc-name, .nbc-state, .nbc-muted")).toEqual([
+  expect(texts(row.node, ".nbc-name, .nbc-state, .nbc-muted:not([hidden])")).toEqual([
     "10.0.0.3:4021",
     "idle",
     "1 core · no GPU",

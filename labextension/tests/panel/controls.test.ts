@@ -62,3 +62,14 @@ test("Resume takes the place of Pause, and its focus", () => {
   expect([pause.hidden, resume.hidden]).toEqual([true, false]);
   expect(document.activeElement).toBe(resume);
 });
+
+test("an edit is marked until it is applied, and is dropped when the user goes elsewhere", () => {
+  const { send, node, rate } = setUp();
+  rate.focus();
+  type(rate, "5");
+  find(node, "[name=epochs]").focus();
+  expect([rate.value, rate.className]).toEqual(["5", "nbc-edited"]);
+  document.body.appendChild(document.createElement("input")).focus();
+  expect([rate.value, rate.className]).toEqual(["0.01", ""]);
+  expect(send).not.toHaveBeenCalled();
+});

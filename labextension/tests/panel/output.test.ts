@@ -5,12 +5,11 @@ import { expectOnlyText, MARKUP, useFreshPage } from "../support";
 
 useFreshPage();
 
-function open(rank: number | null, controls_work = true) {
+function open(rank: number | null) {
   const [send, preferences] = [vi.fn(), new Preferences()];
   preferences.outputRank = rank;
   const output = new Output(send, preferences);
-  const update = (output_count: number) =>
-    output.update({ output_count, controls_work, closed: false });
+  const update = (count: number) => output.update(count);
   update(0);
   return { send, output, update };
 }
@@ -27,13 +26,6 @@ test("a flood of output is fetched on opening, at its start and at its end", () 
   for (let count = 1; count < 100; count++) update(count);
   vi.runAllTimers();
   expect(send.mock.calls).toEqual(Array(3).fill([{ type: "logs", rank: 0 }]));
-});
-
-test("requests do not pile up for a kernel that is blocked", () => {
-  const { send, output, update } = open(0, false);
-  update(1);
-  expect(send).toHaveBeenCalledOnce();
-  expect(output.node.textContent).toBe("This loads when the cell ends.");
 });
 
 test("a late reply for another rank is ignored, and what is printed stays text", () => {

@@ -53,3 +53,8 @@ test("the split of time is in percent, and hidden before any has passed", () => 
   expect(split.node.hidden).toBe(false);
   expect(texts(split.node, ".nbc-entry")).toEqual(["compute 75%", "input 0%", "network 25%"]);
 });
+
+test("a paused run has no time left", () => {
+  const paused = run({ state: "paused", progress: progress({ seconds_left: 90 }) });
+  expect(progressText(paused, false)).toBe("epoch 3/10 · step 50/100");
+});

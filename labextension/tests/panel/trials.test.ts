@@ -7,7 +7,7 @@ import { expectOnlyText, find, findInput, MARKUP, texts } from "../support";
 function show(trials: Partial<Trial>[], changes: Partial<Sweep> = {}) {
   const sweep: Sweep = {
     ...{ name: "sweep-1", state: "running", tally: "", done: 0, names: ["lr"], metric: "loss" },
-    ...{ maximize: false, best: null, halted: false, closed: false, controls_work: true },
+    ...{ maximize: false, best: null, halted: false, closed: false, rejoin: "" },
     trials: trials.map((each, index) => ({
       ...{ number: index + 1, state: "running", note: "", params: [], value: "", place: index },
       ...{ epochs: 0, color: null, can_stop: true, events: 0, ...each },

@@ -1,11 +1,14 @@
 """Work whose cell has returned: `%%cluster --background`."""
 
 import asyncio
+import threading
+import time
 from collections import defaultdict
 
 from nbcluster.notebook.follow.answers import was_raised
 from nbcluster.notebook.follow.sweeping import Work
 from nbcluster.notebook.follow.work import shows_widgets
+from nbcluster.notebook.shell import in_thread
 from nbcluster.notebook.views.text import CellOutput
 from nbcluster.protocol.events import Notice, Refused
 
@@ -20,11 +23,13 @@ class Background:
 
     def __init__(self, work: Work) -> None:
         self._work, self._shell = work, work.shell
-        self._panel = work.panel(controls_work=True) if shows_widgets(work.shell) else None
+        self._panel = work.panel() if shows_widgets(work.shell) else None
         self._names_at_start = dict(work.shell.user_ns)
         # Names that later background cells have already assigned, each with that cell's run.
         self._taken: dict[str, str] = {}
-        self._ended = False
+        self._ended = self._delivered = False
+        # A thread keeps the panel moving while other cells compute.
+        self._reading = threading.Lock()
         # Said in the next cell: between cells, printed text would land in whichever ran last.
         self._notices: list[str] = []
         self._refusals: list[Refused] = []
@@ -35,37 +40,50 @@ class Background:
         if self._panel:
             self._panel.show()
             self._task = asyncio.ensure_future(self._keep_polling())
+            in_thread(self._keep_reading)
         else:
             work = self._work
             print(f"{work.name} runs in the background; {work.progress_is_in} shows its progress.")
 
     async def _keep_polling(self) -> None:
-        while not self._ended:
+        while not self._delivered:
             self._poll()
             await asyncio.sleep(POLL_SECONDS)
 
+    def _keep_reading(self) -> None:
+        while not self._ended:
+            self._read()
+            time.sleep(POLL_SECONDS)
+
     def _before_cell(self, info: object) -> None:
         self._poll()
-        refusals, notices, self._refusals, self._notices = self._refusals, self._notices, [], []
+        with self._reading:
+            refusals, notices, self._refusals, self._notices = self._refusals, self._notices, [], []
         reasons = [f"{self._work.name}: {each.reason}" for each in refusals if not was_raised(each)]
         for text in (*reasons, *notices):
             CellOutput(self._work.name).say(text)
-        if self._ended:
+        if self._delivered:
             self._shell.events.unregister("pre_run_cell", self._before_cell)
 
     def _poll(self) -> None:
-        if self._ended:
-            return
-        events, self._ended = self._work.news(0)
-        self._notices += [event.text for event in events if isinstance(event, Notice)]
-        self._refusals += [event for event in events if isinstance(event, Refused)]
-        if self._panel:
-            self._panel.update(events)
-        if self._ended:
+        self._read()
+        if self._ended and not self._delivered:
+            self._delivered = True
             self._merge()
             _pending.remove(self)
             if self._panel:
                 self._panel.close()
+
+    def _read(self) -> None:
+        with self._reading:
+            if self._ended:
+                return
+            events, has_ended = self._work.news(0)
+            self._notices += [event.text for event in events if isinstance(event, Notice)]
+            self._refusals += [event for event in events if isinstance(event, Refused)]
+            if self._panel:
+                self._panel.update(events)
+            self._ended = has_ended
 
     def _merge(self) -> None:
         namespace = self._shell.user_ns
@@ -75,7 +93,8 @@ class Background:
             results = run.open()
         except Exception as error:
             # Unpickling can raise anything, and there is no cell to raise it in.
-            self._notices.append(f"{self._work.name} failed: {error}")
+            what = "is detached" if self._work.is_detached() else "failed"
+            self._notices.append(f"{self._work.name} {what}: {error}")
             return
         absent, names = object(), [*results.values, *results.deleted]
         rebound = [

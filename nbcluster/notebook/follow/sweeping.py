@@ -15,6 +15,7 @@ from nbcluster.client.sweep.driver import Driver, kill
 from nbcluster.client.sweep.handle import Sweep
 from nbcluster.client.sweep.standings import Standings
 from nbcluster.notebook.follow.work import RunWork, View, merge_results
+from nbcluster.notebook.panel.rejoin import rejoin_cell
 from nbcluster.notebook.shell import interrupted
 from nbcluster.notebook.views.text import REDRAW_SECONDS, CellOutput, UploadProgress
 from nbcluster.protocol.errors import ClusterError
@@ -67,7 +68,7 @@ class SweepWork:
         namespace = shell.user_ns
         with closing(UploadProgress()) as bar:
             sweep = Driver(session, definition, namespace, in_place=True).start(bar)
-        self._standings, self._said = sweep, 0
+        self._standings, self._said, self._rejoin = sweep, 0, rejoin_cell(session)
         self.shell, self.name = shell, sweep.name
         self.stop, self.kill = sweep.halt, lambda: kill(sweep)
         earlier = [other for other in _sweeps.get(session, []) if not other.ended.is_set()]
@@ -77,10 +78,10 @@ class SweepWork:
             sweep.say("`sweep` now names this sweep. Your own value is in `sweep_before`.")
         namespace["sweep"] = self._handle = Sweep(sweep)
 
-    def panel(self, *, controls_work: bool) -> View:
+    def panel(self) -> View:
         from nbcluster.notebook.panel.sweep import SweepPanel
 
-        return SweepPanel(self._standings, controls_work=controls_work)
+        return SweepPanel(self._standings, self._rejoin)
 
     def text(self, output: CellOutput) -> View:
         return SweepText(self._standings, output)
@@ -91,6 +92,12 @@ class SweepWork:
             trial.run.abandon("The run was killed.")
         # Long enough for the table to show it, unless the sweep's thread waits for the scheduler.
         self._standings.ended.wait(1)
+
+    def is_in_line(self) -> bool:
+        return all(trial.state == "queued" for trial in self._standings.begun())
+
+    def is_detached(self) -> bool:
+        return any(trial.record.is_detached for trial in self._standings.begun())
 
     def has_arrived(self) -> bool:
         return not self._standings.killed

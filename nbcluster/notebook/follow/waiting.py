@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from IPython.core.getipython import get_ipython
 
+from nbcluster.notebook import inbox
 from nbcluster.notebook.follow.sweeping import Work
 from nbcluster.notebook.follow.work import shows_widgets
 from nbcluster.notebook.shell import interrupted, on_interrupt
@@ -23,7 +24,7 @@ SHUTDOWN_SECONDS = 0.5
 class Waiting:
     """The first interrupt stops training and keeps the results. The second kills the work."""
 
-    def __init__(self, work: Work, *, awaits: bool) -> None:
+    def __init__(self, work: Work) -> None:
         self._work, self._output = work, CellOutput(work.name)
         self._interrupts = self._answered = 0
         self._interrupted = 0.0
@@ -31,18 +32,16 @@ class Waiting:
         # The first panel is slow to load, and the work must not be left with nobody waiting.
         with on_interrupt(self._count_interrupt):
             self._has_panel = shows_widgets(work.shell)
-            self._view = (
-                work.panel(controls_work=awaits) if self._has_panel else work.text(self._output)
-            )
+            self._view = work.panel() if self._has_panel else work.text(self._output)
 
     def block(self) -> object:
-        with self._watching():
+        with self._watching() as listen:
             while not self._poll(POLL_SECONDS):
-                pass
+                listen()
         return self._finish()
 
     async def wait(self) -> object:
-        """While this awaits, the kernel delivers the panel's clicks."""
+        """While this awaits, other widgets work, and background runs deliver their results."""
         with self._watching():
             while not self._poll(0):
                 try:
@@ -54,11 +53,11 @@ class Waiting:
         return self._finish()
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _watching(self) -> Iterator[Callable[[], None]]:
         self._view.show()
         try:
-            with on_interrupt(self._count_interrupt):
-                yield
+            with on_interrupt(self._count_interrupt), inbox.while_cell_waits() as listen:
+                yield listen
         finally:
             self._output.close()
             self._view.close()
@@ -103,8 +102,11 @@ class Waiting:
     def _answer_interrupt(self) -> None:
         work = self._work
         if self._interrupts == 1:
+            again = f"Interrupt again to kill the {work.noun}."
             self._output.say(
-                f"Stopping; the results will come back. Interrupt again to kill the {work.noun}."
+                "Leaving the line."
+                if work.is_in_line()
+                else f"Stopping; the results will come back. {again}"
             )
             _send(work.stop)
         else:

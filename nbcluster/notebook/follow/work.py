@@ -8,6 +8,9 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcluster import settings
 from nbcluster.client.run.handle import run_handle
 from nbcluster.client.run.tracker import RunTracker
+from nbcluster.client.session import Session
+from nbcluster.notebook.panel.channel import frontend_is_built
+from nbcluster.notebook.panel.rejoin import rejoin_cell
 from nbcluster.notebook.shell import in_kernel, interrupted, interruptible
 from nbcluster.notebook.views.text import CellOutput, TextProgress
 from nbcluster.protocol.events import Ended, Event, State
@@ -22,14 +25,14 @@ class View(Protocol):
 class RunWork:
     noun, progress_is_in = "run", "`%cluster status`"
 
-    def __init__(self, shell: InteractiveShell, run: RunTracker) -> None:
+    def __init__(self, shell: InteractiveShell, session: Session, run: RunTracker) -> None:
         self.shell, self.name, self.stop, self.kill = shell, run.name, run.stop, run.kill
-        self._run, self._seen = run, 0
+        self._run, self._seen, self._rejoin = run, 0, rejoin_cell(session, run)
 
-    def panel(self, *, controls_work: bool) -> View:
+    def panel(self) -> View:
         from nbcluster.notebook.panel.panel import Panel
 
-        return Panel(self.name, run_handle(self._run), controls_work=controls_work)
+        return Panel(self.name, run_handle(self._run), self._rejoin)
 
     def text(self, output: CellOutput) -> View:
         return TextProgress(self.name, output)
@@ -37,6 +40,12 @@ class RunWork:
     def abandon(self) -> None:
         """End it here, whether or not the scheduler answers."""
         self._run.abandon("The run was killed.")
+
+    def is_in_line(self) -> bool:
+        return self._run.state is State.QUEUED
+
+    def is_detached(self) -> bool:
+        return self._run.record.is_detached
 
     def has_arrived(self) -> bool:
         """Whether a kill came too late. The files are then here, and the names must follow."""
@@ -61,12 +70,7 @@ class RunWork:
 
 
 def shows_widgets(shell: InteractiveShell) -> bool:
-    if not (in_kernel(shell) and settings.get("widgets")):
-        return False
-    # Here and for each panel, because a terminal never needs the widget libraries.
-    from nbcluster.notebook.panel.widget import frontend_is_built
-
-    return frontend_is_built()
+    return in_kernel(shell) and bool(settings.get("widgets")) and frontend_is_built()
 
 
 def merge_results(shell: InteractiveShell, run: RunTracker) -> object:

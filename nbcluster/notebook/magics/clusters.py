@@ -21,6 +21,7 @@ from nbcluster.notebook.magics import launching
 from nbcluster.notebook.shell import in_kernel
 from nbcluster.notebook.views import live_all_runs
 from nbcluster.notebook.views.all_runs import AllRuns
+from nbcluster.notebook.views.out_of_sight import runs_out_of_sight
 from nbcluster.notebook.views.tables import runs_table, workers_table
 from nbcluster.protocol.errors import ClusterError
 
@@ -60,6 +61,8 @@ def connect(
             _resize_local(workers)
         session = open_session(meant, workers, user)
     display(workers_table(session.connection, session.user))
+    for line in runs_out_of_sight(session):
+        print(line)
 
 
 def disconnect(shell: InteractiveShell) -> None:
@@ -84,6 +87,8 @@ def status(
         display(workers_table(session.connection, session.user))
         if live := [run for run in session.runs if not run.state.ended]:
             display(runs_table(f"{counted(len(live), 'run')} in progress.", live))
+        for line in runs_out_of_sight(session):
+            print(line)
         if others := [run for run in session.elsewhere(session.held_runs()) if not run.state.ended]:
             display(Table(_OTHERS.format(counted(len(others), "run"))))
 

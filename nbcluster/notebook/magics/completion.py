@@ -2,14 +2,12 @@
 
 import re
 import shlex
+from typing import Any
 
-from IPython.core.completer import (
-    CompletionContext,
-    SimpleCompletion,
-    SimpleMatcherResult,
-    context_matcher,
-)
+from IPython.core import completer
+from IPython.core.error import TryNext
 from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster.client.connecting import current_session
 from nbcluster.client.flags import Flag
@@ -23,21 +21,53 @@ from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, parser_of
 _MAGIC_LINE = re.compile(r"\s*(?P<percents>%%?)cluster\s+(?P<before>(?:\S+\s+)*)(?P<typed>\S*)")
 
 
-@context_matcher(identifier="nbcluster", priority=100)
-def cluster_matcher(context: CompletionContext) -> SimpleMatcherResult:
-    """With nothing to offer, it leaves the word to IPython, which knows paths."""
-    line = _MAGIC_LINE.fullmatch(context.text_until_cursor)
-    if not line:
-        return {"completions": []}
+def install(shell: InteractiveShell) -> None:
+    if hasattr(completer, "context_matcher"):
+        matcher = completer.context_matcher(identifier="nbcluster", priority=100)(_match)
+        shell.Completer.custom_matchers.append(matcher)
+    else:
+        # Before IPython 8.6.
+        shell.set_hook("complete_command", _complete_command, re_key=r"\s*%%?cluster$")
+
+
+def completions(text: str) -> tuple[str, list[str]]:
+    """The end of `text` that is to be replaced, and what with."""
+    if not (line := _MAGIC_LINE.fullmatch(text)):
+        return "", []
     before, typed = line["before"].split(), line["typed"]
+    if typed.startswith("--") and "=" in typed:
+        name, _, typed = typed.partition("=")
+        before.append(name)
     if line["percents"] == "%%":
-        choices = _flag_choices(cell_parser(), before)
+        choices = _flag_choices(cell_parser(), before, typed)
     else:
         choices = _subcommand_choices(before, typed)
-    found = [SimpleCompletion(word, type="param") for word in choices if word.startswith(typed)]
-    if not found:
+    if isinstance(choices, _Variables):
+        given, _, typed = typed.rpartition(",")
+        choices = [name for name in choices if name not in given.split(",")]
+    return typed, [word for word in choices if word.startswith(typed)]
+
+
+def _match(context: Any) -> Any:
+    """With nothing to offer, it leaves the word to IPython, which knows paths."""
+    typed, words = completions(context.text_until_cursor)
+    if not words:
         return {"completions": []}
+    found = [completer.SimpleCompletion(word, type="param") for word in words]
     return {"completions": found, "matched_fragment": typed, "suppress": True}
+
+
+def _complete_command(_shell: object, event: Any) -> list[str]:
+    typed, words = completions(event.text_until_cursor)
+    if not words:
+        raise TryNext
+    # IPython replaces its own idea of the word.
+    start = len(event.text_until_cursor) - len(event.symbol)
+    return [(event.text_until_cursor.removesuffix(typed) + word)[start:] for word in words]
+
+
+class _Variables(list[str]):
+    """Choices of which one word may hold several, between commas."""
 
 
 def _subcommand_choices(before: list[str], typed: str) -> list[str]:
@@ -48,8 +78,8 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
     if (name := before[0]) not in SUBCOMMANDS:
         return []
     parser = KindParser(before[1]) if name == "start" and before[1] in KINDS else parser_of(name)
-    if typed.startswith("-") or _awaiting_value(parser, before):
-        return _flag_choices(parser, before)
+    if typed.startswith("-") or _awaiting_value(parser, before, typed):
+        return _flag_choices(parser, before, typed)
     if name == "pull":
         return _variables()
     takes_run = any("RUN" in str(flag.metavar) for flag in parser.declared.values())
@@ -60,22 +90,28 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
     return settable + (runs if len(before) == 1 else [])
 
 
-def _flag_choices(parser: Parser, before: list[str]) -> list[str]:
-    if before and before[-1] in ("-i", "--input"):
+def _flag_choices(parser: Parser, before: list[str], typed: str) -> list[str]:
+    flag = _awaiting_value(parser, before, typed)
+    if flag is None:
+        return [spelling for spelling in parser.spellings if spelling.startswith("--")]
+    if flag in (parser.spellings.get("--input"), parser.spellings.get("--output")):
         return _variables()
-    if flag := _awaiting_value(parser, before):
-        return list(flag.choices)
-    return [spelling for spelling in parser.spellings if spelling.startswith("--")]
+    return list(flag.choices)
 
 
-def _awaiting_value(parser: Parser, before: list[str]) -> Flag | None:
-    flag = parser.spellings.get(before[-1]) if before else None
-    return flag if flag and flag.default is not False else None
+def _awaiting_value(parser: Parser, before: list[str], typed: str) -> Flag | None:
+    """The flag whose value is being typed. Some take several."""
+    last = next((word for word in reversed(before) if word.startswith("-")), "")
+    flag = parser.spellings.get(last)
+    if flag is None or flag.default is False or typed.startswith("-"):
+        return None
+    return flag if flag.many or before[-1] == last else None
 
 
-def _variables() -> list[str]:
+def _variables() -> _Variables:
     shell = get_ipython()
-    return [name for name in shell.user_ns if name not in shell.user_ns_hidden] if shell else []
+    names = (name for name in shell.user_ns if name not in shell.user_ns_hidden) if shell else ()
+    return _Variables(names)
 
 
 def _run_names(subcommand: str) -> list[str]:

@@ -5,7 +5,6 @@ import inspect
 import re
 import threading
 from contextlib import closing
-from importlib.metadata import version
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -18,14 +17,16 @@ from nbcluster.client.connecting import connecting, current_session, open_sessio
 from nbcluster.client.options import RunOptions
 from nbcluster.client.session import Session
 from nbcluster.client.sweep.definition import Definition
+from nbcluster.notebook import inbox
 from nbcluster.notebook.follow.background import Background
 from nbcluster.notebook.follow.sweeping import SweepWork, Work
 from nbcluster.notebook.follow.waiting import Waiting
 from nbcluster.notebook.follow.work import RunWork
-from nbcluster.notebook.magics import arguments
-from nbcluster.notebook.magics.completion import cluster_matcher
+from nbcluster.notebook.magics import arguments, completion
+from nbcluster.notebook.magics.clusters import connected
 from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, run_subcommand
 from nbcluster.notebook.magics.sweep_line import take_sweeps
+from nbcluster.notebook.panel.channel import forget_cell
 from nbcluster.notebook.shell import hide_startup_noise, in_kernel, interruptible
 from nbcluster.notebook.views.tables import workers_table
 from nbcluster.notebook.views.text import UploadProgress
@@ -35,8 +36,6 @@ from nbcluster.shipping.kinds import hooks
 _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
 _ATTACH_CALL = re.compile(r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"]attach\b.*)\)$")
 _AWAITED = "await get_ipython().magics_manager.registry['ClusterMagics']."
-# Earlier kernels hold back the panel's clicks even while a cell awaits.
-_FIRST_GOOD_IPYKERNEL = (7, 4)
 
 
 class _Nesting(threading.local):
@@ -90,16 +89,16 @@ class ClusterMagics(Magics):
 
         `%cluster connect --help` shows a subcommand's flags, and `%%cluster?` the cell's.
         """
-        waiter = self._run_subcommand(line, awaits=False)
+        waiter = self._run_subcommand(line)
         return waiter.block() if waiter else None
 
     async def run_line(self, line: str) -> Any:
         """The same, for a line that `await_in_kernel` has rewritten."""
-        waiter = self._run_subcommand(self.shell.var_expand(line), awaits=_clicks_arrive())
+        waiter = self._run_subcommand(self.shell.var_expand(line))
         return await waiter.wait() if waiter else None
 
     @interruptible("`%cluster` was interrupted.")
-    def _run_subcommand(self, line: str, *, awaits: bool) -> Waiting | None:
+    def _run_subcommand(self, line: str) -> Waiting | None:
         name, *words = arguments.split_words(line) or ["status"]
         if name in ("-h", "--help", "help"):
             self.shell.run_line_magic("pinfo", "%cluster")
@@ -109,7 +108,7 @@ class ClusterMagics(Magics):
         except arguments.HelpRequestedError as text:
             print(text)
             return None
-        return Waiting(RunWork(self.shell, run), awaits=awaits) if run else None
+        return Waiting(RunWork(self.shell, connected(), run)) if run else None
 
     @no_var_expand
     @cell_magic("cluster")  # type: ignore[arg-type]
@@ -133,16 +132,16 @@ class ClusterMagics(Magics):
           %%cluster -o table --upload data    bring back a large value; send a folder
           %%cluster --sweep lr=1e-3,1e-2      once for each value of `lr`; the best comes back
         """
-        waiter = self._start(line, cell, awaits=False)
+        waiter = self._start(line, cell)
         return waiter.block() if waiter else None
 
     async def run_cell(self, line: str, cell: str) -> Any:
         """The same, for a cell that `await_in_kernel` has rewritten."""
-        waiter = self._start(line, cell, awaits=_clicks_arrive())
+        waiter = self._start(line, cell)
         return await waiter.wait() if waiter else None
 
     @interruptible("The cell had not reached the workers, so none of it has run.")
-    def _start(self, line: str, cell: str, *, awaits: bool) -> Waiting | None:
+    def _start(self, line: str, cell: str) -> Waiting | None:
         """Returns what the cell is to wait for, if anything."""
         rest, sweeps = take_sweeps(line)
         words = arguments.split_words(self.shell.var_expand(rest))
@@ -167,9 +166,9 @@ class ClusterMagics(Magics):
             session = _session(most)
             with closing(UploadProgress()) as bar:
                 run = session.submit(source, shell.user_ns, options, in_place=True, on_progress=bar)
-            work = RunWork(shell, run)
+            work = RunWork(shell, session, run)
         if not background:
-            return Waiting(work, awaits=awaits)
+            return Waiting(work)
         Background(work).start()
         return None
 
@@ -225,10 +224,6 @@ def _misplaced(line: str) -> None:
     )
 
 
-def _clicks_arrive() -> bool:
-    return tuple(map(int, version("ipykernel").split(".")[:2])) >= _FIRST_GOOD_IPYKERNEL
-
-
 def load(shell: InteractiveShell) -> None:
     if "ClusterMagics" in shell.magics_manager.registry:
         return
@@ -241,12 +236,14 @@ def load(shell: InteractiveShell) -> None:
     shell.input_transformers_cleanup.append(_put_magic_first)
     # Below other code, IPython takes it for a line magic of this name.
     shell.register_magic_function(_misplaced, "line", "%cluster")
-    shell.Completer.custom_matchers.append(cluster_matcher)
+    completion.install(shell)
     if in_kernel(shell):
-        # Here, because a terminal never needs the widget libraries.
+        # Here, because a terminal never needs it.
         from nbcluster.notebook.lab.sidebar import Sidebar
 
         shell.input_transformers_post.append(magics.await_in_kernel)
         shell.events.register("pre_execute", magics.nesting.enter)
         shell.events.register("post_execute", magics.nesting.leave)
+        shell.events.register("pre_run_cell", forget_cell)
+        inbox.install(shell.kernel)  # type: ignore[attr-defined]
         Sidebar(shell).open()

@@ -10,7 +10,6 @@ from nbcluster.client.connecting import current_session
 from nbcluster.client.flags import flag
 from nbcluster.client.run import all_runs
 from nbcluster.client.run.handle import run_handle
-from nbcluster.client.run.record import RunRecord
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.tables import counted
 from nbcluster.notebook.follow.work import shows_widgets
@@ -77,33 +76,31 @@ def pull(
 def compare(
     shell: InteractiveShell,
     runs: Sequence[str] = flag(
-        "default: the latest that have curves", "RUN", positional=True, many=True
+        "default: the latest that have curves or are in progress", "RUN", positional=True, many=True
     ),
 ) -> None:
     """Lay the curves of several runs over each other."""
-    # Here, because the other subcommands never need the widget libraries.
+    # Here, because the other subcommands draw nothing.
     from nbcluster.notebook.panel.comparison import MOST_RUNS, Comparison
 
     chosen = list(dict.fromkeys(map(connected().find_run, runs)))
     if len(chosen) > MOST_RUNS:
         raise UsageError(f"At most {MOST_RUNS} runs can be compared, not {len(chosen)}.")
-    if bare := [run.name for run in chosen if not run.record.series]:
+    if bare := [run.name for run in chosen if not _may_have_curves(run)]:
         raise ClusterError(f"There are no curves in {', '.join(bare)}.")
-    if not (chosen := chosen or [run for run in connected().runs if run.record.series]):
+    if not (chosen := chosen or list(filter(_may_have_curves, connected().runs))):
         raise ClusterError("No run has curves yet. Train a model in a %%cluster cell.")
     if len(chosen) > MOST_RUNS:
         print(f"The latest {MOST_RUNS} of {len(chosen)} runs; name others to see them.")
-    comparison = Comparison([_copy_record(run) for run in chosen[-MOST_RUNS:]])
-    if in_kernel(shell):
-        data, metadata = comparison.output(interactive=shows_widgets(shell))
+    comparison = Comparison(chosen[-MOST_RUNS:])
+    if shows_widgets(shell):
+        comparison.follow()
+    elif in_kernel(shell):
+        data, metadata = comparison.picture()
         display(data, metadata=metadata, raw=True)
     else:
         print(comparison.text())
 
 
-def _copy_record(run: RunTracker) -> RunRecord:
-    """The run's own record goes on changing, in another thread."""
-    record = RunRecord(run.name)
-    for event in run.events_from(0):
-        record.apply(event)
-    return record
+def _may_have_curves(run: RunTracker) -> bool:
+    return not run.state.ended or bool(run.record.series)

@@ -1,56 +1,105 @@
 """Several runs' curves, laid over each other."""
 
-import uuid
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbcluster.client.run.record import RunRecord, Series
+from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.tables import Table
 from nbcluster.notebook.panel import curves, saved
-from nbcluster.notebook.panel.widget import PanelWidget
+from nbcluster.notebook.panel.channel import channels
+from nbcluster.notebook.panel.live import CURVES_SECONDS, Bundle, LivePanel
+from nbcluster.notebook.shell import in_thread
+from nbcluster.protocol.events import Scalars
 
 # As many as the palette tells apart.
 MOST_RUNS = 8
 
 
-class Comparison:
+class Comparison(LivePanel):
     """A chart for each series, and in it a line for each run that has that series."""
 
-    def __init__(self, records: Sequence[RunRecord]) -> None:
-        self._records = dict(zip(_labels(records), records, strict=True))
-        colors = {label: position for position, label in enumerate(self._records)}
-        self._charts, self._series = overlay(self._records, colors)
+    kind = "comparison"
+
+    def __init__(self, runs: Sequence[RunTracker]) -> None:
+        # Records of its own, since the runs' go on changing in other threads.
+        self._runs = dict(zip(_labels(runs), runs, strict=True))
+        self._records = {label: RunRecord(run.name) for label, run in self._runs.items()}
+        self._seen = dict.fromkeys(self._runs, 0)
+        self._curves_changed = False
+        self._catch_up()
+        super().__init__("The comparison", threading.RLock())
+
+    def follow(self) -> None:
+        """Show it, and keep it up to date until its runs have ended."""
+        self.update()
+        self.show()
+        if not self._closed:
+            in_thread(self._keep_updating)
+
+    def update(self) -> None:
+        with self._lock:
+            self._catch_up()
+            if not self._live():
+                self.close()
+                return
+            self._send_status()
+            if self._curves_changed and time.monotonic() >= self._curves_due:
+                self._curves_changed = False
+                self._send_curves()
 
     def text(self) -> str:
+        charts, series = self._charts()
+
+        def last_value(chart: curves.Chart, label: str) -> str:
+            values = series[chart.keys[label]].values if label in chart.keys else None
+            return f"{values[-1]:.4g}" if values else "-"
+
         rows = [
-            [chart.title, *(self._last_value(chart, label) for label in self._records)]
-            for chart in self._charts[: curves.MAX_CHARTS]
+            [chart.title, *(last_value(chart, label) for label in self._records)]
+            for chart in charts[: curves.MAX_CHARTS]
         ]
         caption = f"Comparing {', '.join(self._records)}"
+        if live := self._live():
+            caption += f". At {time.strftime('%H:%M')}, still in progress: {', '.join(live)}"
+        if bare := [label for label, record in self._records.items() if not record.series]:
+            caption += f". No points so far: {', '.join(bare)}"
         return repr(Table(caption, ("last value", *self._records), rows))
 
-    def output(self, *, interactive: bool) -> tuple[dict[str, str], dict[str, Any]]:
-        """A picture, which the interactive charts cover for as long as the kernel lives."""
-        panel_id = uuid.uuid4().hex
-        if interactive:
-            runs = [
-                {"name": label, "state": record.state, "epochs": record.progress.completed_epochs}
-                for label, record in self._records.items()
-            ]
-            self.widget = PanelWidget(
-                panel_id=panel_id, runs=runs, curves=curves.snapshot(self._charts, self._series)
-            )
-            self.widget.on_msg(self._answer)
-        return saved.static_output(panel_id, self.text(), self._charts, self._series)
+    def picture(self) -> Bundle:
+        return saved.static_output(self.channel.id, self.text(), *self._charts())
 
-    def _last_value(self, chart: curves.Chart, label: str) -> str:
-        values = self._series[chart.keys[label]].values if label in chart.keys else None
-        return f"{values[-1]:.4g}" if values else "-"
+    _live_output = _final_output = picture
 
-    def _answer(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
-        match message:
-            case {"type": "detail", "title": str(title), "window": [low, high]}:
-                self.widget.send(*curves.detail(self._charts, self._series, title, (low, high)))
+    def _keep_updating(self) -> None:
+        while not self._closed and self.channel.id in channels:
+            time.sleep(CURVES_SECONDS)
+            self.update()
+
+    def _catch_up(self) -> None:
+        for label, run in self._runs.items():
+            for event in run.events_from(self._seen[label]):
+                self._seen[label] += 1
+                self._records[label].apply(event)
+                self._curves_changed |= isinstance(event, Scalars)
+
+    def _live(self) -> list[str]:
+        return [label for label, record in self._records.items() if not record.state.ended]
+
+    def _status(self) -> dict[str, Any]:
+        runs = [
+            {"name": label, "state": record.shown_state, "epochs": record.progress.completed_epochs}
+            for label, record in self._records.items()
+        ]
+        return {"runs": runs}
+
+    def _charts(self) -> tuple[list[curves.Chart], Mapping[str, Series]]:
+        return overlay(self._records, {label: at for at, label in enumerate(self._records)})
+
+    def _answer(self, message: dict[str, Any]) -> None:
+        """It has no controls."""
 
 
 def overlay(
@@ -70,13 +119,13 @@ def overlay(
     return charts, series
 
 
-def _labels(records: Sequence[RunRecord]) -> list[str]:
+def _labels(runs: Sequence[RunTracker]) -> list[str]:
     """The runs' names, numbered where a name was used again."""
     labels: list[str] = []
-    for record in records:
-        label, number = record.name, 1
+    for run in runs:
+        label, number = run.name, 1
         while label in labels:
             number += 1
-            label = f"{record.name} ({number})"
+            label = f"{run.name} ({number})"
         labels.append(label)
     return labels

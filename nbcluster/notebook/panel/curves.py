@@ -114,7 +114,7 @@ def pack(
 
 
 def snapshot(charts: list[Chart], series: Mapping[str, Series]) -> dict[str, Any]:
-    """The value of a widget's `curves`."""
+    """All of a panel's charts, as the page gets them."""
     index, points = pack(charts[:MAX_CHARTS], series)
     return {"charts": index, "points": points, "left_out": len(charts) - len(index)}
 

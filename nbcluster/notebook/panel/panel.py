@@ -13,6 +13,7 @@ from nbcluster.notebook.panel.live import LivePanel
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import (
     Applied,
+    Ended,
     Event,
     Formed,
     Notice,
@@ -20,7 +21,6 @@ from nbcluster.protocol.events import (
     Queued,
     Refused,
     Scalars,
-    State,
     StateChanged,
 )
 
@@ -30,15 +30,16 @@ STATUS_SECONDS = 0.2
 class Panel(LivePanel):
     """One run's live charts, ranks and controls."""
 
-    def __init__(self, name: str, run: Run, *, controls_work: bool = True) -> None:
+    kind = "run"
+
+    def __init__(self, name: str, run: Run, rejoin: str = "") -> None:
         self._run = run
-        self._controls_work = controls_work
         self._record = RunRecord(name)
-        self._refusal = self._notice = ""
+        self._refusal = ""
         self._output_count = 0
         self._curves_changed = False
         self._status_due = 0.0
-        super().__init__(name, threading.RLock(), status=self._status())
+        super().__init__(name, threading.RLock(), rejoin)
 
     def update(self, events: Sequence[Event]) -> None:
         """Take in new events. Call it also with none, so that what was held back gets sent."""
@@ -62,19 +63,12 @@ class Panel(LivePanel):
             case Refused(reason):
                 self._refusal = reason
                 self._status_due = 0
-            case Notice(text):
-                self._notice = text
-                self._status_due = 0
-            case StateChanged() | Applied() | Queued() | Formed():
+            case StateChanged() | Applied() | Queued() | Formed() | Notice() | Ended():
                 self._status_due = 0
 
     def _status(self) -> dict[str, Any]:
         return status.describe(self._record) | {
-            "closed": self._closed,
-            "controls_work": self._controls_work,
             "refusal": "" if self._closed else self._refusal,
-            # A background run's notices are otherwise not said until the next cell.
-            "recovery": self._notice if self._record.state is State.RECOVERING else "",
             "output_count": self._output_count,
         }
 
@@ -82,11 +76,10 @@ class Panel(LivePanel):
         return curves.group(self._record.series), self._record.series
 
     def _final_output(self) -> tuple[dict[str, str], dict[str, Any]]:
-        return saved.final_output(self._record, self.widget.panel_id)
+        return saved.final_output(self._record, self.channel.id, self._rejoin)
 
     def _send_status(self) -> None:
-        # Traits send nothing when the value is unchanged.
-        self.widget.status = self._status()
+        super()._send_status()
         self._status_due = time.monotonic() + STATUS_SECONDS
 
     def _answer(self, message: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ MAX_CHARTS = 12
 
 _COLUMNS, _WIDTH, _HEIGHT = 3, 300, 200
 _LEFT, _RIGHT, _BOTTOM = 48, _WIDTH - 16, _HEIGHT - 26
+_MARK_ROOM = 8
 # Pillow's lines are jagged, so draw at four times the size and keep twice, for dense screens.
 _SCALE, _SHRINK = 4, 2
 _LINE_COLORS = (
@@ -74,6 +75,20 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(size * _SCALE)
 
 
+def _width(text: str, size: int = 10) -> float:
+    return _font(size).getlength(text) / _SCALE
+
+
+def tick_labels(ticks: Sequence[float]) -> list[str]:
+    """With as many digits as it takes to give each tick's own value."""
+    slack = (ticks[1] - ticks[0]) / 100 if len(ticks) > 1 else math.inf
+    for digits in range(4, 17):
+        labels = [f"{tick:.{digits}g}" for tick in ticks]
+        if all(abs(float(text) - tick) <= slack for text, tick in zip(labels, ticks, strict=True)):
+            break
+    return labels
+
+
 @dataclass
 class _Scale:
     low: float
@@ -122,14 +137,13 @@ def _draw_chart(
         legend.append(("NaN or inf", _ALARM))
     top = _draw_legend(canvas, legend)
 
-    x = _Scale.fit(every[:, 0], _LEFT, _RIGHT, margin=0)
-    y = _Scale.fit(every[:, 1], _BOTTOM, top, margin=0.05)
+    # Nothing relates the steps of the cell's own scalars to epochs or batches.
+    placed = [(getattr(mark, chart.axis), mark.label) for mark in marks if chart.axis != "step"]
+    y = _Scale.fit(every[:, 1], _BOTTOM, top + _MARK_ROOM * bool(placed), margin=0.05)
+    left = max([_LEFT, *(_width(label) + 12 for label in tick_labels(y.ticks()))])
+    x = _Scale.fit(np.append(every[:, 0], [at for at, _ in placed]), left, _RIGHT, margin=0)
     _draw_axes(canvas, x, y)
-    for mark in marks if chart.axis != "step" else []:
-        at = x(mark.epoch if chart.axis == "epoch" else mark.batch)
-        if _LEFT <= at <= _RIGHT:
-            for dash in range(top, _BOTTOM, 6):
-                canvas.line([(at, dash), (at, dash + 3)], _MUTED, 0.75)
+    _draw_marks(canvas, placed, x, y.end)
     for name, points in lines.items():
         _draw_line(canvas, points, x, y, _color(chart, name))
     return canvas.image
@@ -143,7 +157,7 @@ def _draw_legend(canvas: _Canvas, entries: list[tuple[str, str]]) -> int:
     """Returns the height at which the plot can begin."""
     x, y = 10.0, 31
     for label, color in entries:
-        width = _font(11).getlength(label) / _SCALE
+        width = _width(label, size=11)
         if x + width > _WIDTH:
             x, y = 10.0, y + 13
         canvas.text(x, y, label, color, "lm", size=11)
@@ -152,13 +166,26 @@ def _draw_legend(canvas: _Canvas, entries: list[tuple[str, str]]) -> int:
 
 
 def _draw_axes(canvas: _Canvas, x: _Scale, y: _Scale) -> None:
-    for tick in y.ticks():
-        canvas.line([(_LEFT, y(tick)), (_RIGHT, y(tick))], _GRID)
-        canvas.text(_LEFT - 6, y(tick), f"{tick:.4g}", _MUTED, "rm")
+    for tick, label in zip(y.ticks(), tick_labels(y.ticks()), strict=True):
+        canvas.line([(x.start, y(tick)), (_RIGHT, y(tick))], _GRID)
+        canvas.text(x.start - 6, y(tick), label, _MUTED, "rm")
     for tick in x.ticks(smallest=1):
         canvas.line([(x(tick), y.end), (x(tick), _BOTTOM)], _GRID)
         label = f"{tick / 1000:g}k" if x.high >= 10_000 and tick else f"{tick:g}"
         canvas.text(x(tick), _BOTTOM + 11, label, _MUTED, "mm")
+
+
+def _draw_marks(canvas: _Canvas, marks: list[tuple[float, str]], x: _Scale, top: float) -> None:
+    """Settings get the room for a label before pauses, and then the newest."""
+    taken: list[tuple[float, float]] = []
+    for step, label in sorted(marks, key=lambda mark: (mark[1] == "paused", -mark[0])):
+        for dash in range(round(top), _BOTTOM, 6):
+            canvas.line([(x(step), dash), (x(step), dash + 3)], _MUTED, 0.75)
+        width = _width(label)
+        left = max(2, min(x(step) - width / 2, _WIDTH - width - 4))
+        if not any(left < end and left + width > start for start, end in taken):
+            canvas.text(left, top - 7, label, _MUTED, "lm")
+            taken.append((left - 6, left + width + 6))
 
 
 def _draw_line(canvas: _Canvas, points: Points, x: _Scale, y: _Scale, color: str) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import html
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,31 @@ from nbcluster.notebook.panel.curves import MAX_CHARTS, Chart, group
 from nbcluster.notebook.panel.status import headline
 from nbcluster.protocol.events import Applied
 
+MOST_LISTED = 20
 
-def final_output(record: RunRecord, panel_id: str) -> tuple[dict[str, str], dict[str, Any]]:
+
+def unfinished_output(panel_id: str, name: str, rejoin: str) -> dict[str, str]:
+    """What is seen of a live panel that has no kernel. It claims nothing that could be stale."""
+    text = f"{name} was in progress at {time.strftime('%H:%M on %Y-%m-%d')}."
+    text += f" Only its kernel can show how it stands. {_way_back(rejoin)}"
+    content = f"<div>{html.escape(text)}</div>{_rejoin_html(rejoin)}"
+    return {"text/plain": f"{text}\n{rejoin}".strip(), "text/html": _host(panel_id, content)}
+
+
+def final_output(
+    record: RunRecord, panel_id: str, rejoin: str = ""
+) -> tuple[dict[str, str], dict[str, Any]]:
     charts = group(record.series)
     summary = "\n".join([headline(record), *(_last_values(c, record) for c in charts[:MAX_CHARTS])])
-    return static_output(panel_id, summary, charts, record.series, record.marks)
+    # The picture has no room for the labels of marks that lie close together.
+    summary += "".join(
+        f"\n  {m.label}, at epoch {m.epoch:.4g}" for m in record.marks[-MOST_LISTED:]
+    )
+    offer = ""
+    if rejoin and (record.is_detached or not record.state.ended):
+        summary += f"\n{_way_back(rejoin)}\n{rejoin}"
+        offer = f"<div>{_way_back(rejoin)}</div>{_rejoin_html(rejoin)}"
+    return static_output(panel_id, summary, charts, record.series, record.marks, offer)
 
 
 def static_output(
@@ -24,12 +45,12 @@ def static_output(
     charts: list[Chart],
     series: Mapping[str, Series],
     marks: Sequence[Applied] = (),
-    table_html: str = "",
+    more_html: str = "",
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """A MIME bundle that needs no kernel, and its metadata. `summary` begins with a headline.
 
     It leaves the widget out: JupyterLab prefers a widget to all else in a bundle, and with no
-    kernel shows only an error. While the widget lives, it takes over <nbcluster-panel> instead.
+    kernel shows only an error. While the kernel lives, the panel covers <nbcluster-panel> instead.
     """
     data, metadata = {"text/plain": summary}, {}
     content = f"<div>{html.escape(summary.splitlines()[0])}</div>"
@@ -43,9 +64,25 @@ def static_output(
             f'<img src="data:image/png;base64,{data["image/png"]}" width="{width}" '
             f'alt="{html.escape(summary)}" style="max-width: 100%; height: auto">'
         )
-    content += table_html
-    data["text/html"] = f'<nbcluster-panel data-panel="{panel_id}">{content}</nbcluster-panel>'
+    data["text/html"] = _host(panel_id, content + more_html)
     return data, metadata
+
+
+def _host(panel_id: str, content: str) -> str:
+    return f'<nbcluster-panel data-panel="{panel_id}">{content}</nbcluster-panel>'
+
+
+def _way_back(rejoin: str) -> str:
+    return (
+        "If it has gone on, this rejoins it:"
+        if rejoin
+        else "If that has ended, run the cell again."
+    )
+
+
+def _rejoin_html(rejoin: str) -> str:
+    """The JupyterLab extension adds a button that runs it."""
+    return rejoin and f"<nbcluster-attach><pre>{html.escape(rejoin)}</pre></nbcluster-attach>"
 
 
 def _last_values(chart: Chart, record: RunRecord) -> str:

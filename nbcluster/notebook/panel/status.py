@@ -20,13 +20,15 @@ MAX_FAILURE_CHARACTERS = 300
 def describe(record: RunRecord) -> dict[str, Any]:
     status = {
         "name": record.name,
-        "state": record.state,
+        "state": record.shown_state,
         "progress": record.progress if record.progress != Progress() else None,
         "queued": record.queued if record.state is State.QUEUED else None,
         "ranks": [record.ranks[rank] for rank in sorted(record.ranks)],
         "stragglers": stragglers(record.ranks),
         "marks": record.marks[-MAX_MARKS:],
         "failure": failure_line(record),
+        # A background run's notices are otherwise not said until the next cell.
+        "recovery": " ".join(record.recovery),
     }
     # The round trip turns NaN into null; Jupyter's own encoder would refuse it.
     return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])
@@ -47,7 +49,7 @@ def stragglers(ranks: Mapping[int, RankStatus]) -> list[int]:
 
 def headline(record: RunRecord) -> str:
     """The line that a closed panel leaves behind."""
-    parts = [f"{record.name}: {record.state if record.state.ended else 'detached'}"]
+    parts = [f"{record.name}: {record.shown_state if record.state.ended else 'detached'}"]
     if epochs := record.progress.completed_epochs:
         parts.append(f"{epochs:,} epoch{'s' * (epochs != 1)}")
     if ranks := len(record.ranks):

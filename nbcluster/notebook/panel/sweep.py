@@ -24,21 +24,22 @@ MOST_DRAWN = 3 * MOST_RUNS
 
 
 class SweepPanel(LivePanel):
-    def __init__(self, standings: Standings, *, controls_work: bool = True) -> None:
+    kind = "sweep"
+
+    def __init__(self, standings: Standings, rejoin: str = "") -> None:
         self._standings = standings
-        self._controls_work = controls_work
         # By trial number: what the user has ticked or unticked, and the colours of those drawn.
         self._ticks: dict[int, bool] = {}
         self._colors: dict[int, int] = {}
         self._status_due = 0.0
         self._drawn: object = None
         with standings.lock:
-            super().__init__(standings.name, standings.lock, sweep=self._status())
+            super().__init__(standings.name, standings.lock, rejoin)
 
     def update(self, events: Sequence[Event] = ()) -> None:
         with self._lock:
             now = time.monotonic()
-            if now >= self._status_due:
+            if now >= self._status_due or self._standings.ended.is_set():
                 self._send_status()
             if now >= self._curves_due:
                 drawn = [(n, self._standings.trials[n - 1].seen) for n in self._colors]
@@ -47,8 +48,8 @@ class SweepPanel(LivePanel):
                     self._send_curves()
 
     def _send_status(self) -> None:
-        self.widget.sweep = status = self._status()
-        seconds = len(msgspec.json.encode(status)) / STATUS_BYTES_PER_SECOND
+        super()._send_status()
+        seconds = len(msgspec.json.encode(self.status)) / STATUS_BYTES_PER_SECOND
         self._status_due = time.monotonic() + max(STATUS_SECONDS, seconds)
 
     def _status(self) -> dict[str, Any]:
@@ -67,17 +68,16 @@ class SweepPanel(LivePanel):
             "best": best.number if best else None,
             "trials": [self._row(trial, places[trial]) for trial in standings.trials],
             "halted": standings.halted,
-            "closed": self._closed,
-            "controls_work": self._controls_work,
         }
 
     def _row(self, trial: TrialState, place: int) -> dict[str, Any]:
         record, state = trial.record, trial.state
         queued = record.queued if state == "queued" else None
+        trouble = failure_line(record) or " ".join(record.recovery)
         return {
             "number": trial.number,
-            "state": state,
-            "note": f"place {queued.place} in line" if queued else failure_line(record),
+            "state": "detached" if record.is_detached else state,
+            "note": f"place {queued.place} in line" if queued else trouble,
             "params": [_cell(value) for value in trial.params.values()],
             "value": "" if trial.value is None else f"{trial.value:.4g}",
             "place": place,
@@ -118,7 +118,7 @@ class SweepPanel(LivePanel):
         table = self._standings.table()
         summary = f"{self._standings.headline()}\n{table!r}"
         return saved.static_output(
-            self.widget.panel_id, summary, *self._charts(), table_html=table._repr_html_()
+            self.channel.id, summary, *self._charts(), more_html=table._repr_html_()
         )
 
     def _answer(self, message: dict[str, Any]) -> None:

@@ -1,39 +1,67 @@
-"""The channel to the browser. labextension/src/panel/protocol.ts describes what it carries."""
+"""The panel as a widget, for a front end without the JupyterLab extension."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from anywidget import AnyWidget
-from traitlets import Any, Unicode
+from ipywidgets import Widget
+from traitlets import Unicode
 
-from nbcluster.protocol.errors import ClusterError
+from nbcluster.notebook import inbox
 
-BUNDLE = Path(__file__).parent / "static"
+Message = dict[str, Any]
 
 
-def frontend_is_built() -> bool:
-    return (BUNDLE / "panel.js").is_file()
+class _Carrier(Widget):
+    """One for the kernel: it holds the panel's code, and carries every panel's messages.
+
+    It is no anywidget, since one that takes 2 s to load drops all of its messages from then on.
+    """
+
+    _model_name = Unicode("WidgetModel").tag(sync=True)
+    _model_module = Unicode("@jupyter-widgets/base").tag(sync=True)
+    code = Unicode().tag(sync=True)
+    css = Unicode().tag(sync=True)
+
+
+@cache
+def _carrier(bundle: Path, deliver: Callable[[Message], None]) -> _Carrier:
+    code, css = ((bundle / f"panel.{kind}").read_text("utf-8") for kind in ("js", "css"))
+    carrier = _Carrier(code=code, css=css)
+    carrier.on_msg(lambda _widget, content, _buffers: deliver(content))
+    inbox.listeners[carrier.model_id] = carrier._handle_msg  # noqa: SLF001
+    return carrier
 
 
 class PanelWidget(AnyWidget):
-    """Its traits hold whole snapshots, so a reloaded page needs no replay."""
+    """Where a panel is drawn. Its state is small and never changes."""
 
     _esm = Unicode().tag(sync=True)
-    _css = Unicode().tag(sync=True)
+    carrier = Unicode().tag(sync=True)
     panel_id = Unicode().tag(sync=True)
-    # A run's panel has a status; a comparison has runs; a sweep's has a sweep.
-    sweep = Any().tag(sync=True)
-    status = Any().tag(sync=True)
-    runs = Any().tag(sync=True)
-    curves = Any().tag(sync=True)
+    fallback = Unicode().tag(sync=True)
 
-    def __init__(self, **traits: object) -> None:
-        if not frontend_is_built():
-            raise ClusterError(
-                "nbcluster was installed without its panel. Install it again with "
-                "SKIP_JUPYTER_BUILDER unset, or run `make setup` in a checkout."
-            )
+    def __init__(
+        self, bundle: Path, panel_id: str, fallback: str, deliver: Callable[[Message], None]
+    ) -> None:
+        self._carrier = _carrier(bundle, deliver)
         super().__init__(
-            _esm=(BUNDLE / "panel.js").read_text("utf-8"),
-            _css=(BUNDLE / "panel.css").read_text("utf-8"),
-            **traits,
+            _esm=(bundle / "loader.js").read_text("utf-8"),
+            carrier=self._carrier.model_id,
+            panel_id=panel_id,
+            fallback=fallback,
         )
+
+    def bundle(self) -> tuple[Message, Message]:
+        data, metadata = self._repr_mimebundle_() or ({}, {})
+        return data, metadata
+
+    def post(self, message: Message, buffers: Sequence[bytes]) -> None:
+        self._carrier.send(message, list(buffers))
+
+    def close(self) -> None:
+        if self.comm:
+            self.layout.close()
+        super().close()

@@ -1,6 +1,9 @@
 """Everyone's runs in one table: `%cluster status --all` and `nbcluster status`."""
 
-from collections.abc import Sequence
+import html
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from nbcluster.client.connect.connection import Connection
 from nbcluster.client.run.all_runs import labels
@@ -15,7 +18,23 @@ MOST_ENDED = 30
 # A view that opens on long runs catches up over several refreshes.
 MOST_FETCHES = 10
 
-_HEADER = ("run", "state", "workers", "epoch", "waited", "ran", "loss", "val_loss", "curve")
+_HEADER = ("run", "state", "workers", "epoch", "waited", "ran", "loss", "val_loss", "curve", "")
+
+
+@dataclass
+class _StopButton:
+    """The JupyterLab extension draws it. Elsewhere it is nothing."""
+
+    run: str
+    label: str
+    is_sweep: bool = False
+
+    def __str__(self) -> str:
+        return ""
+
+    def __html__(self) -> str:
+        names = f'data-run="{html.escape(self.run)}" data-label="{html.escape(self.label)}"'
+        return f"<nbcluster-stop {names}{' data-sweep' * self.is_sweep}></nbcluster-stop>"
 
 
 class AllRuns:
@@ -44,8 +63,20 @@ class AllRuns:
         )
         if left_out := len(runs) - len(shown):
             caption += f" {left_out} not shown."
+        return Table(caption, _HEADER, list(self._rows(shown, runs)))
+
+    def _rows(
+        self, shown: Sequence[RunSummary], runs: Sequence[RunSummary]
+    ) -> Iterator[Sequence[object]]:
+        """A sweep has a row of its own, and its trials follow it."""
         label = labels(runs)
-        return Table(caption, _HEADER, [self._row(label[run.id], run) for run in shown])
+        groups: dict[str, list[RunSummary]] = {}
+        for run in shown:
+            groups.setdefault(run.sweep or run.id, []).append(run)
+        for key, group in groups.items():
+            if group[0].sweep:
+                yield _sweep_row([run for run in runs if run.sweep == key])
+            yield from (self._row(label[run.id], run) for run in group)
 
     def _follow(self, runs: Sequence[RunSummary]) -> None:
         self._curves = {run.id: self._curves.get(run.id) or Sparkline() for run in runs}
@@ -72,4 +103,16 @@ class AllRuns:
             clock(run.seconds_run),
             *curve.latest(),
             curve,
+            "" if run.state.ended else _StopButton(run.id, label),
         )
+
+
+def _sweep_row(trials: Sequence[RunSummary]) -> Sequence[object]:
+    """Of the trials that it has begun. Only its kernel knows of the others."""
+    last, live = trials[-1], [run for run in trials if not run.state.ended]
+    label = f"{last.user}/{last.name.rpartition('.')[0]}"
+    states = Counter("ended" if run.state.ended else str(run.state) for run in trials)
+    tally = ", ".join(f"{count} {state}" for state, count in sorted(states.items(), reverse=True))
+    workers = sum(run.workers for run in live if not run.place)
+    stop = _StopButton(last.id, label, is_sweep=True) if live else ""
+    return label, f"sweep: {tally}", workers or "", *[""] * (len(_HEADER) - 4), stop

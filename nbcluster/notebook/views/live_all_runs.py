@@ -25,7 +25,7 @@ def show(session: Session) -> None:
     table = view.table()
     _ending.set()
     _ending = ending = threading.Event()
-    handle.display(table)
+    handle.display(_dated(table))
     in_thread(lambda: _refresh(session, view, handle, table, ending))
 
 
@@ -38,7 +38,15 @@ def _refresh(
             shown, table = table, view.table()
             # Traffic would keep an idle kernel from being culled.
             if (repr(table), table._repr_html_()) != (repr(shown), shown._repr_html_()):
-                handle.update(table)
+                handle.update(_dated(table))
     except ClusterError as lost:
         why = str(lost)
-    handle.update(replace(table, caption=f"As of {time.strftime('%H:%M')}: {table.caption} {why}"))
+    # Without the last column, whose buttons would stand beside runs that may have ended.
+    handle.update(
+        _dated(Table(f"{table.caption} {why}", table.header, [(*r[:-1], "") for r in table.rows]))
+    )
+
+
+def _dated(table: Table) -> Table:
+    """It is saved with the notebook, and stays when the kernel has gone."""
+    return replace(table, caption=f"As of {time.strftime('%H:%M:%S')}: {table.caption}")

@@ -127,7 +127,7 @@ class TextProgress:
 
     def _line(self) -> str:
         record, progress = self._record, self._record.progress
-        parts = [f"{record.name} {record.state}"]
+        parts = [f"{record.name} {record.shown_state}"]
         if record.state is State.QUEUED and record.queued:
             parts.append(f"place {record.queued.place} of {record.queued.waiting} in line")
         if progress.epochs:

@@ -1,42 +1,43 @@
 import base64
 import io
 import math
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 from PIL import Image
 
-from nbcluster.client.run.record import RunRecord
 from nbcluster.notebook.panel.comparison import Comparison
-from nbcluster.protocol.events import Scalars
+from nbcluster.protocol.events import Ended, Scalars, State
+from nbcluster.protocol.spec import Outcome
 
 
-def record(name, **series):
-    made = RunRecord(name)
-    for key, values in series.items():
-        points = [(step, value, 0.0) for step, value in enumerate(values)]
-        made.apply(Scalars({key.replace("__", "/"): points}))
-    return made
+def run(name, ended=True, **series):
+    events = [
+        Scalars({key.replace("__", "/"): [(step, value, 0.0) for step, value in enumerate(values)]})
+        for key, values in series.items()
+    ]
+    events += [Ended(State.FINISHED, Outcome())] * ended
+    return SimpleNamespace(name=name, events=events, events_from=lambda start: events[start:])
 
 
 @pytest.fixture
 def comparison():
     made = Comparison(
         [
-            record("<a>", train__epoch_loss=[2, 1]),
-            record("b", train__epoch_loss=[3, math.nan], validation__epoch_loss=[4]),
-            record("b", score=range(100_000)),
+            run("<a>", train__epoch_loss=[2, 1]),
+            run("b", train__epoch_loss=[3, math.nan], validation__epoch_loss=[4]),
+            run("b", score=range(100_000)),
         ]
     )
-    made.output(interactive=True)
-    yield made
-    made.widget.close()
+    made.update()
+    return made
 
 
 def test_a_run_has_one_colour_in_every_chart(comparison):
     drawn = {
         chart["title"]: {line["name"]: line["color"] for line in chart["lines"]}
-        for chart in comparison.widget.curves["charts"]
+        for chart in comparison.curves["charts"]
     }
     assert drawn == {
         "epoch_loss (train)": {"<a>": 0, "b": 1},
@@ -46,7 +47,7 @@ def test_a_run_has_one_colour_in_every_chart(comparison):
 
 
 def test_the_output_needs_no_kernel(comparison):
-    data, _ = comparison.output(interactive=False)
+    data, _ = comparison.picture()
     assert data["text/plain"].splitlines() == [
         "Comparing <a>, b, b (2)",
         "last value               <a>  b    b (2)",
@@ -59,9 +60,21 @@ def test_the_output_needs_no_kernel(comparison):
 
 
 def test_a_zoom_gets_every_point_in_it(comparison, monkeypatch):
-    monkeypatch.setattr(comparison.widget, "send", send := Mock())
+    monkeypatch.setattr(comparison.channel, "post", send := Mock())
     request = {"type": "detail", "title": "score", "window": [100, 200]}
-    comparison.widget._handle_custom_msg(request, [])
+    comparison.channel.receive(request)
     (line,) = send.call_args.args[0]["charts"][0]["lines"]
     # One more on each side, to run out of the frame.
     assert line["length"] == 103
+
+
+def test_a_run_that_has_just_begun_is_drawn_once_it_has_points():
+    comparison = Comparison([new := run("new", ended=False)])
+    assert "still in progress: new. No points so far: new" in comparison.text()
+    new.events += run("new", score=[1]).events
+    comparison.update()
+    assert [chart["title"] for chart in comparison.curves["charts"]] == ["score"]
+    assert (comparison.status["runs"][0]["state"], comparison.status["closed"]) == (
+        "finished",
+        True,
+    )

@@ -44,19 +44,19 @@ def panel(standings):
     panel = SweepPanel(standings)
     panel.update()
     yield panel
-    panel.widget.close()
+    panel.channel.close()
 
 
 def request(panel, **content):
-    panel.widget._handle_custom_msg(content, [])
+    panel.channel.receive(content)
 
 
 def lines(panel):
-    return {line["name"]: line["color"] for line in panel.widget.curves["charts"][0]["lines"]}
+    return {line["name"]: line["color"] for line in panel.curves["charts"][0]["lines"]}
 
 
 def test_the_rows_say_how_each_trial_stands(panel):
-    status = json.loads(json.dumps(panel.widget.sweep, allow_nan=False))
+    status = json.loads(json.dumps(panel.status, allow_nan=False))
     assert (status["best"], status["tally"]) == (12, "14 of 20 trials ended, 1 failed")
     assert [(row["state"], row["value"], row["note"]) for row in status["trials"][11:16]] == [
         ("finished", "8", ""),
@@ -68,7 +68,7 @@ def test_the_rows_say_how_each_trial_stands(panel):
 
 
 def test_the_deciding_chart_comes_first_with_the_live_and_the_best_trials(panel):
-    assert panel.widget.curves["charts"][0]["title"] == "epoch_loss (validation)"
+    assert panel.curves["charts"][0]["title"] == "epoch_loss (validation)"
     assert set(lines(panel)) == {f"#{number}" for number in (6, 7, 8, 9, 10, 11, 12, 15)}
     assert len(set(lines(panel).values())) == 8
 
@@ -83,9 +83,9 @@ def test_ticking_changes_the_lines_and_no_other_lines_colour(panel):
 
 def test_stop_skips_a_trial_that_waits_and_stop_all_the_rest(panel):
     request(panel, type="stop", trial=16)
-    assert [row["state"] for row in panel.widget.sweep["trials"][15:17]] == ["skipped", "waiting"]
+    assert [row["state"] for row in panel.status["trials"][15:17]] == ["skipped", "waiting"]
     request(panel, type="control", action="stop")
-    assert not any(row["can_stop"] for row in panel.widget.sweep["trials"])
+    assert not any(row["can_stop"] for row in panel.status["trials"])
 
 
 def test_a_swept_name_keeps_its_column_in_the_table(panel, standings):

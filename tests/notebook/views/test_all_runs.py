@@ -214,3 +214,27 @@ def test_a_long_run_is_still_shown_when_it_has_just_ended():
     ages = [0, *range(1000, 1000 - MOST_ENDED, -1)]
     runs = [summary(f"{n}", f"user{n}", state="finished", seconds_since_end=n) for n in ages]
     assert AllRuns(Scheduler(*runs)).table().rows[0][0] == "user0/run-1"
+
+
+def test_a_sweep_has_a_row_above_its_trials_and_live_rows_can_be_stopped():
+    scheduler = Scheduler(
+        summary("a", "ana", "tune.1", "finished", sweep="s"),
+        summary("b", "ana", "tune.2", sweep="s"),
+        summary("c", '"bo'),
+        summary("d", "ana", "tune.3", "queued", 1, sweep="s"),
+    )
+    table = AllRuns(scheduler).table()
+    assert [row[:2] for row in table.rows] == [
+        ("ana/tune", "sweep: 1 running, 1 queued, 1 ended"),
+        ("ana/tune.2", "running"),
+        ("ana/tune.3", "queued (1)"),
+        ("ana/tune.1", "finished"),
+        ('"bo/run-1', "running"),
+    ]
+    buttons = re.findall(r'data-label="([^"]*)"( data-sweep)?', table._repr_html_())
+    assert buttons == [
+        ("ana/tune", " data-sweep"),
+        ("ana/tune.2", ""),
+        ("ana/tune.3", ""),
+        ("&quot;bo/run-1", ""),
+    ]

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { element } from "../../src/dom";
-import { revive } from "../../src/panel/revive";
+import { forEachHost } from "../../src/panel/hosts";
 import { texts, useFreshPage } from "../support";
 
 useFreshPage();
@@ -13,11 +13,15 @@ async function addPicture(id: string): Promise<HTMLElement> {
   return picture;
 }
 
-test("a panel covers each of its own pictures once, for as long as its widget lives", async () => {
+test("a panel covers each of its own pictures once, for as long as its feed lives", async () => {
   const widget = new AbortController();
   const views: AbortSignal[] = [];
   const first = await addPicture("mine");
-  revive("mine", (signal) => element("p", {}, `view ${views.push(signal)}`), widget.signal);
+  const mount = (host: Element, signal: AbortSignal) => {
+    const view = host.appendChild(element("p", {}, `view ${views.push(signal)}`));
+    signal.addEventListener("abort", () => view.remove());
+  };
+  forEachHost("mine", mount, widget.signal);
   await addPicture("other");
   await addPicture("mine");
   expect(texts(document.body, "nbcluster-panel")).toEqual(["view 1", "", "view 2"]);

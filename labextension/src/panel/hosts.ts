@@ -1,14 +1,15 @@
 /**
- * An ended run's output is plain HTML, a picture inside <nbcluster-panel>, so that it shows with
- * no kernel. For as long as the run's widget lives, the interactive panel covers that picture.
+ * A panel's output is plain HTML inside <nbcluster-panel>, which is true with no kernel: a picture,
+ * or the way back to a run. For as long as the kernel answers, the panel covers it.
  */
 
 const TAG = "nbcluster-panel";
 const MOVED = "nbcluster-panel-moved";
 
-export function revive(
+/** Until `signal` aborts, calls `mount` for each of a panel's hosts that enters the page. */
+export function forEachHost(
   panelId: string,
-  createPanel: (signal: AbortSignal) => HTMLElement,
+  mount: (host: Element, signal: AbortSignal) => void,
   signal: AbortSignal,
 ): void {
   const mounted = new Map<Element, AbortController>();
@@ -20,12 +21,11 @@ export function revive(
       mounted.delete(host);
     }
     if (signal.aborted) return;
-    for (const host of document.querySelectorAll(`${TAG}[data-panel="${panelId}"]`)) {
-      if (mounted.has(host)) continue;
+    for (const host of document.querySelectorAll<HTMLElement>(TAG)) {
+      if (host.dataset.panel !== panelId || mounted.has(host)) continue;
       const view = new AbortController();
       mounted.set(host, view);
-      const panel = host.appendChild(createPanel(view.signal));
-      view.signal.addEventListener("abort", () => panel.remove());
+      mount(host, view.signal);
     }
   }
 
@@ -35,7 +35,7 @@ export function revive(
   sync();
 }
 
-/** Each widget loads its own copy of this module, so they share the element through an event. */
+/** A page may hold several copies of this module, so they share the element through an event. */
 function defineElement(): void {
   if (customElements.get(TAG)) return;
   const announce = () => queueMicrotask(() => document.dispatchEvent(new Event(MOVED)));

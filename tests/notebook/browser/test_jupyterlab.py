@@ -1,81 +1,21 @@
-"""The panel and the extension in real JupyterLab, during real runs on two workers.
-
-The tests share one page, one kernel and its warm trainers.
-"""
+"""The panel, the sidebar and the editor, in JupyterLab."""
 
 import re
 
 import pytest
-from playwright.sync_api import Locator, expect
+from playwright.sync_api import expect
 
-from tests.support import wait_until
+from tests.notebook.browser import ENDLESS, REPORT, STEPS, assert_held_at, pause
 from tests.support.browser import (
-    TIMEOUT_SECONDS,
-    Notebook,
     apply,
-    chromium_page,
     click,
     expect_chart_to_move,
     expect_state,
-    jupyter_lab,
     open_sidebar,
     start,
 )
 
 pytestmark = pytest.mark.browser
-
-STEPS = 10
-SETUP = f"""\
-%load_ext nbcluster
-%cluster connect -n 2
-import time
-import keras, nbcluster, numpy as np
-x = np.random.default_rng(0).normal(size=({STEPS} * 8, 4)).astype("float32")
-y = x.sum(axis=1, keepdims=True)
-
-def train(epochs, rate=0.01):
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(rate), "mse")
-    slow = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.02))
-    return model, model.fit(x, y, batch_size=8, epochs=epochs, verbose=0, callbacks=[slow])
-"""
-ENDLESS = "model, history = train(10_000)"
-REPORT = "print(f'{len(history.epoch)} epochs, {int(model.optimizer.iterations)} steps')"
-
-
-@pytest.fixture(scope="module")
-def warm_notebook(tmp_path_factory):
-    expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
-    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab, chromium_page() as page:
-        notebook = Notebook(page, lab, cells=[SETUP, "%%cluster\ntrain(1);"])
-        notebook.run_all()
-        notebook.wait_for_cell(1)
-        assert notebook.evaluate("nbcluster.current().runs()[0].state") == "finished"
-        yield notebook
-
-
-@pytest.fixture
-def notebook(warm_notebook):
-    yield warm_notebook
-    # A test that failed must not leave the next one waiting behind its run.
-    warm_notebook.interrupt()
-    runs = "getattr(nbcluster.current(), 'runs', list)()"
-    warm_notebook.evaluate(f"[run.stop() for run in {runs}]")
-    wait_until(lambda: warm_notebook.evaluate(f"all(run.state.ended for run in {runs})"))
-    warm_notebook.command("apputils:dismiss-notification")
-
-
-def pause(panel: Locator, controls: Locator | None = None) -> int:
-    """Returns the steps that the panel then shows as done."""
-    click(controls or panel, "Pause")
-    expect_state(panel, "paused")
-    summary = panel.locator(".nbc-summary").inner_text()
-    epoch, step = re.match(r"epoch (\d+)/\S+ (?:done|· step (\d+))", summary).groups()
-    return (int(epoch) - 1) * STEPS + int(step or STEPS)
-
-
-def assert_held_at(notebook: Notebook, shown: int) -> None:
-    assert notebook.evaluate("int(model.optimizer.iterations)") == shown
 
 
 def test_pause_resume_and_stop_under_run_all(notebook):
@@ -131,27 +71,6 @@ def test_a_running_fit_is_stepped_retuned_and_shortened_under_run_all(notebook):
     assert notebook.evaluate("float(model.optimizer.learning_rate)") == pytest.approx(0.005)
 
 
-@pytest.mark.parametrize("saved", ["during the run", "before the run"])
-def test_a_reloaded_page_gets_the_live_panel_and_saves_the_picture(notebook, saved):
-    notebook.set_cells(f"%%cluster\n{ENDLESS}")
-    notebook.save()
-    notebook.run(0)
-    panel = notebook.output(0).locator(".nbc-panel")
-    expect_chart_to_move(panel)
-    if saved == "during the run":
-        notebook.save()
-    notebook.reload()
-    expect_chart_to_move(panel)
-    expect(notebook.page.locator(".nbc-status-item")).to_contain_text("epoch")
-    steps = pause(panel)
-    click(panel, "Stop")
-
-    expect_state(notebook.output(0).locator("nbcluster-panel .nbc-panel"), "stopped")
-    assert_held_at(notebook, steps)
-    (output,) = notebook.saved_outputs(0)
-    assert set(output.data) == {"text/plain", "text/html", "image/png"}
-
-
 def test_the_panel_outlasts_clear_output(notebook):
     cell = (
         "%%cluster --step\nfrom IPython.display import clear_output\n"
@@ -177,14 +96,26 @@ def test_the_panel_outlasts_clear_output(notebook):
     ],
     ids=["time", "direct"],
 )
-def test_a_blocking_cell_says_that_its_controls_cannot_work(notebook, cell):
+def test_the_controls_work_in_a_cell_that_blocks_the_kernel(notebook, cell):
     panel = start(notebook, cell)
     expect_chart_to_move(panel)
-    expect(panel.locator(".nbc-blocked")).to_be_visible()
-    expect(panel.get_by_role("button", name="Pause")).to_be_disabled()
+    steps = pause(panel)
     notebook.interrupt()
     expect(notebook.output(0)).to_contain_text("KeyboardInterrupt: Training was stopped")
     notebook.wait_for_cell(0)
+    assert_held_at(notebook, steps)
+
+
+def test_a_background_run_moves_and_takes_clicks_while_another_cell_computes(notebook):
+    busy = "while nbcluster.current().runs()[-1].state != 'stopped':\n    time.sleep(0.05)"
+    panel = start(notebook, f"%%cluster --background\n{ENDLESS}", busy)
+    expect_chart_to_move(panel)
+    steps = pause(panel)
+    expect(panel.locator(".nbc-summary")).not_to_contain_text("left")
+    click(panel, "Stop")
+    notebook.wait_for_cell(1)
+    expect_state(notebook.output(0).locator("nbcluster-panel:has(img) .nbc-panel"), "stopped")
+    assert_held_at(notebook, steps)
 
 
 def test_a_captured_cell_blocks_and_keeps_its_panel_for_later(notebook):
@@ -200,7 +131,7 @@ def test_a_background_run_is_steered_by_its_panel_and_spares_a_rebound_name(note
     expect_chart_to_move(panel)
     steps = pause(panel)
     click(panel, "Stop")
-    expect_state(notebook.output(0).locator("nbcluster-panel .nbc-panel"), "stopped")
+    expect_state(notebook.output(0).locator("nbcluster-panel:has(img) .nbc-panel"), "stopped")
     assert_held_at(notebook, steps)
     assert notebook.evaluate("history") == "mine"
     notebook.run(1)
@@ -277,10 +208,10 @@ def test_the_sidebar_steers_a_waiting_cell(notebook):
     run = sidebar.get_by_role("region", name="Running").locator(".nbc-run")
     expect_state(run, "paused", "epoch 1/10,000 done")
     workers = sidebar.locator(".nbc-worker")
-    expect(workers).to_have_text([re.compile(r"side.*GPU.*CPU\d+%Memory[\d.]+ .B of")] * 2)
+    expect(workers).to_have_text([re.compile(r"side.*GPU.*CPU\d+%Memory[\d.]+ .iB of")] * 2)
+    run.get_by_label("Learning rate").fill("0.001")
     apply(run, "Epochs", "many")
     expect(run.get_by_role("alert")).to_contain_text("must be a whole number")
-    apply(run, "Learning rate", "0.001")
     click(run, "Step")
     expect_state(run, "paused", "epoch 2/10,000 done")
     click(run, "Resume")
@@ -351,7 +282,10 @@ def test_a_cluster_cell_is_highlighted_as_python(notebook):
 
 @pytest.mark.parametrize(
     ("typed", "completed"),
-    [("%cluster disc", "%cluster disconnect"), ("%%cluster --backg", "%%cluster --background")],
+    [
+        ("%cluster disc", "%cluster disconnect"),
+        ("%%cluster --strategy=mi", "%%cluster --strategy=mirrored"),
+    ],
 )
 def test_tab_completes(notebook, typed, completed):
     notebook.set_cells("")
@@ -363,27 +297,19 @@ def test_tab_completes(notebook, typed, completed):
     expect(editor).to_have_text(completed)
 
 
-def test_the_sidebar_connects_a_fresh_kernel_and_disconnects(notebook):
-    """Last, since it ends the warm kernel."""
-    notebook.set_cells("import nbcluster")
-    sidebar = open_sidebar(notebook)
-    expect(sidebar).to_contain_text("is connected to")
-    notebook.restart_kernel()
-    expect(sidebar).to_contain_text("not connected")
-    notebook.run(0)
-    notebook.wait_for_cell(0)
-    sidebar.get_by_label("Scheduler").fill("missing'); 1/0 #.json")
-    click(sidebar, "Connect")
-    expect(sidebar.get_by_role("alert")).to_contain_text("Cannot read missing'); 1/0 #.json")
+def test_a_comparison_follows_runs_that_have_just_begun(notebook):
+    panel = start(notebook, f"%%cluster --background --name new\n{ENDLESS}", "%cluster compare new")
+    comparison = notebook.output(1).locator(".nbc-panel")
+    expect(comparison.locator("[data-title='epoch_loss (train)']")).to_be_visible()
+    expect(comparison.locator(".nbc-compared")).to_contain_text("running")
+    click(panel, "Stop")
+    expect(comparison.locator(".nbc-compared")).to_contain_text("stopped")
+    expect(notebook.output(1).locator("img")).to_be_attached()
 
-    sidebar.get_by_label("Scheduler").fill("")
-    sidebar.get_by_role("textbox", name="Workers").fill("1")
-    click(sidebar, "Connect")
-    expect(sidebar.locator(".nbc-worker")).to_have_count(1)
+
+def test_the_dashboard_link_opens_dasks_live_charts(notebook):
     with notebook.page.context.expect_page() as opened:
-        click(sidebar, "Dashboard")
-    opened.value.wait_for_url(notebook.evaluate("nbcluster.current().client.dashboard_link") + "*")
-    opened.value.close()
-    click(sidebar, "Disconnect")
-    expect(sidebar.get_by_role("button", name="Connect", exact=True)).to_be_enabled()
-    assert notebook.evaluate("nbcluster.current()") is None
+        click(open_sidebar(notebook), "Dashboard")
+    with opened.value as dashboard:
+        dashboard.wait_for_url(notebook.evaluate("nbcluster.current().client.dashboard_link") + "*")
+        expect(dashboard.locator("canvas").first).to_be_attached()

@@ -1,0 +1,11 @@
+import type { Board } from "./board";
+import type { Output } from "./output";
+import type { Reply } from "./protocol";
+
+/** Hands each of the kernel's replies to the part that asked for it. */
+export function repliesTo(board: Board, output: Output) {
+  return (reply: Reply, points: DataView): void => {
+    if (reply.type === "logs") output.receive(reply.rank, reply.text);
+    else board.setDetail(reply.window, reply.charts, points);
+  };
+}
