@@ -18,8 +18,12 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 # Slow, or in need of more than Python. Each is a pytest marker, and a target test-NAME.
 SUITES := browser faults install launchers lessons parity torch workshop
 SPACE := $() $()
+# TENSORFLOW-KERAS, oldest first. With .venv's, they have every minor version of both.
+OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.21-3.15
+# What depends on their versions.
+BY_VERSION ?= tests/trainer/keras tests/trainer/backends/tensorflow tests/shipping
 
-.PHONY: setup demo lab test test-all $(SUITES:%=test-%) test-windows soak lint docs bench
+.PHONY: setup demo lab test test-all $(SUITES:%=test-%) test-oldest test-versions test-windows soak lint docs bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -43,6 +47,14 @@ test-torch: .venv/.torch
 test-all: setup .venv/.torch
 	$(NPM) test
 	"$(BIN)/pytest" -m "not (soak or windows)"
+	$(MAKE) test-versions
+
+test-oldest: test-with-$(firstword $(OLDER))
+
+test-versions: $(OLDER:%=test-with-%)
+
+test-with-%: build/versions/%/.installed
+	build/versions/$*/bin/pytest -m "not wide" $(BY_VERSION)
 
 soak: setup
 	"$(BIN)/pytest" -m soak -s tests/cluster/faults/test_random.py
@@ -82,6 +94,14 @@ $(PACKAGES): pyproject.toml | .venv/bin/uv
 .venv/.torch: | $(PACKAGES)
 	"$(BIN)/python" -m pip install --quiet torch==2.13.0
 	$(INSTALL) accelerate transformers
+	touch $@
+
+.PRECIOUS: build/versions/%/.installed
+build/versions/%/.installed: pyproject.toml | .venv/bin/uv
+	"$(BIN)/uv" venv --quiet --allow-existing --python "$(BIN)/python" $(@D)
+	SKIP_JUPYTER_BUILDER=1 "$(BIN)/uv" pip install --quiet --python $(@D)/bin/python --editable . \
+		"tensorflow==$(word 1,$(subst -, ,$*)).*" "keras==$(word 2,$(subst -, ,$*)).*" \
+		hypothesis matplotlib pandas pytest pytest-timeout scikit-learn tqdm
 	touch $@
 
 $(NODE_MODULES): labextension/package.json labextension/package-lock.json | $(PACKAGES)

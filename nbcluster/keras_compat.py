@@ -1,33 +1,146 @@
-"""All that nbcluster takes from `keras.src`, and the place for any difference between versions.
+"""All that nbcluster takes from `keras.src`, and every difference between versions.
 
 The notebook's side needs it as well as the trainer's. It loads nothing of any one back end.
+TensorFlow itself has no difference that matters to us, from the oldest version to the newest.
 """
 
+import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state, masking
-from keras.src.losses import loss
-from keras.src.ops.function import Function, make_node_key
-from keras.src.ops.node import Node
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.random import seed_generator
-from keras.src.saving import object_registration
-from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers import data_adapters
-from keras.src.trainers import trainer as base_trainer
-from keras.src.trainers.data_adapters import array_slicing
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
-from keras.src.trainers.epoch_iterator import EpochIterator
-from keras.src.utils import file_utils, python_utils, rng_utils, tracking
-from keras.src.utils.traceback_utils import filter_traceback
+import numpy as np
+
+from nbcluster.protocol import tested
+from nbcluster.protocol.errors import ClusterError
+
+VERSION = tested.series(keras.__version__)
+
+if _too_old := tested.too_old("keras", keras.__version__):
+    raise ClusterError(
+        f"This Python has {_too_old}. Run `{tested.upgrade('keras')}`, and restart it."
+    )
+try:
+    from keras.src.backend.common import global_state, masking
+    from keras.src.losses import loss
+    from keras.src.ops.function import Function, make_node_key
+    from keras.src.ops.node import Node
+    from keras.src.optimizers.base_optimizer import BaseOptimizer
+    from keras.src.random import seed_generator
+    from keras.src.saving import object_registration
+    from keras.src.saving.keras_saveable import KerasSaveable
+    from keras.src.trainers import data_adapters, epoch_iterator
+    from keras.src.trainers import trainer as base_trainer
+    from keras.src.trainers.data_adapters import array_slicing
+    from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+    from keras.src.utils import file_utils, python_utils, tracking
+    from keras.src.utils.traceback_utils import filter_traceback
+except ImportError as error:
+    raise ClusterError(
+        f"Keras {keras.__version__} lacks a part that nbcluster uses ({error}). Upgrade nbcluster, "
+        f"or run `pip install 'keras=={tested.spelled(tested.NEWEST['keras'])}.*'`."
+    ) from None
 
 
 def of_backend(module: str) -> Any:
-    """A module of the back end in use, such as its `trainer`."""
+    """A module of the back end in use, such as its `trainer`, by its name in the newest Keras."""
+    if VERSION < (3, 16):
+        module = module.removeprefix("ops.")
     return import_module(f"keras.src.backend.{keras.backend.backend()}.{module}")
 
 
 # It has `fit` and `train_step`.
-Trainer = of_backend("trainer").Trainer
+Trainer = import_module("keras.src.models.model").Trainer
+
+
+# Loops
+
+
+def max_epochs() -> int | None:
+    most: int | None = keras.config.max_epochs() if VERSION >= (3, 10) else None
+    return most
+
+
+class EpochIterator(epoch_iterator.EpochIterator):
+    def __next__(self) -> tuple[int, int, Any]:
+        """An execution's first and last step, and the iterator from which it takes its batches."""
+        begin, *_, batches = next(self._epoch_iterator)
+        return begin, begin + self.steps_per_execution - 1, batches
+
+
+def step_for_callbacks(begin: int, end: int) -> int:
+    """The number that a batch's end is given, under `steps_per_execution`."""
+    return end if VERSION >= (3, 11) else begin
+
+
+def allow_jit_under_a_strategy() -> None:
+    if VERSION >= (3, 16):
+        base_trainer._uses_multi_replica_tf_distribute = lambda model: False
+
+
+def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
+    """The TensorBoard callback then gets each of its writers from `create(folder)`."""
+    callback = keras.callbacks.TensorBoard
+    if VERSION >= (3, 16):
+        callback._create_writer = lambda self, folder: create(folder)
+        return
+
+    def writer(split: str) -> property:
+        def get(self: Any) -> Any:
+            if split not in self._writers:
+                self._writers[split] = create(getattr(self, f"_{split}_dir"))
+            return self._writers[split]
+
+        return property(get)
+
+    callback._train_writer, callback._val_writer = writer("train"), writer("val")
+
+
+# Variables and optimizers
+
+# How a variable acts under a strategy. For each there is a method, `Variable._map_NAME`.
+VARIABLE_OPTIONS = ("aggregation", *["synchronization"] * (VERSION >= (3, 10)))
+# An optimizer's dicts and sets whose keys name variables.
+KEYED_BY_VARIABLE = (
+    "_trainable_variables_indices",
+    "_exclude_from_weight_decay",
+    "_weight_decay_by_var_key" if VERSION >= (3, 16) else "_exclude_from_weight_decay_cache",
+)
+TRACKED_CONTAINERS = (
+    *(tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet),
+    *([tracking.TrackedOrderedDict] if VERSION >= (3, 14) else []),
+)
+
+
+def keep_optimizers_off_the_strategy() -> None:
+    """Remove the methods of TensorFlow's optimizer that exist only to go through its strategy."""
+    optimizer = of_backend("optimizer").TFOptimizer
+    del optimizer.add_variable_from_reference, optimizer._apply_weight_decay
+    del optimizer._backend_update_step, optimizer._backend_increment_gradient_accumulators
+    del optimizer._overwrite_model_variables_with_average_value
+    if VERSION >= (3, 16):
+        del optimizer._backend_maybe_overwrite_model_variables
+        return
+
+    def use_weight_decay(self: Any, variable: Any) -> Any:
+        """Exclusions are matched against TensorFlow's name, which has the layer's in it."""
+        inner = variable.value if isinstance(variable, keras.Variable) else variable
+        return BaseOptimizer._use_weight_decay(self, inner)
+
+    optimizer._use_weight_decay = use_weight_decay
+
+
+# Random state. Both are keys of `global_state`.
+
+GLOBAL_SEED, GLOBAL_SEED_GENERATOR = "global_random_seed", "global_seed_generator"
+
+
+def global_seed() -> int | None:
+    """What `keras.utils.set_random_seed` was last given."""
+    seed: int | None = global_state.get_global_attribute(GLOBAL_SEED)
+    context = sys.modules.get("tensorflow.python.eager.context")
+    if VERSION < (3, 10) and context:
+        # It keeps no record, but it seeds both TensorFlow and NumPy.
+        seed = context.global_seed() if np.random.get_bit_generator().seed_seq is None else None
+    return seed

@@ -71,9 +71,9 @@ def seeds_restored():
     random.seed()
     np.random.set_bit_generator(np.random.MT19937())
     if "keras" in sys.modules:
-        from nbcluster.keras_compat import global_state, rng_utils
+        from nbcluster.keras_compat import GLOBAL_SEED, global_state
 
-        global_state.set_global_attribute(rng_utils.GLOBAL_RANDOM_SEED, None)
+        global_state.set_global_attribute(GLOBAL_SEED, None)
     if (tf := sys.modules.get("tensorflow")) and tf.compat.v1.get_seed(None)[0] is not None:
         tf.random.set_seed(None)
     if torch := sys.modules.get("torch"):

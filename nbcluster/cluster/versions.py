@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from distributed.versions import get_versions
 
 from nbcluster.cluster.releases import mismatch
+from nbcluster.protocol import tested
 from nbcluster.protocol.errors import WINDOWS_ADVICE
-from nbcluster.protocol.tested import TESTED
 
 TITLES = {
     "python": "Python",
@@ -64,16 +64,14 @@ def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Faul
     elif "tensorflow" not in theirs:
         has_torch = "torch" in theirs
         so = "only PyTorch cells can run there" if has_torch else "it cannot train"
-        yield Fault(not has_torch, f"It has no TensorFlow, so {so}.", _install(TESTED))
+        yield Fault(not has_torch, f"It has no TensorFlow, so {so}.", _install(*tested.OLDEST))
     else:
-        for name, series in TESTED.items():
-            if _release(theirs.get(name, "")) != series:
-                yield Fault(
-                    True,
-                    f"It has {_named(name, theirs)}, but nbcluster runs only with {series}.",
-                    _install({name: series}),
-                )
-            elif _release(ours.get(name, "")) == series:
+        for name in tested.OLDEST:
+            if name not in theirs:
+                yield Fault(True, f"It has {_named(name, theirs)}.", _install(name))
+            elif too_old := tested.too_old(name, theirs[name]):
+                yield Fault(True, f"It has {too_old}.", _install(name))
+            elif not tested.too_old(name, ours.get(name, "")):
                 yield from _drift(name, theirs, ours, us)
     if "torch" in theirs and "torch" in ours:
         yield from _drift("torch", theirs, ours, us)
@@ -88,9 +86,8 @@ def _drift(name: str, theirs: Versions, ours: Versions, us: str) -> Iterator[Fau
         )
 
 
-def _install(series: Mapping[str, str]) -> str:
-    wanted = " ".join(f"'{name}=={release}.*'" for name, release in series.items())
-    return f"Run `pip install {wanted}` there and restart it."
+def _install(*names: str) -> str:
+    return f"Run `{tested.upgrade(*names)}` there and restart it."
 
 
 def _named(name: str, versions: Versions) -> str:

@@ -12,17 +12,24 @@ from typing import Any
 import keras
 
 from nbcluster.keras_compat import (
+    GLOBAL_SEED,
+    GLOBAL_SEED_GENERATOR,
+    KEYED_BY_VARIABLE,
+    TRACKED_CONTAINERS,
+    VARIABLE_OPTIONS,
+    VERSION,
     BaseOptimizer,
     Function,
     KerasSaveable,
     Node,
+    global_seed,
     global_state,
     make_node_key,
     object_registration,
-    rng_utils,
-    seed_generator,
     tracking,
 )
+from nbcluster.protocol import tested
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import INSTANCE, Kind, portable_attributes, replace_attributes
 
@@ -35,14 +42,9 @@ _LOCAL_ATTRIBUTES: dict[str, type] = {
     "_distribute_strategy": type(None),
     "_losses": list,
     "_loss_ids": set,
-    # They lead to every other model that uses the layer, and Keras never follows them.
+    # They lead to every other model that uses the layer. Each node that travels adds itself again.
     "_outbound_nodes": list,
 }
-_KEYED_BY_VARIABLE = (
-    "_trainable_variables_indices",
-    "_weight_decay_by_var_key",
-    "_exclude_from_weight_decay",
-)
 
 
 def kind_of_type(cls: type) -> Kind | None:
@@ -72,8 +74,8 @@ def apply_settings(values: dict[str, Any]) -> None:
 
 
 def random_state() -> Any:
-    seed = global_state.get_global_attribute(rng_utils.GLOBAL_RANDOM_SEED)
-    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    seed = global_seed()
+    generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
     return None if seed is None else (seed, generator and generator.state.numpy().tolist())
 
 
@@ -82,8 +84,8 @@ def set_random_state(state: Any) -> None:
     generator = position and keras.random.SeedGenerator(0, name="global_seed_generator")
     if generator:
         generator.state.assign(position)
-    global_state.set_global_attribute(rng_utils.GLOBAL_RANDOM_SEED, seed)
-    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+    global_state.set_global_attribute(GLOBAL_SEED, seed)
+    global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, generator)
 
 
 def registered_objects() -> dict[str, Any]:
@@ -111,23 +113,21 @@ def _attributes(value: Any) -> dict[str, Any]:
 class _Options:
     """Unpickles as what Keras would pick for a variable there: a trainer's picks differently."""
 
-    aggregation: str
-    synchronization: str
+    given: dict[str, str]
 
     def __reduce__(self) -> Reduction:
-        return _options, (self.aggregation, self.synchronization)
+        return _options, (self.given,)
 
 
-def _options(aggregation: str, synchronization: str) -> dict[str, Any]:
-    return {
-        "aggregation": keras.Variable._map_aggregation(None, aggregation),
-        "synchronization": keras.Variable._map_synchronization(None, synchronization),
-    }
+def _options(given: dict[str, str]) -> dict[str, Any]:
+    return {name: getattr(keras.Variable, f"_map_{name}")(None, given[name]) for name in given}
 
 
 def _variable_attributes(variable: Any) -> dict[str, Any]:
     if variable._value is not None:
-        variable._value.keras_options = _Options(variable.aggregation, variable.synchronization)
+        variable._value.keras_options = _Options(
+            {o: getattr(variable, o) for o in VARIABLE_OPTIONS}
+        )
     return portable_attributes(variable)
 
 
@@ -159,7 +159,7 @@ def _by_key(pairs: list[tuple[Any, Any]], is_set: bool) -> Any:
 def _optimizer_attributes(optimizer: Any) -> dict[str, Any]:
     attributes = _attributes(optimizer)
     variables = {_variable_key(variable): variable for variable in optimizer._trainable_variables}
-    for name in attributes.keys() & set(_KEYED_BY_VARIABLE):
+    for name in attributes.keys() & set(KEYED_BY_VARIABLE):
         if not variables.keys() >= set(attributes[name]):
             # Until it is built, an optimizer knows the excluded variables only by key.
             alive = (v for v in gc.get_objects() if issubclass(type(v), keras.Variable))
@@ -173,6 +173,14 @@ def _rekey_nodes(function: Any) -> None:
     vars(function)["_nodes"] = {
         make_node_key(node.operation, node.operation._inbound_nodes.index(node)) for node in nodes
     }
+
+
+def _link_node(node: Any) -> None:
+    """Some versions refuse a new model whose input leads nowhere."""
+    for tensor in node.input_tensors:
+        source = tensor._keras_history.operation
+        if source is not None and node not in source._outbound_nodes:
+            source._outbound_nodes.append(node)
 
 
 def _reduce_tracker(tracker: Any) -> Reduction:
@@ -208,25 +216,30 @@ def _empty(base: Any, cls: type) -> Any:
     return base.__new__(cls)
 
 
+def _shell(cls: type, version: tested.Series) -> Any:
+    """Another version would take the attributes for its own, and might not notice."""
+    if version != VERSION:
+        raise ClusterError(
+            f"A {cls.__name__} from Keras {tested.spelled(version)} cannot be rebuilt under Keras "
+            f"{tested.spelled(VERSION)}. Give the notebook and the workers the same minor version."
+        )
+    return _empty(object, cls)
+
+
 def _deferred(contents: Any = _attributes, settle: Any = None) -> Kind:
     def shell(value: Any) -> Reduction:
-        return _empty, (object, type(value))
+        return _shell, (type(value), VERSION)
 
     return Kind(shell, contents, replace_attributes, deferred=True, settle=settle)
 
 
-_TRACKED = (
-    tracking.TrackedList,
-    tracking.TrackedDict,
-    tracking.TrackedOrderedDict,
-    tracking.TrackedSet,
-)
 _KINDS: list[tuple[Any, Kind]] = [
     (keras.Variable, Kind(_reduce_variable, _variable_attributes, replace_attributes)),
     (BaseOptimizer, _deferred(_optimizer_attributes)),
     (Function, _deferred(settle=_rekey_nodes)),
-    ((KerasSaveable, Node), _deferred()),
+    (Node, _deferred(settle=_link_node)),
+    (KerasSaveable, _deferred()),
     (keras.callbacks.Callback, replace(INSTANCE, strings=_callback_paths)),
     (tracking.Tracker, Kind(_reduce_tracker)),
-    (_TRACKED, Kind(_reduce_tracked)),
+    (TRACKED_CONTAINERS, Kind(_reduce_tracked)),
 ]

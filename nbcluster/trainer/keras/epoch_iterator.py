@@ -79,9 +79,6 @@ class EpochIterator(keras_compat.EpochIterator):
         super().__iter__()
         return self
 
-    def __next__(self) -> Any:
-        return next(self._epoch_iterator)
-
     def place(self, steps: int) -> Place:
         rows, sums = self._first or (0, [])
         pipeline, chance = self._at_epoch_start if steps else (self.source.save(), _chance())

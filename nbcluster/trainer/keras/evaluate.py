@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from nbcluster.keras_compat import filter_traceback, python_utils
+from nbcluster.keras_compat import filter_traceback, python_utils, step_for_callbacks
 from nbcluster.trainer.keras import replicas, separability
 from nbcluster.trainer.keras.epoch_iterator import EpochIterator
 from nbcluster.trainer.keras.seam import Seam
@@ -38,7 +38,7 @@ def evaluate(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
         for begin, end, batches in epoch:
             callbacks.on_test_batch_begin(begin)
             logs = model.test_function(batches)
-            callbacks.on_test_batch_end(end, logs)
+            callbacks.on_test_batch_end(step_for_callbacks(begin, end), logs)
             if model.stop_evaluating:
                 break
     logs = python_utils.pythonify_logs(model._get_metrics_result_or_logs(logs))
@@ -74,7 +74,7 @@ def predict(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
             if not takes_turns or begin % gang.ranks == gang.rank or not model.built:
                 outputs[begin] = model.predict_function([batch.whole() for batch in drawn])
             callbacks.on_predict_batch_end(
-                end, None if takes_turns else {"outputs": outputs[begin]}
+                step_for_callbacks(begin, end), None if takes_turns else {"outputs": outputs[begin]}
             )
             if model.stop_predicting:
                 break

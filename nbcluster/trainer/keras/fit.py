@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from nbcluster.keras_compat import filter_traceback
+from nbcluster.keras_compat import filter_traceback, max_epochs, step_for_callbacks
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
 from nbcluster.trainer.keras import replicas, resuming
@@ -58,7 +58,7 @@ class _Fit:
         self._given, self._exits = given, exits
         self._state = resuming.FitState()
         self._has_control = False
-        if (most := keras.config.max_epochs()) and most < given.epochs:
+        if (most := max_epochs()) and most < given.epochs:
             warnings.warn(f"Limiting epochs to {most}", stacklevel=1)
             given.epochs = most
         self._open_inputs()
@@ -169,7 +169,7 @@ class _Fit:
             for begin, end, batches in self._batches:
                 self._callbacks.on_train_batch_begin(begin)
                 logs = model.train_function(batches)
-                self._callbacks.on_train_batch_end(end, logs)
+                self._callbacks.on_train_batch_end(step_for_callbacks(begin, end), logs)
                 state.step, state.step_logs = end + 1, self._last.logs
                 self._cell.reporter.end_batch(end, state.step_logs)
                 if self._votes_each_step:

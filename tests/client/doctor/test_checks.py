@@ -13,6 +13,7 @@ from nbcluster.client.doctor import accelerators, basics, examine, link_probes, 
 from nbcluster.client.doctor.asking import Node
 from nbcluster.cluster import versions
 from nbcluster.cluster.worker import devices
+from nbcluster.protocol import tested
 from tests.support import ROOT, wait_until
 
 OURS = {"python": "3.11.7", "nbcluster": "1.0", "tensorflow": "2.22.0", "keras": "3.16.0"}
@@ -59,7 +60,9 @@ def plug_in(machine, **files):
         ({"python": "3.12.1"}, [True], "It runs Python 3.12, but the notebook runs 3.11"),
         ({"python": "3.1.1"}, [True], "It runs Python 3.1,"),
         ({"nbcluster": "0.9"}, [True], "Install nbcluster 1.0 there"),
-        ({"tensorflow": "2.2.0"}, [True], "pip install 'tensorflow==2.22.*'"),
+        ({"tensorflow": "2.2.0"}, [True], "pip install 'tensorflow>=2.18'"),
+        ({"keras": "3.7.0"}, [True], "Keras 3.7.0, but nbcluster needs 3.8 or later"),
+        ({"tensorflow": "2.99.0"}, [False], "results may differ"),
         ({"tensorflow": "2.22.1"}, [False], "pip install tensorflow==2.22.0"),
         ({"tensorflow": "2.22.0+vendor"}, [], ""),
         ({"tensorflow": None, "tensorflow-cpu": "2.22.0"}, [], ""),
@@ -77,9 +80,8 @@ def test_versions(change, fatal, words):
 
 def test_the_versions_asked_for_are_those_that_the_package_requires():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    required = " ".join(project["project"]["dependencies"])
-    for name, series in versions.TESTED.items():
-        assert f"{name}>={series},<" in required
+    for name, series in tested.OLDEST.items():
+        assert f"{name}>={tested.spelled(series)}" in project["project"]["dependencies"]
 
 
 @pytest.mark.parametrize(

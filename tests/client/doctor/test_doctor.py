@@ -135,7 +135,7 @@ def test_connect_refuses_with_every_node_its_fix_and_the_way_to_the_doctor(unfit
     assert f"On worker {unfit['bare']}: It has no nbcluster, but the notebook has" in text
     assert f"On worker {unfit['bare']}: It has no TensorFlow, so it cannot train." in text
     assert f"On worker {unfit['old']}: It has Keras 3.1.0" in text
-    assert "pip install 'keras==3.16.*'" in text
+    assert "pip install 'keras>=3.8'" in text
     assert unfit["torch"] not in text
     assert f"`%cluster doctor {unfit.address}`" in text
 

@@ -1,5 +1,6 @@
 """The ranks and replicas of a run, and the collectives among them."""
 
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,6 +80,7 @@ class Gang(gang.Gang):
         if tf.executing_eagerly() and len(self.devices) > 1:
             # Replicas take turns on one thread, so an eager collective would wait for ever.
             return self._sum_eagerly(value)
+        self._line_up()
         index = self.local_replica()
         size = tf.size(value, out_type=tf.int64)
         key = tf.cast((size * 32 + value.dtype.as_datatype_enum) % _KEYS, tf.int32)
@@ -92,6 +94,16 @@ class Gang(gang.Gang):
         }
         with tf.control_dependencies(noted), tf.device(self.devices[index]):
             return collective_ops.all_reduce_v2(value, **options)
+
+    def _line_up(self) -> None:
+        """Have all of this rank's replicas traced up to here before any goes on.
+
+        TensorFlow runs stateful ops in the order traced. One replica's assertion would otherwise
+        wait for what follows another's collective, which waits for that assertion.
+        """
+        replicas_graph = getattr(threading.current_thread(), "graph", None)
+        if len(self.devices) > 1 and replicas_graph is tf.compat.v1.get_default_graph():
+            tf.distribute.get_replica_context().merge_call(lambda strategy: None)
 
     def _sum_eagerly(self, value: Tensor) -> Tensor:
         def merge(strategy: Any, per_replica: Any) -> Tensor:

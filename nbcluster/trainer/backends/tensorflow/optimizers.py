@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.autograph.impl.api import autograph_artifact
 
-from nbcluster.keras_compat import BaseOptimizer, of_backend
+from nbcluster.keras_compat import BaseOptimizer, keep_optimizers_off_the_strategy
 from nbcluster.trainer.backends.tensorflow.bucket import Bucket, Handle, Reduced, place_rows
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
@@ -21,16 +21,6 @@ from nbcluster.trainer.core.overrides import override
 
 # Indices travel as two digits in this base, since float32 buffers only 24 bits.
 _INDEX_BASE = 2**12
-
-# These exist only to go through the strategy.
-_FOR_THE_STRATEGY = (
-    "add_variable_from_reference",
-    "_apply_weight_decay",
-    "_backend_update_step",
-    "_backend_maybe_overwrite_model_variables",
-    "_backend_increment_gradient_accumulators",
-    "_overwrite_model_variables_with_average_value",
-)
 
 
 def install(context: Context) -> None:
@@ -51,8 +41,7 @@ def install(context: Context) -> None:
         return loss if context.is_checking else original(optimizer, loss)
 
     BaseOptimizer.__getattribute__ = get_attribute
-    for name in _FOR_THE_STRATEGY:
-        delattr(of_backend("optimizer").TFOptimizer, name)
+    keep_optimizers_off_the_strategy()
     scaling = keras.optimizers.LossScaleOptimizer
     scaling._tf_apply = scaling._common_apply
     override(scaling, "scale_loss", scale_loss)

@@ -20,7 +20,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model import save_context
 
-from nbcluster.keras_compat import global_state, seed_generator
+from nbcluster.keras_compat import GLOBAL_SEED_GENERATOR, global_state, seed_generator
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.stateless_rng import Counters
@@ -93,7 +93,7 @@ class Randomness:
         self.counters.reset(seed)
 
     def save(self) -> Any:
-        generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+        generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
         operations = getattr(eager.context(), "_rng", None)
         return (
             self._stream.getstate(),

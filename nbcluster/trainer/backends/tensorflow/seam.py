@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from nbcluster.keras_compat import Trainer, array_slicing, base_trainer, of_backend
+from nbcluster.keras_compat import Trainer, allow_jit_under_a_strategy, array_slicing, of_backend
 from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import batches, own_loops
 from nbcluster.trainer.backends.tensorflow.context import Context
@@ -34,7 +34,7 @@ class Seam(Context):
         # As with no strategy. Keras's own fails on several workers, and without a `call`.
         override(Trainer, "_maybe_symbolic_build", lambda _, model, **batch: None)
         # XLA compiles the step on either side of the collective.
-        override(base_trainer, "_uses_multi_replica_tf_distribute", lambda _, model: False)
+        allow_jit_under_a_strategy()
 
     def source(self, adapter: Any, *, splits: bool) -> DatasetSource:
         self.variables.leave_to_input(hooks.variables(dataset := adapter.get_tf_dataset()))

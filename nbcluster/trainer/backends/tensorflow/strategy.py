@@ -19,7 +19,7 @@ from tensorflow.python.distribute import (
     mirrored_strategy,
 )
 
-from nbcluster.keras_compat import of_backend
+from nbcluster.keras_compat import VARIABLE_OPTIONS, of_backend
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import STOCK_COLLECTIVE
 from nbcluster.trainer.backends.tensorflow.own_loops import OwnLoops
@@ -27,6 +27,10 @@ from nbcluster.trainer.backends.tensorflow.randomness import Randomness
 from nbcluster.trainer.core.overrides import override
 
 _STOCK = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy)
+_NO_COLLECTIVE = {
+    "aggregation": tf.VariableAggregation.NONE,
+    "synchronization": tf.VariableSynchronization.AUTO,
+}
 
 
 class _Extended:
@@ -169,8 +173,8 @@ def adopt(context: Context, own_loops: OwnLoops, randomness: Randomness) -> None
 def install() -> None:
     # Metrics and moving averages are combined by the step, not by a collective for each variable.
     variable = of_backend("ops.core").Variable
-    override(variable, "_map_aggregation", lambda *_: tf.VariableAggregation.NONE)
-    override(variable, "_map_synchronization", lambda *_: tf.VariableSynchronization.AUTO)
+    for name in VARIABLE_OPTIONS:
+        override(variable, f"_map_{name}", lambda *_, name=name: _NO_COLLECTIVE[name])
     override(tf.compat.v1, "reset_default_graph", _keep_the_scope)
 
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import keras
 import tensorflow as tf
 from tensorflow.python.lib.io import tf_record
 
+from nbcluster.keras_compat import set_tensorboard_writers
 from nbcluster.trainer.core.outbox import Outbox
-from nbcluster.trainer.core.overrides import override, override_everywhere
+from nbcluster.trainer.core.overrides import override_everywhere
 from nbcluster.trainer.core.series import FolderNames
 
 _create_file_writer = tf.summary.create_file_writer
@@ -85,7 +85,7 @@ class Summaries:
 
     def install(self) -> None:
         override_everywhere(tf.summary.create_file_writer, self._file_writer)
-        override(keras.callbacks.TensorBoard, "_create_writer", self._callback_writer)
+        set_tensorboard_writers(self._callback_writer)
 
     @contextlib.contextmanager
     def streaming(self, outbox: Outbox, scratch: Path) -> Iterator[None]:
@@ -122,7 +122,7 @@ class Summaries:
             tf.compat.as_str(path), filename_suffix=filename_suffix, name=name, **options
         )
 
-    def _callback_writer(self, original: Any, callback: Any, log_dir: str) -> Any:
+    def _callback_writer(self, log_dir: str) -> Any:
         tail = self._tail
         if tail is None:
             return tf.summary.create_noop_writer()

@@ -104,9 +104,15 @@ LAYOUTS = {
     "two by two": {"workers": 2, "devices": 2},
 }
 PROGRAMS = {"fit": ARRAYS, "gan": GAN, "dice": CORRECTED["Dice"], "own loop": GUIDE_LOOP}
+# Once the batch's size is open, the loss asserts its arguments' shapes.
+PROGRAMS["an assertion in the step"] = """
+    model = keras.Sequential([keras.Input((5,)), layers.Embedding(9, 3, mask_zero=True)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    out = fit(model, tokens, tokens % 3)
+"""
 
 
-@pytest.mark.parametrize("program", in_ci(PROGRAMS, "fit", "own loop"))
+@pytest.mark.parametrize("program", in_ci(PROGRAMS, "fit", "own loop", "an assertion in the step"))
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parity
 def test_several_devices(cells, layout, program):
