@@ -16,6 +16,7 @@ nbcluster:
   widgets: true           # false shows a text progress line in place of the panel
   cpu-devices: 1          # logical devices on a worker with no GPU, to try multi-device code
   ship:
+    packages: true        # false uses only what the workers have installed
     limit: 8 GB           # the most that one cell may send: values and files together
     return-limit: 256 MB  # a larger value, other than a model, stays on the workers
   output:
@@ -24,7 +25,7 @@ nbcluster:
     rate: 100 kB          # of printed text shown in the cell each second
 
   # Read on the scheduler and on each worker.
-  cache: 16 GB            # of inputs and results on disk, beyond what live runs need
+  cache: 16 GB            # of inputs and results on disk, beyond what live runs need; and of packages
   runs-kept: 200          # ended runs whose events the scheduler holds
   runs-kept-size: 512 MB  # of those events together, in memory
   runs-kept-for: 7 days   # after its end, a run and its results are dropped

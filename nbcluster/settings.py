@@ -33,6 +33,12 @@ def count(key: str) -> int:
     return int(_amount(key, operator.index, "a whole number, such as 2"))
 
 
+def switch(key: str) -> bool:
+    if not isinstance(value := get(key), int) and str(value).lower() not in ("true", "false"):
+        raise ClusterError(f"The setting nbcluster.{key} is {value!r}. Make it true or false.")
+    return str(value).lower() not in ("false", "0")
+
+
 def share(key: str) -> float:
     return _amount(key, float, "a number from 0 up, such as 0.05")
 

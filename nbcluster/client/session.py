@@ -18,13 +18,16 @@ from nbcluster.client.options import ONE_WORKER, SEEDS, RunOptions
 from nbcluster.client.run import attaching
 from nbcluster.client.run.handle import run_handle
 from nbcluster.client.run.tracker import RunTracker, TakeOutcome
-from nbcluster.client.submit import logdirs
-from nbcluster.client.submit.frameworks import framework_for
+from nbcluster.client.submit import imports, logdirs, variables
+from nbcluster.client.submit.frameworks import framework_for, framework_in_use
+from nbcluster.client.submit.packages import PackageSender
 from nbcluster.client.submit.parsing import parse_cell
 from nbcluster.client.submit.shipment import Shipment
 from nbcluster.cluster.transfer import OnProgress
+from nbcluster.packages import environment
 from nbcluster.protocol.controls import Kill
 from nbcluster.protocol.errors import ClusterError, too_few_workers
+from nbcluster.protocol.orders import WarmUp
 from nbcluster.protocol.spec import Limits, RunSpec, blobs_of
 from nbcluster.protocol.summary import RunSummary
 from nbcluster.shipping import random_state
@@ -51,7 +54,8 @@ class Session:
         self, client: Client, user: str, release: Callable[[], None], nodes: Nodes | None = None
     ) -> None:
         self.nodes = nodes
-        self.connection = Connection(client)
+        self.connection = Connection(client, warm_up=_warm_up())
+        self._packages = PackageSender(self.connection)
         self.user, self.notebook = user, attaching.this_notebook()
         # What `%cluster connect` takes to come back here: an address, or the file that was named.
         self.target = self.connection.address
@@ -62,6 +66,10 @@ class Session:
         gpu_memory.take_only_as_needed()
         hooks.install()
         random_state.watch()
+
+    def warm_up(self, source: str = "") -> None:
+        """The workers load a framework while the notebook does. `source` is about to run here."""
+        self.connection.warm_up(_warm_up(source))
 
     def scale(self, n: int) -> None:
         n = whole_number("The number of workers", n)
@@ -109,9 +117,9 @@ class Session:
             if earlier.results:
                 earlier.results.release_replaced(earlier.namespace)
         workers = (1, 1) if options.strategy in ONE_WORKER else options.workers
-        present = len(self.connection.workers())
-        if (fewest := workers[0] if workers else 1) > present:
-            raise ClusterError(too_few_workers(fewest, present))
+        present = [worker.address for worker in self.connection.workers()]
+        if (fewest := workers[0] if workers else 1) > len(present):
+            raise ClusterError(too_few_workers(fewest, len(present)))
         for stale in [run for run in self.runs if run.state.ended][:-_CHECKPOINTS_KEPT]:
             stale.mirror.drop()
         run_id = uuid.uuid4().hex
@@ -133,6 +141,8 @@ class Session:
                 "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
             )
         gpu_memory.give_back()
+        packages = shipment.packages_under(framework)
+        needs = self._packages.send_ahead(packages, shipment.editables, present, on_progress)
         self.connection.upload(
             blobs_of(shipment.parcel, shipment.files), shipment.read, on_progress
         )
@@ -164,11 +174,13 @@ class Session:
             sync_batchnorm=options.sync_batchnorm,
             sweep=sweep,
             notebook=self.notebook,
+            needs=needs,
         )
         try:
-            self.connection.submit(spec)
+            self.connection.submit(spec, variables.of_the_user())
             run = RunTracker(
-                self.connection, spec, folder, logdir, namespace, shipment.anchors, take_outcome
+                *(self.connection, spec, folder, logdir, namespace, shipment.anchors, take_outcome),
+                supply=self._packages.supply,
             )
         except KeyboardInterrupt:
             # The scheduler may have it by now, and nobody would follow it.
@@ -181,6 +193,8 @@ class Session:
                 f"The run {holder.name} still has the notebook's seeded random generators, so this "
                 "one follows a seed of its own. To choose it, seed them again or use --seed."
             )
+        for notice in imports.replaced(packages, environment.current()) if needs else ():
+            run.notice(notice)
         if isinstance(self.nodes, LocalNodes) and self.nodes.idle_gpus:
             run.notice(self.nodes.idle_gpus)
         self.runs.append(run)
@@ -240,7 +254,8 @@ class Session:
         logdir = logdir or logdirs.for_run(spec.name, RunOptions(), self.logdirs())
         summary = next(run for run in runs if run.id == run_id)
         run = RunTracker(
-            self.connection, spec, Path.cwd(), logdir, namespace, None, None, in_place, summary
+            *(self.connection, spec, Path.cwd(), logdir, namespace, None, None, in_place, summary),
+            supply=self._packages.supply,
         )
         self.runs.append(run)
         return run
@@ -274,6 +289,10 @@ class Session:
 
     def logdirs(self) -> set[Path]:
         return {run.logdir for run in self.runs}
+
+
+def _warm_up(source: str = "") -> WarmUp:
+    return WarmUp(framework_in_use(source), variables.of_the_user().read_at_import())
 
 
 def _limits() -> Limits:

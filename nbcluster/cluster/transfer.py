@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from nbcluster.protocol.blobs import Bytes, Span, batches
 from nbcluster.protocol.message import decode, encode
@@ -10,7 +10,14 @@ from nbcluster.protocol.orders import Saved
 from nbcluster.protocol.spec import Blob
 
 Read = Callable[[list[Span]], bytes]
-OnProgress = Callable[[int, int], None]
+
+
+class OnProgress(Protocol):
+    def __call__(self, sent: int, total: int, /, what: str = "Sending") -> None: ...
+
+
+def unshown(sent: int, total: int, /, what: str = "") -> None:
+    pass
 
 
 async def upload(
@@ -18,7 +25,7 @@ async def upload(
     sender: str,
     blobs: list[Blob],
     read: Read,
-    on_progress: OnProgress = lambda sent, total: None,
+    on_progress: OnProgress = unshown,
 ) -> None:
     """Send those of `blobs` that the scheduler lacks."""
     answer = await scheduler.nbcluster_missing(sender=sender, blobs=encode(blobs))
@@ -31,7 +38,7 @@ async def upload_share(scheduler: Any, sender: str, attempt: int, saved: Saved, 
     answer = await scheduler.nbcluster_undertake(
         run=saved.run, attempt=attempt, number=saved.number, blobs=blobs
     )
-    await _send(scheduler, sender, decode(answer, list[Blob]), read, lambda sent, total: None)
+    await _send(scheduler, sender, decode(answer, list[Blob]), read, unshown)
 
 
 async def _send(

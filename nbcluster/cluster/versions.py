@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from distributed.versions import get_versions
 
+from nbcluster import settings
 from nbcluster.cluster.releases import mismatch
-from nbcluster.protocol import tested
 from nbcluster.protocol.errors import WINDOWS_ADVICE
 
 TITLES = {
@@ -58,36 +58,21 @@ def core_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
 
 
 def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
-    """What a machine needs in order to train."""
+    """What a machine needs in order to train. Its own frameworks count only if none travel."""
     if theirs.get("system") == "Windows":
         yield Fault(True, "It runs Windows, where a worker cannot train.", WINDOWS_ADVICE)
-    elif "tensorflow" not in theirs:
-        has_torch = "torch" in theirs
-        so = "only PyTorch cells can run there" if has_torch else "it cannot train"
-        yield Fault(not has_torch, f"It has no TensorFlow, so {so}.", _install(*tested.OLDEST))
-    else:
-        for name in tested.OLDEST:
-            if name not in theirs:
-                yield Fault(True, f"It has {_named(name, theirs)}.", _install(name))
-            elif too_old := tested.too_old(name, theirs[name]):
-                yield Fault(True, f"It has {too_old}.", _install(name))
-            elif not tested.too_old(name, ours.get(name, "")):
-                yield from _drift(name, theirs, ours, us)
-    if "torch" in theirs and "torch" in ours:
-        yield from _drift("torch", theirs, ours, us)
-
-
-def _drift(name: str, theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
-    if _release(theirs[name], 3) != (wanted := _release(ours[name], 3)):
-        yield Fault(
-            False,
-            f"It has {_named(name, theirs)}, but {us} has {ours[name]}, so results may differ.",
-            f"Run `pip install {name}=={wanted}` there and restart it.",
-        )
-
-
-def _install(*names: str) -> str:
-    return f"Run `{tested.upgrade(*names)}` there and restart it."
+        return
+    for name in () if settings.switch("ship.packages") else ("tensorflow", "keras", "torch"):
+        if name in ours and _release(theirs.get(name, ""), 3) != (
+            wanted := _release(ours[name], 3)
+        ):
+            so = "results may differ" if name in theirs else "cells that use it cannot run there"
+            yield Fault(
+                False,
+                f"It has {_named(name, theirs)}, but {us} has {ours[name]}, so {so}.",
+                f"Run `pip install {name}=={wanted}` there and restart it, or turn the setting "
+                "nbcluster.ship.packages on.",
+            )
 
 
 def _named(name: str, versions: Versions) -> str:

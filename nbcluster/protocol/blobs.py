@@ -1,6 +1,7 @@
 """A folder of blobs named by content hash, and the pieces in which they travel."""
 
 import contextlib
+import math
 import mmap
 import os
 import re
@@ -21,6 +22,8 @@ BATCH_SPANS = 1000
 # Each map keeps a file open, so small blobs are read instead, as are any beyond the most.
 SMALLEST_MAP = 2**20
 MOST_MAPS = 512
+# A cache gives way before it leaves less than this free, or a tenth of a small disk.
+SPARE_BYTES = 2**30
 
 Bytes = bytes | bytearray | memoryview
 
@@ -75,6 +78,12 @@ def read_span(path: Path, span: Span) -> bytes:
         return file.read(span.length)
 
 
+def shortfall(folder: Path, coming: int = 0) -> int:
+    """How many bytes must go from this folder's disk, so that `coming` fit with some to spare."""
+    disk = shutil.disk_usage(folder)
+    return coming + min(SPARE_BYTES, disk.total // 10) - disk.free
+
+
 class BlobStore:
     """A blob appears only once it is whole, and never changes."""
 
@@ -83,6 +92,8 @@ class BlobStore:
         self._partial = folder / "partial"
         self._partial.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
+        # If set, what is added joins it, and pushes any others off a full disk.
+        self.in_use: set[Blob] | None = None
 
     def path(self, blob: Blob) -> Path:
         if not re.fullmatch("[0-9a-f]{32}", blob.digest):
@@ -101,20 +112,27 @@ class BlobStore:
 
     def add(self, data: Bytes) -> Blob:
         if self.missing([blob := blob_of(data)]):
-            with self._draft() as draft:
+            with self._draft(blob.size) as draft:
                 draft.write_bytes(data)
                 draft.replace(self.path(blob))
-        return blob
+        return self._used(blob)
 
     def add_file(self, source: Path) -> Blob:
         """The copy is what is hashed, since something may still be writing to the file."""
-        with self._draft() as draft:
+        with self._draft(source.stat().st_size) as draft:
             shutil.copyfile(source, draft)
             draft.replace(self.path(blob := blob_of_file(draft)))
+        return self._used(blob)
+
+    def _used(self, blob: Blob) -> Blob:
+        if self.in_use is not None:
+            self.in_use.add(blob)
         return blob
 
     @contextlib.contextmanager
-    def _draft(self) -> Iterator[Path]:
+    def _draft(self, size: int) -> Iterator[Path]:
+        if self.in_use is not None:
+            self.make_room(size, self.in_use)
         draft = self._partial / uuid.uuid4().hex
         try:
             yield draft
@@ -161,13 +179,28 @@ class BlobStore:
 
     def trim(self, limit: int, keep: Collection[Blob]) -> None:
         """Delete the least recently used blobs, other than `keep`, down to `limit` bytes."""
-        kept = {blob.digest for blob in keep}
+        entries = self._entries()
+        self._evict(entries, sum(size for _, size, _ in entries) - limit, keep)
+
+    def make_room(
+        self, coming: int, keep: Collection[Blob], unused_since: float = math.inf
+    ) -> None:
+        """The same, until the disk can take `coming` bytes."""
+        if (excess := shortfall(self.folder, coming)) > 0:
+            self._evict([e for e in self._entries() if e[0] < unused_since * 1e9], excess, keep)
+
+    def _entries(self) -> list[tuple[int, int, str]]:
         entries = []
         for entry in os.scandir(self.folder):
             with contextlib.suppress(FileNotFoundError):
                 if entry.is_file():
                     entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-        excess = sum(size for _, size, _ in entries) - limit
+        return entries
+
+    def _evict(
+        self, entries: list[tuple[int, int, str]], excess: int, keep: Collection[Blob]
+    ) -> None:
+        kept = {blob.digest for blob in keep}
         for _, size, name in sorted(entries):
             if excess > 0 and name not in kept:
                 (self.folder / name).unlink(missing_ok=True)

@@ -50,6 +50,12 @@ class Checkpointed(Message, frozen=True):
     position: Position
 
 
+class PackagesWanted(Message, frozen=True):
+    """A worker waits for packages that were not sent ahead. Any kernel that has them may answer."""
+
+    names: list[str]
+
+
 class RankStatus(Message, frozen=True):
     """Sent when a rank starts, then about once a second."""
 
@@ -143,6 +149,7 @@ Event = (
     | Queued
     | Formed
     | Checkpointed
+    | PackagesWanted
     | RankStatus
     | Output
     | Display

@@ -12,6 +12,8 @@ class Imported(Message, frozen=True):
     """The server is ready. If it cannot fork safely, it becomes the first trainer itself."""
 
     obstacle: str | None
+    # All that its imports looked for, found or not. No other package can have changed it.
+    modules: list[str]
 
 
 class Forked(Message, frozen=True):

@@ -10,7 +10,9 @@ from nbcluster.protocol.checkpoint import Checkpoint, Part, Position
 from nbcluster.protocol.controls import Control
 from nbcluster.protocol.events import Event
 from nbcluster.protocol.message import Message
-from nbcluster.protocol.spec import Blob, Outcome, Parcel, RunSpec
+from nbcluster.protocol.packages import Package
+from nbcluster.protocol.spec import Blob, Framework, Outcome, Parcel, RunSpec
+from nbcluster.protocol.variables import Variables
 
 # How long a worker that is told to end waits for a checkpoint. Spot machines get 15 s.
 NOTICE_SECONDS = 12
@@ -37,6 +39,12 @@ class Resumption(Message, frozen=True):
     points: dict[str, int]
 
 
+def _blobs_of_all_ranks(spec: RunSpec, resumption: Resumption | None) -> list[Blob]:
+    return spec.blobs + (
+        resumption.checkpoint.blobs if resumption and resumption.checkpoint else []
+    )
+
+
 class Prepare(Message, frozen=True):
     """Fetch the inputs and find a trainer: one that served `gang` before, unless `fresh`."""
 
@@ -46,6 +54,7 @@ class Prepare(Message, frozen=True):
     placement: Placement
     fresh: bool = False
     resumption: Resumption | None = None
+    variables: Variables = Variables()
 
     @property
     def blobs(self) -> list[Blob]:
@@ -53,6 +62,11 @@ class Prepare(Message, frozen=True):
         snapshots = checkpoint.snapshots if checkpoint else []
         parts = (saved.parts[self.placement.rank % len(saved.parts)] for saved in snapshots)
         return [*self.spec.blobs, *(blob for part in parts for blob in part.blobs)]
+
+    @property
+    def all_blobs(self) -> list[Blob]:
+        """Those of every rank, since several may share a worker's cache."""
+        return _blobs_of_all_ranks(self.spec, self.resumption)
 
 
 class Start(Message, frozen=True):
@@ -104,7 +118,10 @@ class Rest(Message, frozen=True):
 
 
 class WarmUp(Message, frozen=True):
-    """A kernel has connected: start a fork server."""
+    """A kernel has loaded a framework: start a fork server."""
+
+    framework: Framework = "none"
+    variables: Variables = Variables()
 
 
 Order = Prepare | Start | ApplyControl | Regroup | Stored | Abort | Retire | Rejoin | Rest | WarmUp
@@ -207,10 +224,17 @@ class Execute(Message, frozen=True):
     placement: Placement
     peers: list[str]
     resumption: Resumption | None = None
+    variables: Variables = Variables()
+    # The notebook's packages that the trainer lacks, and asks for if the cell imports one.
+    absent: list[Package] = []
 
     @property
     def rank(self) -> int:
         return self.placement.rank
+
+    @property
+    def all_blobs(self) -> list[Blob]:
+        return _blobs_of_all_ranks(self.spec, self.resumption)
 
     @property
     def workers(self) -> int:
@@ -221,5 +245,19 @@ class Pulse(Message, frozen=True):
     """A trainer or a fork server is not frozen."""
 
 
-ToTrainer = Execute | ApplyControl | Regroup | Stored | Abort
-FromTrainer = Emitted | Waiting | Saved | Unsaved | Signalled | Finished | Pulse
+class Importing(Message, frozen=True):
+    """The cell waits for one of the absent packages."""
+
+    run: str
+    package: str
+
+
+class Provided(Message, frozen=True):
+    """The answer: all that need not be asked for again, and why the package is not there."""
+
+    packages: list[str]
+    problem: str | None = None
+
+
+ToTrainer = Execute | ApplyControl | Regroup | Stored | Abort | Provided
+FromTrainer = Emitted | Waiting | Saved | Unsaved | Signalled | Finished | Importing | Pulse

@@ -5,8 +5,14 @@ from typing import Literal
 from nbcluster.protocol.message import Message
 
 StrategyName = Literal["auto", "multiworker", "mirrored", "tpu", "none"]
-# "tpu" is TensorFlow with none of our overrides.
-Framework = Literal["tensorflow", "torch", "tpu"]
+# "tpu" is TensorFlow with none of our overrides. A trainer of "none" can take on TensorFlow later.
+Framework = Literal["tensorflow", "torch", "tpu", "none"]
+FRAMEWORK_MODULES: dict[Framework, list[str]] = {
+    "tensorflow": ["tensorflow", "keras"],
+    "tpu": ["tensorflow", "keras"],
+    "torch": ["torch"],
+    "none": [],
+}
 
 # How far above the notebook's folder a relative path may reach.
 MOST_LEVELS_UP = 4
@@ -43,6 +49,18 @@ class File(Message, frozen=True):
 def blobs_of(parcel: Parcel | None, files: list[File]) -> list[Blob]:
     contents = [file.content for file in files if file.content]
     return [*parcel.blobs, *contents] if parcel else contents
+
+
+class Needs(Message, frozen=True):
+    """The packages that a cell imports. Each worker finds what those require on its platform."""
+
+    # The notebook's `Catalog`.
+    catalog: Blob
+    packages: list[str]
+    # The content hash of each package that the notebook has had to send so far.
+    contents: dict[str, str] = {}
+    # Editable ones that go with the cell's files instead.
+    with_files: list[str] = []
 
 
 class Limits(Message, frozen=True):
@@ -95,10 +113,12 @@ class RunSpec(Message, frozen=True):
     # Equal for a notebook's earlier and later kernels.
     notebook: str = ""
     sync_batchnorm: bool = False
+    # None if the workers are to use only what they have.
+    needs: Needs | None = None
 
     @property
     def blobs(self) -> list[Blob]:
-        return blobs_of(self.inputs, self.files)
+        return blobs_of(self.inputs, self.files) + ([self.needs.catalog] if self.needs else [])
 
 
 class Failure(Message, frozen=True):

@@ -13,11 +13,13 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from nbcluster.packages.environment import SITE_FOLDERS
+from nbcluster.packages.installation import files_under
 from nbcluster.shipping import bytecode
 
 # Where modules from outside the notebook's folder are put in a trainer's.
 OUTSIDE = ".nbcluster-modules"
-SITE_FOLDERS = ("site-packages", "dist-packages")
+_LARGEST_DATA = 2**26
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+)(?:(?:\.\w+|\[[^\]\n]*\])* *[-+*/]?=(?!=)|\.update\()")
 
 
@@ -37,6 +39,8 @@ class OwnModules:
     import_paths: list[str] = field(default_factory=list)
     strings: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
+    # For each of those: its entries of `import_paths`, each with the file or folder that it is.
+    locations: dict[str, list[tuple[str, Path]]] = field(default_factory=dict)
     # By the parts of each module's name.
     uses: dict[tuple[str, ...], Uses] = field(default_factory=dict)
 
@@ -68,18 +72,36 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
             place = os.path.relpath(root, folder) if root.is_relative_to(folder) else OUTSIDE
             if place not in found.import_paths:
                 found.import_paths.append(place)
+            found.locations.setdefault(name, []).append((place, location))
+            strings: set[str] = set()
             for source in location.rglob("*.py") if location.is_dir() else [location]:
                 found.files[os.path.normpath(place / source.relative_to(root))] = source
-                try:
-                    code = compile(source.read_bytes(), source, "exec", dont_inherit=True)
-                except (SyntaxError, ValueError):
-                    continue  # Importing it will say so, if the cell ever does.
-                todo += (imports := bytecode.imported_modules(code))
+                uses, its_strings = _read(source.read_bytes())
+                todo += uses.imports
                 parts = source.relative_to(root).with_suffix("").parts
-                module = tuple(part for part in parts if part != "__init__")
-                found.uses[module] = Uses(imports, bytecode.names(code))
-                found.strings |= bytecode.strings(code)
+                found.uses[tuple(part for part in parts if part != "__init__")] = uses
+                strings |= its_strings
+            found.strings |= strings
+            for data in _named_data(location, strings):
+                found.files[os.path.normpath(place / data.relative_to(root))] = data
     return found
+
+
+@lru_cache(maxsize=8192)
+def _read(source: bytes) -> tuple[Uses, set[str]]:
+    try:
+        code = compile(source, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return Uses(), set()  # Importing it will say so, if the cell ever does.
+    return Uses(bytecode.imported_modules(code), bytecode.names(code)), bytecode.strings(code)
+
+
+def _named_data(package: Path, strings: set[str]) -> Iterator[Path]:
+    """Small files in a package that its code names, as in `Path(__file__).parent / "a.json"`."""
+    names = {text.rpartition("/")[2] for text in strings}
+    for path in files_under(package) if (package / "__init__.py").is_file() else ():
+        if path.name in names and path.stat().st_size <= _LARGEST_DATA:
+            yield path
 
 
 def _locations(name: str, folder: Path) -> list[Path]:

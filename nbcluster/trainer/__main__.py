@@ -30,6 +30,7 @@ def main() -> None:
     gc.disable()
     with server.importing():
         from nbcluster.trainer import backends
+        from nbcluster.trainer.core.packages import enter_overlay
         from nbcluster.trainer.core.shell import Shell
         from nbcluster.trainer.execution import Executor
 
@@ -41,7 +42,9 @@ def main() -> None:
     gc.enable()
 
     channel = Channel(server.serve())
-    executor = Executor(channel, blobs, shell, streams, backend or backends.load(framework))
+    enter_overlay(Path.cwd())
+    backend = backend or backends.load(framework)
+    executor = Executor(channel, blobs, shell, streams, backend, framework)
     while True:
         executor.execute(*channel.next_cell())
 

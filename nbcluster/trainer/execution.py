@@ -15,12 +15,13 @@ from nbcluster import incell
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import Notice, State, StateChanged
 from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
-from nbcluster.protocol.spec import Failure, Outcome, Parcel
+from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel
 from nbcluster.shipping import random_state, remote_values
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.inputs import open_inputs
 from nbcluster.shipping.results import LAST_EXPRESSION, ResultPacker, assigned_names
+from nbcluster.trainer import backends
 from nbcluster.trainer.backend import Backend, Cell, Gang
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.checkpoint.saved_loops import Checkpoints
@@ -30,8 +31,10 @@ from nbcluster.trainer.core.channel import Channel, Inbox
 from nbcluster.trainer.core.controls import Controls
 from nbcluster.trainer.core.file_sharing import FileSharing
 from nbcluster.trainer.core.outbox import Outbox
+from nbcluster.trainer.core.packages import Packages
 from nbcluster.trainer.core.reporting import Reporter
 from nbcluster.trainer.core.shell import Shell
+from nbcluster.trainer.core.variables import AppliedVariables
 from nbcluster.trainer.core.workspace import Workspace
 from nbcluster.trainer.own_epochs import own_epochs
 from nbcluster.trainer.stalls import StallWatch
@@ -48,9 +51,11 @@ class Executor:
         shell: Shell,
         streams: Sequence[CapturedStream],
         backend: Backend,
+        framework: Framework,
     ) -> None:
         self._channel, self._blobs, self._shell = channel, blobs, shell
-        self._streams, self._backend = streams, backend
+        self._streams, self._backend, self._framework = streams, backend, framework
+        self._packages, self._variables = Packages(channel, Path.cwd()), AppliedVariables()
         self._workspace = Workspace(Path.cwd(), blobs)
         for stream in streams:
             stream.follow(Path.cwd())
@@ -72,9 +77,12 @@ class Executor:
         try:
             values = self._run(order, inbox, outbox)
         except BaseException as error:
-            failure = tracebacks.describe(error, self._workspace.folder)
+            failure = tracebacks.describe(
+                error, self._workspace.folder, self._packages.advice(error)
+            )
             is_echo = self._backend.is_echo(error)
         self._backend.context.running = None
+        self._packages.end()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._channel.on_abort = lambda: None
         outbox.close()
@@ -129,7 +137,13 @@ class Executor:
 
     def _run(self, order: Execute, inbox: Inbox, outbox: Outbox) -> Parcel | None:
         spec, namespace = order.spec, self._shell.namespace
+        self._blobs.in_use = set(order.all_blobs)
+        self._variables.apply(order.variables)
         gpus.claim(order)
+        if self._framework == "none" != spec.framework:
+            # It has been kept for its remote values.
+            self._backend, self._framework = backends.load(spec.framework), spec.framework
+            self._gang = None
         self._gang = gang = self._gang or self._backend.join(order)
         if waste := gpus.unused(order, gang.device_names()):
             outbox.add(Notice(waste), from_any_rank=True)
@@ -137,6 +151,7 @@ class Executor:
             stream.attach(outbox)
         for key in self._remote_values.keys() - set(spec.kept):
             del self._remote_values[key]
+        self._packages.begin(order, lambda text: outbox.add(Notice(text), from_any_rank=True))
         self._workspace.enter(spec)
         self._has_entered = True
         register_source(spec.filename, spec.source)

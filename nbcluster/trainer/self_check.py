@@ -144,7 +144,7 @@ def check() -> None:
     with _trying("installing the overrides"):
         backend = import_module("nbcluster.trainer.backends.tensorflow.backend").Backend()
     worker = _Worker()
-    executor = Executor(cast(Channel, worker), blobs, Shell(), [], backend)
+    executor = Executor(cast(Channel, worker), blobs, Shell(), [], backend, "tensorflow")
     for case, (namespace, order, anchors) in sent.items():
         with _trying(case):
             executor.execute(order, Inbox())

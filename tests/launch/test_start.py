@@ -28,7 +28,7 @@ from nbcluster.notebook.magics.arguments import HelpRequestedError, split_words
 from nbcluster.notebook.magics.subcommands import run_subcommand
 from nbcluster.protocol import durations
 from tests.support import NO_FRAMEWORK, wait_until
-from tests.support.stock_dask import dask_command, old_keras
+from tests.support.stock_dask import as_windows, dask_command
 
 
 def magic(line):
@@ -283,8 +283,8 @@ def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeyp
             raise ConnectionResetError
 
         handlers["nbcluster_enlist"] = fail_once
-        variables = old_keras(tmp_path)
-        with pytest.raises(ClusterError, match=r"does not fit.*Keras 3\.1\.0.*pip install"):
+        variables = as_windows(tmp_path)
+        with pytest.raises(ClusterError, match=r"does not fit.*It runs Windows"):
             cluster.scale(2)
         wait_until(lambda: len(cluster.client.nthreads()) == 1)
 

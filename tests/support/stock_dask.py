@@ -23,8 +23,11 @@ def dask_command(
             process.terminate()
 
 
-def old_keras(folder):
-    """The variables under which a process finds Keras 3.1 installed."""
-    (found := folder / "old" / "keras-3.1.0.dist-info").mkdir(parents=True)
-    (found / "METADATA").write_text("Name: keras\nVersion: 3.1.0\n")
-    return {"PYTHONPATH": str(found.parent)}
+def as_windows(folder):
+    """The variables under which a Dask node says that it runs Windows."""
+    (folder / "windows").mkdir()
+    (folder / "windows" / "sitecustomize.py").write_text(
+        "import distributed.versions as v\n"
+        "v.get_system_info = lambda real=v.get_system_info: real() | {'OS': 'Windows'}\n"
+    )
+    return {"PYTHONPATH": str(folder / "windows")}

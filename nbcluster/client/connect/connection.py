@@ -22,8 +22,11 @@ from nbcluster.protocol.controls import Control
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Event, Scalars
 from nbcluster.protocol.message import decode, encode
-from nbcluster.protocol.spec import Blob, RunSpec
+from nbcluster.protocol.orders import WarmUp
+from nbcluster.protocol.packages import Archive
+from nbcluster.protocol.spec import Blob, Needs, RunSpec
 from nbcluster.protocol.summary import RecordHead, RunSummary
+from nbcluster.protocol.variables import Variables
 
 T = TypeVar("T")
 
@@ -33,9 +36,11 @@ class SchedulerLostError(ClusterError):
 
 
 class Connection:
-    def __init__(self, client: Client, *, is_notebook: bool = True) -> None:
-        """A terminal only looks. Joining would make every worker start a trainer."""
-        self.client = client
+    def __init__(
+        self, client: Client, *, is_notebook: bool = True, warm_up: WarmUp | None = None
+    ) -> None:
+        """A terminal only looks. Joining would make every worker start a fork server."""
+        self.client, self._warm_up = client, warm_up
         self.kernel: str = client.id
         self.address = scheduler_address(client)
         preflight.check(client, is_notebook=is_notebook)
@@ -52,7 +57,14 @@ class Connection:
             self.join()
 
     def join(self) -> None:
-        self._call("join", kernel=self.kernel)
+        self._call("join", kernel=self.kernel, warm_up=encode(self._warm_up))
+
+    def warm_up(self, order: WarmUp) -> None:
+        """It does not wait, since it is only a hint, and comes with any cell."""
+        if order != self._warm_up and self.client.status == "running":
+            self._warm_up = order
+            call = _Rpc(self.client).nbcluster_join(kernel=self.kernel, warm_up=encode(order))
+            on_its_loop(self.client, call)
 
     def leave(self) -> None:
         self._call("leave", kernel=self.kernel)
@@ -64,9 +76,24 @@ class Connection:
         """Why some of Dask's workers are not among `workers`."""
         return list(self._ask("refusals"))
 
-    def submit(self, spec: RunSpec) -> None:
-        if refusal := self._call("submit", spec=encode(spec)):
+    def submit(self, spec: RunSpec, variables: Variables) -> None:
+        if refusal := self._call("submit", spec=encode(spec), variables=encode(variables)):
             raise ClusterError(refusal)
+
+    def lacking(self, needs: Needs) -> list[str]:
+        return list(self._ask("lacking", needs=encode(needs)))
+
+    def unarchived(self, contents: list[str]) -> list[str]:
+        return list(self._ask("unarchived", contents=contents))
+
+    def wanted(self, run: str, names: list[str]) -> list[str]:
+        return list(self._ask("wanted", run=run, names=names))
+
+    def offer(
+        self, run: str, contents: dict[str, str], archives: list[Archive], refusals: dict[str, str]
+    ) -> None:
+        offered = {"contents": contents, "archives": encode(archives), "refusals": refusals}
+        self._call("offer", run=run, **offered)
 
     def control(self, run: str, control: Control) -> None:
         self._call("control", run=run, control=encode(control))
@@ -105,18 +132,21 @@ class Connection:
         blobs: list[Blob],
         read: Callable[[list[Span]], bytes],
         on_progress: transfer.OnProgress | None,
+        purpose: str = "",
     ) -> None:
-        """`on_progress` is called in the caller's thread, whose output belongs to the cell."""
+        """`on_progress` is called in the caller's thread, whose output belongs to the cell. The
+        scheduler holds the latest upload of each `purpose`."""
         latest: list[tuple[int, int]] = []
 
-        def note(sent: int, total: int) -> None:
+        def note(sent: int, total: int, what: str = "") -> None:
             latest[:] = [(sent, total)]
 
         def show() -> None:
             if latest and on_progress:
                 on_progress(*latest[0])
 
-        self._run(transfer.upload(_Rpc(self.client), self.kernel, blobs, read, note), show)
+        sender = f"{self.kernel} {purpose}".strip()
+        self._run(transfer.upload(_Rpc(self.client), sender, blobs, read, note), show)
 
     def download(self, blobs: Iterable[Blob], write: Callable[[list[Span], Bytes], object]) -> None:
         self._run(transfer.download(_Rpc(self.client), blobs, write))

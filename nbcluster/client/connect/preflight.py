@@ -43,7 +43,7 @@ def check(client: Client, *, is_notebook: bool = True) -> None:
 
 
 def _without_barring_others(findings: list[Finding], found: basics.Inventory) -> list[Finding]:
-    """The scheduler turns away a worker whose TensorFlow does not fit, so the rest can train."""
+    """The scheduler turns away a worker that cannot train, so the rest can train."""
     fatal = {finding for finding in findings if finding[1].is_fatal}
     turned_away = {
         (worker, fault)

@@ -67,12 +67,6 @@ def quick_findings(found: Inventory) -> Iterator[Finding]:
         faults = list(versions.core_faults(theirs, ours, us))
         if found.trains(node):
             faults += versions.framework_faults(theirs, ours, us)
-        elif node == found.here and "tensorflow" in ours:
-            # It only packs and unpacks models, which may still work.
-            packages = {name: version for name, version in ours.items() if name != "system"}
-            faults += [
-                f._replace(is_fatal=False) for f in versions.framework_faults(packages, {}, us)
-            ]
         yield from ((node, fault) for fault in faults)
     for node, facts in found.facts.items():
         yield from ((node, fault) for fault in _disk_faults(node, facts))

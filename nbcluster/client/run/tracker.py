@@ -33,6 +33,8 @@ from nbcluster.shipping.results import Results
 
 # A sweep takes a trial's files and values itself.
 TakeOutcome = Callable[[Outcome, Permit], OpenBlob]
+# Sends packages that a worker waits for, and may say something of them.
+Supply = Callable[[RunSpec, list[str], Callable[[str], None]], None]
 _THINNED = (
     "The scheduler has thinned this long run's older points, and kept each curve's highs and lows. "
     "Event files that a notebook wrote as it trained have them all."
@@ -53,10 +55,12 @@ class RunTracker:
         take_outcome: TakeOutcome | None = None,
         in_place: bool | None = None,
         summary: RunSummary | None = None,
+        *,
+        supply: Supply,
     ) -> None:
         """With no `anchors`, another kernel has submitted it, and `summary` says when."""
         self._take_outcome = take_outcome
-        self._connection = connection
+        self._connection, self._supply = connection, partial(supply, spec)
         self.id, self.name, self.seed = spec.id, spec.name, spec.seed
         self.is_trial = take_outcome is not None
         self.workers = self.most_ranks = spec.workers[1] if spec.workers else 1
@@ -211,6 +215,8 @@ class RunTracker:
                 self._write_event_files(event)
             case events.Checkpointed():
                 self.mirror.note_new()
+            case events.PackagesWanted():
+                self._supply(event.names, self.notice)
             case events.Formed():
                 self.workers = event.workers
                 self.most_ranks = max(self.most_ranks, event.ranks)

@@ -4,19 +4,23 @@ import ast
 import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nbcluster.client.connect.cluster_file import looks_like_cluster_file
+from nbcluster.client.submit import imports
 from nbcluster.client.submit.logdirs import LOG_ROOT
+from nbcluster.packages import environment
+from nbcluster.packages.installation import files_under
 from nbcluster.protocol.blobs import Bytes, Span, blob_of, blob_of_file, read_span
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File
+from nbcluster.protocol.spec import FRAMEWORK_MODULES, MOST_LEVELS_UP, Blob, File, Framework
 from nbcluster.shipping import paths
 from nbcluster.shipping.inputs import InputPacker, over_limit
-from nbcluster.shipping.modules import Uses
+from nbcluster.shipping.modules import OwnModules, Uses
 from nbcluster.shipping.random_state import State
 
 
@@ -48,6 +52,9 @@ class Shipment:
         strings = packer.strings | modules.strings
         named, parents = paths.named_paths(strings, self.folder)
         self._places = {parent: self.folder / parent for parent in parents} | modules.files
+        self._mentions = imports.Mentions(used.imports - modules.packages, used.names, strings)
+        self.editables = imports.editables_of(modules.packages, environment.current())
+        self._add_editables(modules)
         # It lies beside the notebook, where f"{name}.json" would match it.
         named = {path for path in named if not looks_like_cluster_file(self.folder / path)}
         for root in sorted(named | {self._upload_path(upload) for upload in uploads}):
@@ -62,6 +69,26 @@ class Shipment:
             for place, source in sorted(places.items())
             if Path(place).parts.count(os.pardir) <= MOST_LEVELS_UP
         ]
+
+    def packages_under(self, framework: Framework) -> set[str]:
+        """The installed packages that it is seen to import."""
+        here = environment.current()
+        mentions = replace(
+            self._mentions, modules=self._mentions.modules | {*FRAMEWORK_MODULES[framework]}
+        )
+        return imports.packages_of(mentions, here) | self.editables
+
+    def _add_editables(self, modules: OwnModules) -> None:
+        """Their data and metadata go as files too, so an edit needs no new trainers."""
+        for name in self.editables:
+            installation = environment.current().installations[name]
+            for module in modules.locations.keys() & set(installation.package.modules):
+                for root, location in modules.locations[module]:
+                    files = {p.relative_to(location.parent): p for p in files_under(location)}
+                    for place, source in (files | installation.metadata_files()).items():
+                        self._add_file(
+                            os.path.normpath(Path(root, place)), source, f"The package {name}"
+                        )
 
     def read(self, spans: list[Span]) -> bytes:
         return b"".join(map(self._read, spans))
@@ -94,12 +121,15 @@ class Shipment:
         for place in paths.files_under(root, self.folder, excluded=self.folder / LOG_ROOT):
             source = self.folder / place
             # A broken link, a socket or a device is left out.
-            if place in self._places or not (source.is_file() or source.is_dir()):
-                continue
+            if source.is_file() or source.is_dir():
+                self._add_file(place, source, f"The path {root!r}")
+
+    def _add_file(self, place: str, source: Path, what: str) -> None:
+        if place not in self._places:
             self._places[place] = source
             self._size += source.stat().st_size if source.is_file() else 0
             if self._size > self._limit:
-                raise over_limit(f"The path {root!r}", self._size, self._limit)
+                raise over_limit(what, self._size, self._limit)
 
     def _copies(self, spellings: dict[str, str]) -> dict[str, Path]:
         """Each of these paths, and all that is below it, under its other spelling."""

@@ -9,6 +9,7 @@ from nbcluster.protocol import orders
 from nbcluster.protocol.checkpoint import Snapshot
 from nbcluster.protocol.orders import Placement
 from nbcluster.protocol.spec import RunSpec
+from nbcluster.protocol.variables import Variables
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Attempt:
     number: int
     placements: list[Placement]
     resumption: orders.Resumption | None = None
+    variables: Variables = field(default_factory=Variables)
     has_started: bool = False
     ready: dict[int, orders.Ready] = field(default_factory=dict)
     waiting: dict[int, orders.Waiting] = field(default_factory=dict)
@@ -40,13 +42,14 @@ class Attempt:
     def key(self) -> str:
         """Runs with equal keys can share trainers, whose peers and devices are fixed for life."""
         spec = self.spec
-        return repr((spec.kernel, self.placements, spec.framework, spec.strategy, spec.cpu_devices))
+        framework = "tensorflow" if spec.framework == "none" else spec.framework
+        return repr((spec.kernel, self.placements, framework, spec.strategy, spec.cpu_devices))
 
     def prepare(self, *, fresh: bool) -> list[Instruction]:
         self.ready.clear()
         prepare = partial(orders.Prepare, self.spec, self.key, self.number)
         return [
-            Send(placement.worker, prepare(placement, fresh, self.resumption))
+            Send(placement.worker, prepare(placement, fresh, self.resumption, self.variables))
             for placement in self.placements
         ]
 

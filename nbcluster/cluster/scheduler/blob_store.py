@@ -59,7 +59,7 @@ class SchedulerBlobs:
         wanted = decode(blobs, list[Blob])
         async with self._deleting:
             self.hold(sender, wanted)
-            return encode(await asyncio.to_thread(self._blobs.missing, wanted))
+            return await self._await(wanted)
 
     async def undertake(
         self, run: str, number: int, blobs: bytes, is_current: Callable[[], bool]
@@ -71,7 +71,17 @@ class SchedulerBlobs:
             taken = self._undertaken.setdefault(run, {}).setdefault(number, set())
             new = [blob for blob in decode(blobs, list[Blob]) if blob not in taken]
             taken.update(new)
-            return encode(await asyncio.to_thread(self._blobs.missing, new))
+            return await self._await(new)
+
+    async def _await(self, blobs: list[Blob]) -> bytes:
+        """Those that are missing, once there is room for them."""
+        if missing := await asyncio.to_thread(self._blobs.missing, blobs):
+            coming = sum(blob.size for blob in missing)
+            await asyncio.to_thread(self._blobs.make_room, coming, self._kept())
+        return encode(missing)
+
+    def has(self, blob: Blob) -> bool:
+        return not self._blobs.missing([blob])
 
     async def read(self, spans: bytes) -> bytes:
         return await asyncio.to_thread(self._blobs.read, decode(spans, list[Span]))

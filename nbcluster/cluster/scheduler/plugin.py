@@ -13,6 +13,7 @@ from nbcluster import settings
 from nbcluster.cluster import logs, versions
 from nbcluster.cluster.scheduler.blob_store import SchedulerBlobs
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish, Send
+from nbcluster.cluster.scheduler.package_exchange import PackageExchange
 from nbcluster.cluster.scheduler.quotas import Quotas
 from nbcluster.cluster.scheduler.records import Record, expired
 from nbcluster.cluster.scheduler.registration import Registrations
@@ -23,6 +24,7 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.message import Message, decode, encode
 from nbcluster.protocol.spec import Blob, RunSpec, blobs_of
 from nbcluster.protocol.summary import RecordHead
+from nbcluster.protocol.variables import Variables
 
 POLL_SECONDS = 5
 EVENTS_PER_POLL = 500
@@ -58,6 +60,7 @@ class RunScheduler(SchedulerPlugin):
             raise ClusterError(f"On the scheduler: {error} Then restart the scheduler.") from None
         self._records: dict[str, Record] = {}
         self._blobs = blobs = SchedulerBlobs(self._needed_blobs)
+        self._packages = packages = PackageExchange(scheduler, self._state, blobs, self._do)
         # For each busy worker: when it was last seen, and for how many ticks that has stood.
         self._silence: dict[str, tuple[float, int]] = {}
         # Given up for lost, though Dask still lists them. They may come back.
@@ -70,6 +73,8 @@ class RunScheduler(SchedulerPlugin):
             *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
             *(self.control, self.events, self.curves, self.checkpoint, self.claimed),
             *(self.enlist, registrations.refusals),
+            *(packages.lacking, packages.unarchived, packages.wanted, packages.offer),
+            packages.archives,
             *(blobs.missing, self.undertake, blobs.read, blobs.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler
@@ -92,8 +97,8 @@ class RunScheduler(SchedulerPlugin):
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self.leave(client)
 
-    def join(self, kernel: str) -> None:
-        self._do(self._state.kernel_joined(kernel))
+    def join(self, kernel: str, warm_up: bytes) -> None:
+        self._do(self._state.kernel_joined(kernel, decode(warm_up, orders.WarmUp | None)))
 
     def leave(self, kernel: str) -> None:
         self._blobs.release(kernel)
@@ -126,12 +131,12 @@ class RunScheduler(SchedulerPlugin):
         record = self._records.get(run)
         return encode(RecordHead(record.run.spec)) if record else None
 
-    def submit(self, spec: bytes) -> str | None:
+    def submit(self, spec: bytes, variables: bytes) -> str | None:
         """Queue a run, or return the reason not to."""
         run: RunSpec = decode(spec, RunSpec)
         self._blobs.hold(run.kernel, [])
         try:
-            todo = self._state.submit(run)
+            todo = self._state.submit(run, decode(variables, Variables))
         except ClusterError as error:
             return str(error)
         self._records[run.id] = Record(self._state.runs[run.id])
@@ -220,6 +225,7 @@ class RunScheduler(SchedulerPlugin):
     def _needed_blobs(self) -> Iterator[Blob]:
         for record in self._records.values():
             yield from record.needed_blobs
+        yield from self._packages.needed_blobs()
 
     def _tick(self) -> None:
         self._drop_silent_workers()

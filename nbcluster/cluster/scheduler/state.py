@@ -20,6 +20,7 @@ from nbcluster.protocol.controls import Control, Kill, Stop
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
+from nbcluster.protocol.variables import Variables
 
 logger = logging.getLogger(__name__)
 
@@ -40,21 +41,27 @@ class ClusterState:
         self._shrank = clock()
         self.kernels: set[str] = set()
         self.runs: dict[str, LiveRun] = {}
+        # By kernel, for workers that join later.
+        self._warm_ups: dict[str, orders.WarmUp] = {}
+        # By run, and apart from it, since a run's record outlasts it and others may read that.
+        self._variables: dict[str, Variables] = {}
         # For each kernel: its sweeps that may begin no more trials, and who stopped them.
         self._halted: dict[str, dict[str, str]] = {}
 
     def run_on(self, worker: str) -> LiveRun | None:
         return next((run for run in self.runs.values() if worker in run.gang), None)
 
-    def kernel_joined(self, kernel: str) -> list[Instruction]:
+    def kernel_joined(self, kernel: str, warm_up: orders.WarmUp | None = None) -> list[Instruction]:
         self.kernels.add(kernel)
-        return [Send(worker, orders.WarmUp()) for worker in self.workers]
+        self._warm_ups[kernel] = warm_up = warm_up or self._warm_ups.get(kernel, orders.WarmUp())
+        return [Send(worker, warm_up) for worker in self.workers]
 
     def kernel_left(self, kernel: str) -> list[Instruction]:
         """Its runs go on, for another kernel to attach to."""
         if kernel not in self.kernels:
             return []
         self.kernels.remove(kernel)
+        del self._warm_ups[kernel]
         self._halted.pop(kernel, None)
         return self._release(kernel)
 
@@ -74,7 +81,7 @@ class ClusterState:
                     todo += self._finished(run, attempt, place.rank, lost)
         return todo + self._schedule()
 
-    def submit(self, spec: RunSpec) -> list[Instruction]:
+    def submit(self, spec: RunSpec, variables: Variables | None = None) -> list[Instruction]:
         if by := self._halted.get(spec.kernel, {}).get(spec.sweep or ""):
             raise ClusterError(f"{by} stopped this sweep.")
         fewest, most = spec.workers or (1, _ANY_NUMBER)
@@ -86,6 +93,7 @@ class ClusterState:
         if fewest > len(self.workers):
             raise ClusterError(too_few_workers(fewest, len(self.workers)))
         self.runs[spec.id] = run = LiveRun(spec, self._clock(), fewest, min(most, limit))
+        self._variables[spec.id] = variables or Variables()
         takes_share, is_trial = spec.workers is None, spec.sweep is not None
         request = Request(spec.id, spec.user, spec.kernel, fewest, run.most, takes_share, is_trial)
         self._queue.add(request, self._clock())
@@ -120,9 +128,7 @@ class ClusterState:
         if isinstance(report, orders.Joined):
             logger.info("Worker %s joined: %s, %d GPUs", worker, report.host, len(report.gpus))
             self.workers[worker] = report
-            is_wanted = self.kernels or self.runs
-            warm_up: list[Instruction] = [Send(worker, orders.WarmUp())] if is_wanted else []
-            return warm_up + self._schedule()
+            return [*(Send(worker, order) for order in self._in_use()), *self._schedule()]
         run = self.run_on(worker)
         attempt = run.attempt if run else None
         if isinstance(report, orders.Leaving):
@@ -154,6 +160,14 @@ class ClusterState:
                 run.is_late = True
                 todo += self._overrule(run, _failed(late))
         return todo + self._schedule()
+
+    def _in_use(self) -> list[orders.WarmUp]:
+        """One for each framework. A worker that joins may be about to replace a lost one."""
+        of_runs = (
+            orders.WarmUp(run.spec.framework, self._variables[run.id].read_at_import())
+            for run in self.runs.values()
+        )
+        return list({w.framework: w for w in (*self._warm_ups.values(), *of_runs)}.values())
 
     def _from_rank(
         self, run: LiveRun, attempt: Attempt, rank: int, report: orders.RankReport
@@ -241,7 +255,9 @@ class ClusterState:
         placements = place_ranks(run.gang, run.spec.framework, self.workers, taken)
         run.attempts += 1
         run.log("starts attempt %d on %s", run.attempts, ", ".join(run.gang))
-        run.attempt = Attempt(run.spec, run.attempts, placements, resumption)
+        run.attempt = Attempt(
+            run.spec, run.attempts, placements, resumption, self._variables[run.id]
+        )
         formed = Publish(run.id, events.Formed(len(placements), len(run.gang)))
         return [formed, *run.attempt.prepare(fresh=resumption is not None)]
 
@@ -312,7 +328,9 @@ class ClusterState:
         return run.attempt.abort(salvage=run.is_late)
 
     def _end(self, run: LiveRun, outcome: Outcome) -> list[Instruction]:
-        del self.runs[run.id]
+        del self.runs[run.id], self._variables[run.id]
+        if run.attempt:
+            run.attempt.variables = Variables()
         self._queue.remove(run.id, self._clock())
         state = State.STOPPED if outcome.stopped else State.FINISHED
         if failure := outcome.failure:

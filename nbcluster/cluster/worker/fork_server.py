@@ -1,59 +1,27 @@
-"""A worker's handles on its fork servers, which import a framework once and fork its trainers."""
+"""A worker's handle on a fork server, which imports a framework once and forks its trainers."""
 
 import asyncio
 import contextlib
 import logging
 import os
-import re
+import shutil
 import signal
-import site
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import dask.config
-
+from nbcluster.cluster.worker.recipe import Recipe, surroundings
+from nbcluster.packages.overlay import OVERLAY
 from nbcluster.protocol.forking import Exited, Forked, FromForkServer, Imported
 from nbcluster.protocol.frames import last_words, read_frames
-from nbcluster.protocol.spec import Framework
 
 logger = logging.getLogger(__name__)
-
-# After a server has become a trainer, that trainer's first steps should have the cores.
-SPARE_DELAY_SECONDS = 10
-_NANNY_ONLY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# A cell may print its environment.
-_MAY_HOLD_KEYS = re.compile("DASK_(INTERNAL_INHERIT_CONFIG|DISTRIBUTED__.*TLS__)", re.IGNORECASE)
-
-
-def trainer_environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    # Dask's nanny holds its workers to one thread each; a trainer should have the machine.
-    nanny = dask.config.get("distributed.nanny.pre-spawn-environ")
-    for name in (*_NANNY_ONLY, "MALLOC_TRIM_THRESHOLD_"):
-        if environment.get(name) == str(nanny.get(name)):
-            del environment[name]
-    for name in filter(_MAY_HOLD_KEYS.match, os.environ):
-        del environment[name]
-    environment.pop("TF_CONFIG", None)
-    environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    return environment | {
-        "KERAS_BACKEND": "tensorflow",
-        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
-        # Sets of strings must iterate in one order on all ranks.
-        "PYTHONHASHSEED": "0",
-    }
-
-
-def _surroundings() -> tuple[dict[str, str], list[float]]:
-    """A trainer must find what a new Python would: today's variables and installed packages."""
-    folders = map(Path, [*site.getsitepackages(), site.getusersitepackages()])
-    return trainer_environment(), [path.stat().st_mtime for path in folders if path.is_dir()]
 
 
 @dataclass(eq=False)
@@ -81,31 +49,60 @@ class Child:
                 send(self.pid, signal.SIGKILL)
 
 
+def _delete_soon(folder: Path) -> None:
+    # Python starts no thread while it exits, and by then the worker has deleted the folder.
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=shutil.rmtree, args=[folder, True], daemon=True).start()
+
+
 class ForkServer:
-    def __init__(self, framework: Framework, scratch: Path, blob_folder: Path) -> None:
-        self.framework, self.surroundings = framework, _surroundings()
+    def __init__(self, recipe: Recipe, folder: Path, blob_folder: Path) -> None:
+        """The recipe's packages are in the overlay of `folder`."""
+        self.recipe, self.surroundings = recipe, surroundings()
+        # A trainer goes on importing from here, and may outlive the server.
+        weakref.finalize(self, _delete_soon, folder)
+        self._looked_for: set[str] | None = None
         self.messages, self.last_words = 0, ""
         self.imported = asyncio.Event()
         self.can_fork = self.takes_requests = True
         self.has_failed = False
         self._requested: deque[Child] = deque()
         self._children: dict[int, Child] = {}
-        self._log = tempfile.TemporaryFile("a+b", dir=scratch)  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+b", dir=folder)  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(blob_folder), framework]
+            arguments = [str(theirs.fileno()), str(blob_folder), recipe.framework]
+            environment = recipe.environment()
+            paths = [str(folder / OVERLAY), environment.get("PYTHONPATH", "")]
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nbcluster.trainer", *arguments],
-                cwd=scratch,
-                env=self.surroundings[0],
+                cwd=folder,
+                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        logger.info("Importing %s in fork server %d", framework, self.process.pid)
+        logger.info("Importing %s in fork server %d", recipe.framework, self.process.pid)
         self.task = asyncio.create_task(self._serve())
+
+    def suits(self, recipe: Recipe) -> bool:
+        """Whether it has loaded just what a server for `recipe` would, as far as is known yet."""
+        ours = self.recipe
+        if (ours.framework, ours.environment()) != (recipe.framework, recipe.environment()):
+            return False
+        if self._looked_for is None and not self.imported.is_set():
+            # Most packages make no difference, so the worker's own server is worth waiting for.
+            is_likely = not ours.packages and not recipe.replaces_framework
+            return is_likely or ours.packages == recipe.packages
+        return self.loaded_of(ours) == self.loaded_of(recipe)
+
+    def loaded_of(self, recipe: Recipe) -> set[Path]:
+        """Those of its packages that this server's imports would have met."""
+        met = self._looked_for
+        packages = recipe.packages.items()
+        return {f for f, each in packages if met is None or not met.isdisjoint(each.modules)}
 
     def fork(self, connection: socket.socket, folder: Path) -> Child:
         child = Child()
@@ -157,8 +154,8 @@ class ForkServer:
         async for message in read_frames(reader, FromForkServer):
             self.messages += 1
             match message:
-                case Imported(obstacle):
-                    self.can_fork = obstacle is None
+                case Imported(obstacle, modules):
+                    self.can_fork, self._looked_for = obstacle is None, set(modules)
                     self.imported.set()
                     if obstacle:
                         logger.info("Each trainer imports for itself. No forking: %s", obstacle)
@@ -168,51 +165,3 @@ class ForkServer:
                     child.started.set()
                 case Exited(pid, code):
                     self._children.pop(pid).end(code)
-
-
-class ForkServers:
-    """One for each framework in use, for as long as some kernel is connected."""
-
-    def __init__(self, scratch: Path, blob_folder: Path) -> None:
-        self._scratch, self._blob_folder = scratch, blob_folder
-        self._serving: dict[Framework, ForkServer] = {}
-        self._alive: set[ForkServer] = set()
-        self._latest: Framework = "tensorflow"
-        self._is_resting = True
-
-    def get(self, framework: Framework) -> ForkServer:
-        self._latest = framework
-        for server in list(self._serving.values()):
-            # TensorFlow may have claimed the TPU on being imported.
-            holds_tpu = (framework, server.framework) == ("tpu", "tensorflow")
-            if holds_tpu or not server.takes_requests or server.surroundings != _surroundings():
-                self._serving.pop(server.framework).retire()
-        if framework not in self._serving:
-            self._serving[framework] = self.start(framework)
-        return self._serving[framework]
-
-    def start(self, framework: Framework) -> ForkServer:
-        self._alive.add(server := ForkServer(framework, self._scratch, self._blob_folder))
-        server.task.add_done_callback(lambda _: self._alive.discard(server))
-        return server
-
-    def warm_up(self) -> None:
-        self._is_resting = False
-        self.get(self._latest)
-
-    def replace_soon(self) -> None:
-        """For a server that has become a trainer."""
-        asyncio.get_running_loop().call_later(
-            SPARE_DELAY_SECONDS, lambda: self._is_resting or self.get(self._latest)
-        )
-
-    def rest(self) -> None:
-        self._is_resting = True
-        while self._serving:
-            self._serving.popitem()[1].retire()
-
-    async def close(self) -> None:
-        self._is_resting = True
-        for server in self._alive:
-            server.kill()
-        await asyncio.gather(*(server.task for server in self._alive), return_exceptions=True)

@@ -16,15 +16,16 @@ from distributed.utils_comm import retry
 
 from nbcluster.cluster import logs, versions
 from nbcluster.cluster.worker.devices import visible_gpus
-from nbcluster.cluster.worker.fork_server import ForkServers
+from nbcluster.cluster.worker.fork_servers import ForkServers
 from nbcluster.cluster.worker.load import LoadMeter
+from nbcluster.cluster.worker.provisioning import Provisioner
 from nbcluster.cluster.worker.rank_task import RankTask
+from nbcluster.cluster.worker.recipe import Recipe
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.message import decode, encode
-from nbcluster.protocol.spec import Framework
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,9 @@ class TrainerSupervisor(WorkerPlugin):
         gpus = await asyncio.to_thread(visible_gpus)
         self._servers = ForkServers(Path(self._folder.name), self._blobs.folder)
         self._pool = TrainerPool(self._start_trainer, has_gpus=bool(gpus))
+        packages = Path(self._folder.name, "packages")
+        self._provisioner = Provisioner(worker, self._blobs, packages, has_gpus=bool(gpus))
+        worker.handlers["nbcluster_lacking"] = self._provisioner.lacking
         # By rank, all of one run.
         self._tasks: dict[int, RankTask] = {}
         self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
@@ -105,7 +109,7 @@ class TrainerSupervisor(WorkerPlugin):
             case orders.ApplyControl() | orders.Regroup() | orders.Stored() if (
                 self._tasks.get(0) in tasks
             ):
-                self._tasks[0].trainer.send(message)
+                self._tasks[0].tell(message)
             case orders.Abort(rank=rank) if self._tasks.get(rank) in tasks:
                 self._tasks[rank].abort(message)
             case orders.Retire(kernel, gang):
@@ -117,41 +121,40 @@ class TrainerSupervisor(WorkerPlugin):
                 logger.warning("The scheduler had given this worker up for lost. Joining again")
                 self._drop_tasks()
                 self._report(self._joined)
-            case orders.WarmUp():
-                self._servers.warm_up()
+            case orders.WarmUp(framework, variables):
+                self._servers.warm_up(Recipe(framework, variables, {}))
             case orders.Rest():
                 self._servers.rest()
 
     def _prepare(self, order: orders.Prepare) -> None:
         if earlier := self._tasks.get(order.placement.rank):
             earlier.cancel()
-        trainer = self._pool.take(order)
-        kind, rank = "warm" if trainer.formed_by else "new", order.placement.rank
-        logger.info("Run %s: taking rank %d, on a %s trainer", logs.label(order.spec), rank, kind)
-        task = RankTask(self._worker, self._blobs, order, trainer, self._report_for)
-        self._tasks[order.placement.rank] = task
+        self._tasks[order.placement.rank] = RankTask(
+            self._worker, self._blobs, self._provisioner, self._pool, order, self._report_for
+        )
 
     def _report_for(self, task: RankTask, report: orders.RankReport) -> None:
         self._report(orders.FromRank(task.order.placement.rank, report))
         if isinstance(report, orders.Finished):
             del self._tasks[task.order.placement.rank]
-            if report.tally is None:
+            if report.tally is None and task.trainer:
                 self._pool.retire(task.trainer)
 
     def _drop_tasks(self) -> None:
         while self._tasks:
             _, task = self._tasks.popitem()
             task.cancel()
-            self._pool.retire(task.trainer)
+            if task.trainer:
+                self._pool.retire(task.trainer)
 
-    def _start_trainer(self, framework: Framework) -> TrainerProcess:
-        scratch = Path(self._folder.name)
-        return TrainerProcess(framework, self._servers, scratch, self._relay, self._exited)
+    async def _start_trainer(self, recipe: Recipe) -> TrainerProcess:
+        server, scratch = await self._servers.get(recipe), Path(self._folder.name)
+        return TrainerProcess(recipe, self._servers, server, scratch, self._relay, self._exited)
 
     def _task_of(self, trainer: TrainerProcess) -> RankTask | None:
         return next((task for task in self._tasks.values() if task.trainer is trainer), None)
 
-    def _relay(self, trainer: TrainerProcess, report: orders.RankReport) -> None:
+    def _relay(self, trainer: TrainerProcess, report: Any) -> None:
         if (task := self._task_of(trainer)) and task.run == report.run:
             task.relay(report)
 

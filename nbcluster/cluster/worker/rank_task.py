@@ -5,6 +5,7 @@ import errno
 import logging
 import shutil
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -14,10 +15,13 @@ from distributed import Worker
 from nbcluster import settings
 from nbcluster.cluster import logs, transfer
 from nbcluster.cluster.worker import watchdog
+from nbcluster.cluster.worker.provisioning import Provisioner
+from nbcluster.cluster.worker.run_packages import RunPackages
+from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
 from nbcluster.protocol.blobs import BlobStore
-from nbcluster.protocol.errors import DISK_ADVICE
+from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Notice
 from nbcluster.protocol.frames import checkpoint_folder
 from nbcluster.protocol.spec import Failure, Outcome
@@ -25,6 +29,7 @@ from nbcluster.protocol.spec import Failure, Outcome
 logger = logging.getLogger(__name__)
 
 SALVAGE_SECONDS = 10
+DISK_SECONDS = 0.5
 
 
 class RankTask:
@@ -32,11 +37,17 @@ class RankTask:
         self,
         worker: Worker,
         blobs: BlobStore,
+        provisioner: Provisioner,
+        pool: TrainerPool,
         order: orders.Prepare,
-        trainer: TrainerProcess,
         report: Callable[["RankTask", orders.RankReport], None],
     ) -> None:
-        self.order, self.trainer, self.run = order, trainer, order.spec.id
+        self.order, self.run = order, order.spec.id
+        # Which one depends on the packages, which come first.
+        self.trainer: TrainerProcess | None = None
+        # A file's time may lag the clock.
+        self._pool, self._cache, self._began = pool, provisioner.cache, time.time() - 0.05
+        self._packages = RunPackages(provisioner, order.spec, self._say, self._make_room)
         self._worker, self._blobs, self._report = worker, blobs, partial(report, self)
         # The scheduler's name for it, which differs from its own if that has a host's name.
         self._sender = f"{order.placement.worker} {order.placement.local_rank}"
@@ -45,21 +56,28 @@ class RankTask:
         # Checkpoints and results leave in the order in which they were made.
         self._uploading = asyncio.Lock()
         self._has_answered = self._is_over = False
-        self._begin(self._fetch())
+        self._begin(self._prepare())
 
     def start(self, peers: list[str]) -> None:
-        order, limit = self.order, self.order.spec.limits.stall_seconds
-        self.trainer.formed_by = self.trainer.formed_by or self.run
-        self.trainer.note_cell()
-        self.trainer.send(orders.Execute(order.spec, order.placement, peers, order.resumption))
+        order, trainer, limit = self.order, self.trainer, self.order.spec.limits.stall_seconds
+        assert trainer
+        trainer.formed_by = trainer.formed_by or self.run
+        trainer.note_cell()
+        cell = order.spec, order.placement, peers, order.resumption, order.variables
+        trainer.send(orders.Execute(*cell, self._packages.absent(trainer)))
         self._watches = [
-            self._begin(self._watch_trainer(limit)),
+            self._begin(self._watch_trainer(trainer, limit)),
             self._begin(self._watch_links(peers, limit)),
+            self._begin(self._watch_disk()),
         ]
+
+    def tell(self, order: orders.ToTrainer) -> None:
+        if self.trainer:
+            self.trainer.send(order)
 
     def abort(self, order: orders.Abort) -> None:
         if order.salvage:
-            self.trainer.send(order)
+            self.tell(order)
             self._begin(self._give_up_soon())
         else:
             self.fail("The run was aborted.", "echo")
@@ -76,9 +94,12 @@ class RankTask:
         for task in self._tasks:
             task.cancel()
 
-    def relay(self, report: orders.RankReport) -> None:
-        if isinstance(report, orders.Saved):
-            self._begin(self._send_checkpoint(report))
+    def relay(self, report: orders.RankReport | orders.Importing) -> None:
+        assert self.trainer
+        if isinstance(report, orders.Importing):
+            self._begin(self._import(self.trainer, report.package))
+        elif isinstance(report, orders.Saved):
+            self._begin(self._send_checkpoint(self.trainer, report))
         elif isinstance(report, orders.Finished):
             self._has_answered = True
             self._begin(self._send_results(report))
@@ -87,7 +108,9 @@ class RankTask:
 
     def trainer_exited(self, obituary: str) -> None:
         if not self._has_answered:
-            self.fail(obituary, "loss")
+            self.fail(
+                obituary, "cell" if self.trainer and self.trainer.could_not_import else "loss"
+            )
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self._tasks.add(task := asyncio.create_task(work))
@@ -99,25 +122,55 @@ class RankTask:
             self.cancel()
             self._report(report)
 
-    async def _fetch(self) -> None:
-        blobs, trainer = self.order.blobs, self.trainer
+    def _say(self, text: str) -> None:
+        self._report(orders.Emitted(self.run, [Notice(text)]))
+
+    async def _prepare(self) -> None:
+        order, action = self.order, "get the notebook's packages"
         try:
-            missing = await asyncio.to_thread(self._blobs.missing, blobs)
-            room = settings.size("cache") - sum(blob.size for blob in missing)
-            # Another rank of this worker is fetching too, and must not lose what it has.
-            if self.order.placement.local_ranks == 1 or self.order.resumption is None:
-                await asyncio.to_thread(self._blobs.trim, room, blobs)
-            write = partial(self._blobs.write, self._sender)
-            await transfer.download(self._worker.scheduler, missing, write)
+            await self._packages.provide()
+            self.trainer = trainer = await self._pool.take(order, self._packages.provision)
+            kind, run = "warm" if trainer.formed_by else "new", logs.label(order.spec)
+            logger.info("Run %s: taking rank %d, on a %s trainer", run, order.placement.rank, kind)
+            await self._packages.hand_to(trainer)
+            action = "take the inputs"
+            await self._fetch()
             peer = trainer.address_on(self._worker.ip)
+        except ClusterError as error:
+            self.fail(str(error), "cell")
         except Exception as error:
-            self._blobs.drop_drafts(self._sender)
-            self._transfer_failed("take the inputs", error)
+            self._transfer_failed(action, error)
         else:
             self._report(orders.Ready(self.run, peer, trainer.formed_by))
 
-    async def _send_checkpoint(self, saved: orders.Saved) -> None:
-        folder = checkpoint_folder(self.trainer.folder, saved.number)
+    async def _fetch(self) -> None:
+        missing = await asyncio.to_thread(self._blobs.missing, self.order.blobs)
+        coming = sum(blob.size for blob in missing)
+        room = settings.size("cache") - coming
+        await asyncio.to_thread(self._blobs.trim, room, self.order.all_blobs)
+        # The trainer makes a copy of each file.
+        copies = sum(file.content.size for file in self.order.spec.files if file.content)
+        await self._make_room(coming + copies)
+        try:
+            write = partial(self._blobs.write, self._sender)
+            await transfer.download(self._worker.scheduler, missing, write)
+        except BaseException:
+            self._blobs.drop_drafts(self._sender)
+            raise
+
+    async def _make_room(self, coming: int) -> None:
+        """Whatever has been added or used since this run began is this run's."""
+        await asyncio.to_thread(self._blobs.make_room, coming, self.order.all_blobs, self._began)
+        await self._cache.trim(self._packages.folders, coming)
+
+    async def _import(self, trainer: TrainerProcess, package: str) -> None:
+        try:
+            trainer.send(await self._packages.provide_late(trainer, package))
+        except Exception as error:
+            self._transfer_failed(f"get the package {package}", error)
+
+    async def _send_checkpoint(self, trainer: TrainerProcess, saved: orders.Saved) -> None:
+        folder = checkpoint_folder(trainer.folder, saved.number)
         async with self._uploading:
             try:
                 scheduler, read = self._worker.scheduler, BlobStore(folder).read
@@ -127,8 +180,9 @@ class RankTask:
             except Exception as error:
                 self._report(orders.Unsaved(self.run, saved.number))
                 reason = _reason(error, "the scheduler")
-                text = f"A checkpoint could not be stored. Training goes on without it: {reason}"
-                self._report(orders.Emitted(self.run, [Notice(text)]))
+                self._say(
+                    f"A checkpoint could not be stored. Training goes on without it: {reason}"
+                )
                 if saved.is_last:
                     self.fail(f"It could not store a checkpoint: {reason}", "loss")
             else:
@@ -159,9 +213,15 @@ class RankTask:
         if not self._has_answered:
             self.fail("The run was aborted.", "echo")
 
-    async def _watch_trainer(self, limit: float) -> None:
-        await watchdog.frozen(self.trainer, limit)
-        self.trainer.kill(is_frozen=True)
+    async def _watch_disk(self) -> None:
+        """The cell's own files, and its checkpoints, come before the cache."""
+        while True:
+            await asyncio.sleep(DISK_SECONDS)
+            await self._make_room(0)
+
+    async def _watch_trainer(self, trainer: TrainerProcess, limit: float) -> None:
+        await watchdog.frozen(trainer, limit)
+        trainer.kill(is_frozen=True)
         where = f"Its trainer on {socket.gethostname()}"
         self.fail(f"{where} was frozen for {limit:g} s (nbcluster.stall-timeout).", "loss")
 

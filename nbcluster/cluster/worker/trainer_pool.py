@@ -1,16 +1,19 @@
 """The trainers that a worker keeps warm, each for the next cell of its gang."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from nbcluster import settings
+from nbcluster.cluster.worker.provisioning import Provision
+from nbcluster.cluster.worker.recipe import Recipe
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol.orders import Prepare
-from nbcluster.protocol.spec import Framework
 
 
 class TrainerPool:
-    def __init__(self, start: Callable[[Framework], TrainerProcess], *, has_gpus: bool) -> None:
+    def __init__(
+        self, start: Callable[[Recipe], Awaitable[TrainerProcess]], *, has_gpus: bool
+    ) -> None:
         self._start = start
         # An idle trainer would hold on to its GPU memory.
         self._room = 1 if has_gpus else max(1, settings.count("idle-trainers"))
@@ -18,21 +21,25 @@ class TrainerPool:
         # Least recently used first.
         self._warm: list[TrainerProcess] = []
 
-    def take(self, order: Prepare) -> TrainerProcess:
+    async def take(self, order: Prepare, provision: Provision | None) -> TrainerProcess:
+        packages = dict(provision.folders) if provision else {}
+        recipe = Recipe(order.spec.framework, order.variables.read_at_import(), packages)
         key = (order.gang, order.placement.local_rank)
         trainer = next((warm for warm in self._warm if (warm.gang, warm.local_rank) == key), None)
-        if trainer and order.fresh and trainer.formed_by:
+        if trainer and not _can_serve(trainer, order, recipe, provision):
             self.retire(trainer)
             trainer = None
         if trainer:
             self._warm.remove(trainer)
         else:
-            self._alive.add(trainer := self._start(order.spec.framework))
+            self._alive.add(trainer := await self._start(recipe))
             trainer.kernel, (trainer.gang, trainer.local_rank) = order.spec.kernel, key
         self._warm.append(trainer)
         recent = list(dict.fromkeys(warm.gang for warm in reversed(self._warm)))[: self._room]
         for stale in [warm for warm in self._warm if warm.gang not in recent]:
             self.retire(stale)
+        if recipe.framework != "none":
+            trainer.framework = recipe.framework
         return trainer
 
     def of_kernel(self, kernel: str, gang: str | None) -> list[TrainerProcess]:
@@ -52,3 +59,17 @@ class TrainerPool:
         for trainer in self._alive:
             trainer.kill()
         return asyncio.gather(*(trainer.task for trainer in self._alive), return_exceptions=True)
+
+
+def _can_serve(
+    trainer: TrainerProcess, order: Prepare, recipe: Recipe, provision: Provision | None
+) -> bool:
+    if order.fresh and trainer.formed_by:
+        return False
+    if provision is None and trainer.packages:
+        return False
+    # Python cannot load a second version of a package.
+    if provision and any(provision.build_of(n) != build for n, build in trainer.builds.items()):
+        return False
+    # Remote values would go with it, so it makes do, as the notebook's own process would have to.
+    return bool(order.spec.kept and trainer.formed_by) or trainer.is_as_new(recipe)

@@ -7,14 +7,17 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from nbcluster.cluster.worker.fork_server import Child, ForkServers
+from nbcluster.cluster.worker.fork_server import Child, ForkServer
+from nbcluster.cluster.worker.fork_servers import ForkServers
 from nbcluster.cluster.worker.ports import reserved_address
+from nbcluster.cluster.worker.recipe import Recipe
+from nbcluster.packages import advice, overlay
 from nbcluster.protocol.frames import NATIVE_LOGS, frame, last_words, read_frames
-from nbcluster.protocol.orders import FromTrainer, Pulse, RankReport, ToTrainer
-from nbcluster.protocol.spec import Framework
+from nbcluster.protocol.orders import FromTrainer, Pulse, ToTrainer
+from nbcluster.protocol.packages import Package
 
 MEMORY_STATISTICS = Path("/proc/vmstat")
 
@@ -32,12 +35,17 @@ class TrainerProcess:
 
     def __init__(
         self,
-        framework: Framework,
+        recipe: Recipe,
         servers: ForkServers,
+        server: ForkServer,
         scratch: Path,
-        on_report: Callable[["TrainerProcess", RankReport], None],
+        on_report: Callable[["TrainerProcess", FromTrainer], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
+        self._recipe, self.framework = recipe, recipe.framework
+        # What is in its overlay, and which installation of each package it may have imported.
+        self.packages: dict[Path, Package] = {}
+        self.builds: dict[str, str] = {}
         self.local_rank = 0
         self._messages = 0
         self._kills_before = _out_of_memory_kills()
@@ -48,7 +56,7 @@ class TrainerProcess:
         self._reservation = contextlib.ExitStack()
         self.folder = Path(tempfile.mkdtemp(prefix="trainer-", dir=scratch))
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._servers, self._server = servers, servers.get(framework)
+        self._servers, self._server = servers, server
         self._child, self._is_killed = Child(), False
         self.task = asyncio.create_task(self._serve(on_report, on_exit))
 
@@ -60,6 +68,26 @@ class TrainerProcess:
     @property
     def messages(self) -> int:
         return self._messages if self._child.pid else self._server.messages
+
+    @property
+    def could_not_import(self) -> bool:
+        """Its fork server gave up, as another would."""
+        return not self._child.pid and self._server.has_failed and (self._child.code or 0) > 0
+
+    def is_as_new(self, recipe: Recipe) -> bool:
+        """Whether its framework was loaded as a new trainer's would be."""
+        server, ours = self._server, self._recipe
+        return (
+            recipe.framework in (ours.framework, self.framework, "none")
+            and recipe.variables == ours.variables
+            and server.loaded_of(recipe) <= server.recipe.packages.keys()
+        )
+
+    async def add_packages(self, packages: Mapping[Path, Package]) -> None:
+        new = {folder: each for folder, each in packages.items() if folder not in self.packages}
+        if new:
+            await asyncio.to_thread(overlay.link, new, self.folder / overlay.OVERLAY)
+            self.packages |= new
 
     def address_on(self, ip: str) -> str:
         """Where its peers will find it, for life."""
@@ -82,25 +110,28 @@ class TrainerProcess:
 
     async def _fork(self, connection: socket.socket) -> None:
         await self._server.imported.wait()
+        while not self._is_killed and not self._server.suits(self._recipe):
+            self._server = await self._servers.get(self._recipe)
+            await self._server.imported.wait()
         if self._is_killed:
             self._child.end(None)
             return
         if is_own := not self._server.takes_requests and not self._server.has_failed:
             # It has been retired meanwhile, or has become another rank's trainer.
-            self._server = self._servers.start(self._server.framework)
+            self._server = await self._servers.start(self._recipe)
             await self._server.imported.wait()
         self._child = self._server.fork(connection, self.folder)
         if is_own:
             self._server.retire()
         if not self._server.can_fork:
-            self._servers.replace_soon()
+            self._servers.replace_soon(self._recipe)
         await self._child.started.wait()
         if self._is_killed:
             self._child.kill()
 
     async def _serve(
         self,
-        on_report: Callable[["TrainerProcess", RankReport], None],
+        on_report: Callable[["TrainerProcess", FromTrainer], None],
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
         try:
@@ -144,4 +175,5 @@ class TrainerProcess:
                 how = "ran out of memory and was killed. Try a smaller batch, or less data at once"
         with (self.folder / NATIVE_LOGS["stderr"]).open("a+b") as log:
             output = last_words(log) if self._child.pid else self._server.last_words
-        return f"Its trainer on {socket.gethostname()} {how}.{output}"
+        fix = advice.missing_library(output, self.framework) if self.could_not_import else ""
+        return f"Its trainer on {socket.gethostname()} {how}.{output}{fix}"

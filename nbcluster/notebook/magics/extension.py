@@ -231,6 +231,7 @@ def load(shell: InteractiveShell) -> None:
     hide_startup_noise()
     hooks.install()
     random_state.watch()
+    preparing.watch(shell)
     magics = ClusterMagics(shell)
     shell.register_magics(magics)
     shell.input_transformers_cleanup.append(_put_magic_first)

@@ -160,11 +160,11 @@ class UploadProgress:
         self._began: float | None = None
         self._line = ""
 
-    def __call__(self, sent: int, total: int) -> None:
+    def __call__(self, sent: int, total: int, what: str = "Sending") -> None:
         self._began = self._began or time.monotonic()
         if total and time.monotonic() - self._began > REDRAW_SECONDS:
             bar = ("#" * (self._WIDTH * sent // total)).ljust(self._WIDTH, "-")
-            self._line = f"Sending [{bar}] {format_bytes(sent)} of {format_bytes(total)}"
+            self._line = f"{what} [{bar}] {format_bytes(sent)} of {format_bytes(total)}"
             self._output.set_status(self._line)
 
     def close(self) -> None:

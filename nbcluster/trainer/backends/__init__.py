@@ -9,6 +9,7 @@ _MODULES: dict[Framework, str] = {
     "tensorflow": "tensorflow.backend",
     "tpu": "tensorflow.tpu",
     "torch": "torch.backend",
+    "none": "plain.backend",
 }
 
 

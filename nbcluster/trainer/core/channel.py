@@ -12,7 +12,17 @@ from queue import SimpleQueue
 from nbcluster.protocol.controls import Control
 from nbcluster.protocol.frames import HEADER, PULSE_SECONDS, frame
 from nbcluster.protocol.message import decode
-from nbcluster.protocol.orders import Abort, Execute, FromTrainer, Pulse, Regroup, Stored, ToTrainer
+from nbcluster.protocol.orders import (
+    Abort,
+    Execute,
+    FromTrainer,
+    Importing,
+    Provided,
+    Pulse,
+    Regroup,
+    Stored,
+    ToTrainer,
+)
 
 Inbox = SimpleQueue[Control | Regroup]
 
@@ -25,6 +35,7 @@ class Channel:
         self.on_stored: Callable[[], None] = lambda: None
         self._sending = threading.Lock()
         self._cells: SimpleQueue[tuple[Execute, Inbox]] = SimpleQueue()
+        self._answers: SimpleQueue[Provided] = SimpleQueue()
         # A child that the cell forks must not hide this process's death from the worker.
         os.register_at_fork(after_in_child=self._let_go)
         threading.Thread(target=self._receive, name="channel", daemon=True).start()
@@ -38,6 +49,13 @@ class Channel:
         data = frame(report)
         with self._sending:
             self._socket.sendall(data)
+
+    def ask(self, question: Importing) -> Provided:
+        """One at a time. A child that the cell has forked cannot ask."""
+        if self._socket.fileno() < 0:
+            return Provided([question.package])
+        self.send(question)
+        return self._answers.get()
 
     def _pulse(self) -> None:
         with contextlib.suppress(OSError):
@@ -59,6 +77,8 @@ class Channel:
                         self._cells.put((message, inbox := Inbox()))
                     elif isinstance(message, Abort):
                         threading.Thread(target=self.on_abort, daemon=True).start()
+                    elif isinstance(message, Provided):
+                        self._answers.put(message)
                     elif isinstance(message, Stored):
                         self.on_stored()
                     else:

@@ -1,6 +1,7 @@
 """Importing a framework once, and forking a trainer from that for each gang.
 
-No cell, value or seed ever comes to this process, so a trainer inherits nothing of any user's.
+No cell, value or seed ever comes to this process. Packages and variables do, and then it serves
+only runs that have the same ones, so a trainer inherits nothing of another user's.
 """
 
 import contextlib
@@ -20,6 +21,16 @@ from nbcluster.protocol.orders import Pulse
 _ACCELERATORS = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/accel", "/dev/vfio")
 
 
+class _ImportLog:
+    """Notes what is looked for. A library that tries an optional import remembers the outcome."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        self.names.add(name)
+
+
 class ForkServer:
     def __init__(self, worker: socket.socket) -> None:
         # No child may hide this process's death from the worker.
@@ -27,6 +38,7 @@ class ForkServer:
         os.register_at_fork(after_in_child=worker.close)
         self._worker = worker
         self._trainers: set[int] = set()
+        self._imports = _ImportLog()
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
@@ -38,15 +50,17 @@ class ForkServer:
 
         done = threading.Event()
         (thread := threading.Thread(target=pulse)).start()
+        sys.meta_path.insert(0, self._imports)
         try:
             yield
         finally:
+            sys.meta_path.remove(self._imports)
             done.set()
             thread.join()
 
     def serve(self) -> socket.socket:
         """Returns in each new trainer, with its socket to the worker, and never in the server."""
-        self._say(Imported(obstacle := obstacle_to_forking()))
+        self._say(Imported(obstacle := obstacle_to_forking(), [*self._imports.names, *sys.modules]))
         with _child_exits() as exits:
             sources = [self._worker, exits]
             while self._worker in sources or self._trainers:

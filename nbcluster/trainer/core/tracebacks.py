@@ -2,28 +2,29 @@
 
 import errno
 import os
+import re
 import socket
-import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary, StackSummary
 
+from nbcluster.packages.environment import SITE_FOLDERS
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.spec import Failure
-from nbcluster.shipping.modules import SITE_FOLDERS
 
 _OURS = str(Path(__file__).parents[2])
-_SITES = [path for path in sys.path if Path(path).name in SITE_FOLDERS]
-_LIBRARIES = (*_SITES, sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
+_IN_A_SITE = re.compile("|".join(f"/{name}/" for name in SITE_FOLDERS))
+_OVERLAY = re.compile(r"(?<![^\s\"'(])/[^\s\"'(]*/(trainer|server)-\w+/(?=site-packages/)")
 _LONGEST_MESSAGE = 20_000
 # TensorFlow's and PyTorch's.
 _OUT_OF_MEMORY = ("ResourceExhaustedError", "OutOfMemoryError")
 
 
 def is_the_users(filename: str) -> bool:
-    return not filename.startswith((_OURS, *_LIBRARIES))
+    return not (filename.startswith((_OURS, *_LIBRARIES)) or _IN_A_SITE.search(filename))
 
 
 def format_frames(
@@ -31,27 +32,34 @@ def format_frames(
 ) -> str:
     """The user's frames, and the library frame in which the traceback ends."""
     frames = [frame for frame in frames if not frame.filename.startswith(_OURS)]
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in frames if is_the_users(frame.filename)]
     shown = own + [frame for frame in frames[-1:] if with_library and own and frame is not own[-1]]
     text = "".join(StackSummary.from_list(shown).format())
-    # Each rank has its own folder, and equal errors should read the same.
+    return f"Traceback (most recent call last):\n{_relative(text, folder)}" if text else ""
+
+
+def _relative(text: str, folder: Path) -> str:
+    """Each rank has its own folders, and equal errors should read the same."""
     text = text.replace(f"{folder}{os.sep}", "")
-    return f"Traceback (most recent call last):\n{text}" if text else ""
+    return _OVERLAY.sub("", text) if "/site-packages/" in text else text
 
 
-def describe(error: BaseException, folder: Path) -> Failure:
+def describe(error: BaseException, folder: Path, advice: str = "") -> Failure:
     text = format_frames(traceback.extract_tb(error.__traceback__), folder)
-    message = str(error)[:_LONGEST_MESSAGE].replace(f"{folder}{os.sep}", "")
+    message = _relative(str(error)[:_LONGEST_MESSAGE], folder)
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if cause and (origin := format_frames(traceback.extract_tb(cause.__traceback__), folder)):
         text = f"{origin}{type(cause).__name__}: {str(cause)[:_LONGEST_MESSAGE]}\n\nThen:\n{text}"
 
     missing = None
-    if isinstance(error, ModuleNotFoundError) and error.name:
+    if advice:
+        message += advice
+    elif isinstance(error, ModuleNotFoundError) and error.name:
         package = error.name.partition(".")[0]
         message += (
             f"\nThe worker on {socket.gethostname()} cannot import it. Install the package that "
-            f"provides {package} on every worker."
+            f"provides {package} in the notebook, with %pip, and import it by name in the cell. If "
+            "the setting nbcluster.ship.packages is off, install it on every worker."
         )
     elif isinstance(error, MemoryError) or type(error).__name__ in _OUT_OF_MEMORY:
         message += (

@@ -1,19 +1,17 @@
 """The trainer's stand-in for the notebook's folder."""
 
 import fcntl
-import importlib
 import os
 import shutil
 import sys
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from types import ModuleType
 
 import psutil
 
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.spec import MOST_LEVELS_UP, Blob, File, RunSpec
-from nbcluster.shipping.modules import OUTSIDE
+from nbcluster.trainer.core import own_imports
 
 Stamp = tuple[int, int] | None
 
@@ -31,7 +29,7 @@ class Workspace:
         self._copied: dict[tuple[Path, Stamp], Blob] = {}
         # Rank 0's files. A checkpoint names them, or once restored they would seem this rank's own.
         self.received: set[str] = set()
-        self._system_path = list(sys.path)
+        self._imports = own_imports.OwnImports(self._root, self.folder)
         sys.dont_write_bytecode = True
 
     def enter(self, spec: RunSpec) -> None:
@@ -56,7 +54,7 @@ class Workspace:
         self._laid = {
             path: (wanted.get(path, File(path, None)), stamp) for path, stamp in self._entries()
         }
-        self._reset_imports(spec.import_paths)
+        self._imports.reset(spec.import_paths)
 
     def stamps(self) -> dict[str, Stamp]:
         return dict(self._entries())
@@ -140,17 +138,3 @@ class Workspace:
                     yield path, (status.st_size, status.st_ctime_ns)
                 elif not self.folder.is_relative_to(full):
                     yield path, None
-
-    def _reset_imports(self, import_paths: list[str]) -> None:
-        """Forget the user's modules, which may have been edited since the last cell."""
-        inside = [str(self.folder / path) for path in import_paths if path != OUTSIDE]
-        # Last, so that a copy installed on the worker, perhaps with compiled parts, wins.
-        sys.path[:] = [str(self.folder), *inside, *self._system_path, str(self.folder / OUTSIDE)]
-        root = str(self._root)
-        for name, module in list(sys.modules.items()):
-            is_module = issubclass(type(module), ModuleType)
-            attributes = object.__getattribute__(module, "__dict__") if is_module else {}
-            place = attributes.get("__file__") or str(attributes.get("__path__", ""))
-            if root in place:
-                del sys.modules[name]
-        importlib.invalidate_caches()

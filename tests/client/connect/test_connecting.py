@@ -17,7 +17,7 @@ import nbcluster
 from nbcluster import ClusterError, RemoteError
 from nbcluster.protocol.events import Checkpointed
 from tests.support import NO_FRAMEWORK, PATIENCE, Kernel, events_of, is_gone, wait_until
-from tests.support.stock_dask import dask_command, old_keras
+from tests.support.stock_dask import as_windows, dask_command
 
 
 def trainers(worker):
@@ -135,12 +135,12 @@ def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
             before._session.connection.checkpoint("a run", hold=False)
 
         cluster = stack.enter_context(nbcluster.connect(address))
-        unfit = start("worker", address, "--no-nanny", **old_keras(tmp_path))
+        unfit = start("worker", address, "--no-nanny", **as_windows(tmp_path))
         slow = "--preload", tmp_path / "slow_setup.py"
         start("worker", address, "--no-nanny", *slow, PYTHONPATH=NO_FRAMEWORK)
         wait_until(lambda: len(cluster.client.nthreads()) == 2)
         assert len(cluster._session.connection.workers()) == 1
-        assert "does not fit this cluster. It has Keras 3.1.0" in str(
+        assert "does not fit this cluster. It runs Windows" in str(
             cluster.client.get_scheduler_logs()
         )
         assert not trainers(unfit)

@@ -60,20 +60,17 @@ def plug_in(machine, **files):
         ({"python": "3.12.1"}, [True], "It runs Python 3.12, but the notebook runs 3.11"),
         ({"python": "3.1.1"}, [True], "It runs Python 3.1,"),
         ({"nbcluster": "0.9"}, [True], "Install nbcluster 1.0 there"),
-        ({"tensorflow": "2.2.0"}, [True], "pip install 'tensorflow>=2.18'"),
-        ({"keras": "3.7.0"}, [True], "Keras 3.7.0, but nbcluster needs 3.8 or later"),
-        ({"tensorflow": "2.99.0"}, [False], "results may differ"),
         ({"tensorflow": "2.22.1"}, [False], "pip install tensorflow==2.22.0"),
         ({"tensorflow": "2.22.0+vendor"}, [], ""),
         ({"tensorflow": None, "tensorflow-cpu": "2.22.0"}, [], ""),
-        ({"keras": None}, [True], "It has no Keras"),
-        ({"tensorflow": None}, [True], "cannot train"),
-        ({"tensorflow": None, "keras": None, "torch": "2.9.0"}, [False], "only PyTorch"),
+        ({"keras": None}, [False], "It has no Keras"),
     ],
 )
 def test_versions(change, fatal, words):
     pair = versions.read({"packages": OURS | change}), OURS, "the notebook"
-    faults = [*versions.core_faults(*pair), *versions.framework_faults(*pair)]
+    assert not list(versions.framework_faults(*pair))
+    with dask.config.set({"nbcluster.ship.packages": False}):
+        faults = [*versions.core_faults(*pair), *versions.framework_faults(*pair)]
     assert [fault.is_fatal for fault in faults] == fatal
     assert words in " ".join(f"{fault.problem} {fault.fix}" for fault in faults)
 

@@ -133,9 +133,7 @@ def test_connect_refuses_with_every_node_its_fix_and_the_way_to_the_doctor(unfit
         nbcluster.connect(unfit.address)
     text = str(refusal.value)
     assert f"On worker {unfit['bare']}: It has no nbcluster, but the notebook has" in text
-    assert f"On worker {unfit['bare']}: It has no TensorFlow, so it cannot train." in text
-    assert f"On worker {unfit['old']}: It has Keras 3.1.0" in text
-    assert "pip install 'keras>=3.8'" in text
+    assert unfit["old"] not in text
     assert unfit["torch"] not in text
     assert f"`%cluster doctor {unfit.address}`" in text
 
@@ -175,17 +173,16 @@ def test_from_no_workers_to_a_frozen_worker_and_a_frozen_scheduler(tmp_path, che
         assert "Warning: It has no workers" in said_of(check(clinic.client), clinic.address)
         clinic.add("old", FIT | {"keras": "3.1.0"})
         old = clinic["old"]
-        with pytest.raises(ClusterError, match=f"{old}: It has Keras 3.1.0"):
+        with (
+            dask.config.set({"nbcluster.ship.packages": False}),
+            pytest.warns(ClusterWarning) as said,
+        ):
             preflight.check(clinic.client)
+        assert any(f"{old}: It has Keras 3.1.0" in str(warning.message) for warning in said)
         clinic.add("well", FIT)
-        clinic["well"]
-        with pytest.warns(ClusterWarning, match=f"{old}: It has Keras 3.1.0.*It gets no runs"):
-            preflight.check(clinic.client)
         clinic.client.retire_workers([old])
         clinic.add("torch", {"nbcluster": OURS["nbcluster"], "torch": OURS.get("torch", "2.9.0")})
         well, torch = clinic["well"], clinic["torch"]
-        with pytest.warns(ClusterWarning, match=f"{torch}: It has no TensorFlow, so only PyTorch"):
-            preflight.check(clinic.client)
 
         clinic.processes["torch"].suspend()
         with dask.config.set({"nbcluster.connect-timeout": "1.5s"}):

@@ -1,5 +1,6 @@
 """Machines that vanish, get notice, join, freeze, lose their links or run out of room."""
 
+import os
 import signal
 
 import dask.config
@@ -205,6 +206,32 @@ def test_a_full_disk_says_so_and_costs_only_checkpoints(bed, hosts):
         run = hosts.finish("seen = []\n" + source.replace("\n        ", "\n"), workers=1)
         assert (run.state, run.epoch) == ("finished", 1)
         assert "Training goes on without it: the disk of" in said(run)[0]
+    finally:
+        bed.keep(0)
+
+
+def test_inputs_that_no_run_uses_give_way_on_a_full_disk(bed):
+    def run(source, megabytes):
+        big = bytearray(os.urandom(megabytes * 10**6))
+        return bed.cluster.submit(source, {"big": big}).result(150)
+
+    bed.keep(0)
+    bed.add_worker(disk="16m")
+    bed.await_workers(1)
+    try:
+        for _ in range(3):
+            assert run("size = len(big)", 9)["size"] == 9 * 10**6
+        assert len(run("result = bytearray(9 * 10**6) + big", 1)["result"]) == 10**7
+        source = """
+import os, shutil, time
+with open("own", "wb", buffering=0) as file:
+    for _ in range(10):
+        while shutil.disk_usage(".").free < 10**6:
+            time.sleep(0.05)
+        file.write(big)
+os.remove("own")
+"""
+        run(source, 1)
     finally:
         bed.keep(0)
 

@@ -1,7 +1,6 @@
 """Trainers are forked from a process that has imported the framework, and share nothing else."""
 
 import os
-import site
 from functools import partial
 from pathlib import Path
 
@@ -93,12 +92,12 @@ def test_a_server_serves_until_it_dies_or_its_surroundings_change(start, tmp_pat
 
         cluster.client.run(exec, "import os; os.environ['NEW'] = 'set'")
         _, third = new_trainer(cluster, "assert os.environ['NEW'] == 'set'")
-        cluster.client.run(setattr, site, "USER_SITE", str(tmp_path))
-        _, fourth = new_trainer(cluster)
+        cluster.client.run(exec, f"import sys; sys.path.append({str(tmp_path)!r})")
         (tmp_path / "installed-1.0.dist-info").mkdir()
-        _, fifth = new_trainer(cluster)
-        assert len({server, successor, third, fourth, fifth}) == 5
+        _, fourth = new_trainer(cluster)
+        assert len({server, successor, third, fourth}) == 4
         # With the last of its trainers.
+        new_trainer(cluster)
         wait_until(lambda: is_gone(successor))
 
 
@@ -123,12 +122,12 @@ def test_a_server_that_cannot_fork_safely_becomes_the_trainer(start):
             trainer(cluster, "os._exit(3)", max_restarts=0)
 
 
-def test_a_failed_import_is_shown_to_the_user(start):
+def test_a_failed_import_is_shown_to_the_user_and_not_tried_again(start):
     with (
         start("raise ImportError('no such library')") as cluster,
-        pytest.raises(RemoteError, match=r"(?s)exited with code 1.*no such library"),
+        pytest.raises(RemoteError, match=r"(?s)exited with code 1.*no such library$"),
     ):
-        trainer(cluster, max_restarts=0)
+        trainer(cluster)
 
 
 def test_a_stock_worker_ends_at_sigterm_with_its_server_and_trainer(folder, tmp_path):

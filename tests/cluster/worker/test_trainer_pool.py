@@ -1,17 +1,23 @@
 """Which trainer a run gets, and how many a worker keeps. No processes."""
 
+import asyncio
 from types import SimpleNamespace
 
 import dask.config
 import pytest
 
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
+from nbcluster.protocol.variables import Variables
 
 
 class Trainer:
     def __init__(self, framework):
         self.framework, self.is_alive = framework, True
         self.kernel = self.gang = self.local_rank = self.formed_by = None
+        self.packages = {}
+
+    def is_as_new(self, recipe):
+        return True
 
     def kill(self):
         self.is_alive = False
@@ -23,16 +29,17 @@ class Worker:
         with dask.config.set({"nbcluster.idle-trainers": 3}):
             self.pool = TrainerPool(self.spawn, has_gpus=has_gpus)
 
-    def spawn(self, framework):
-        self.started.append(Trainer(framework))
+    async def spawn(self, recipe):
+        self.started.append(Trainer(recipe.framework))
         return self.started[-1]
 
     def run(self, kernel):
-        spec = SimpleNamespace(kernel=kernel, framework="tensorflow")
+        spec = SimpleNamespace(kernel=kernel, framework="tensorflow", kept=[])
         placement = SimpleNamespace(local_rank=0)
-        return self.pool.take(
-            SimpleNamespace(spec=spec, gang=kernel, placement=placement, fresh=False)
+        order = SimpleNamespace(
+            spec=spec, gang=kernel, placement=placement, fresh=False, variables=Variables()
         )
+        return asyncio.run(self.pool.take(order, None))
 
 
 def test_a_notebook_gets_its_own_trainer_again_and_never_another_s():

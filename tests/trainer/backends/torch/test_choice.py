@@ -28,7 +28,7 @@ CASES = [
     (BOTH, "keras.Model()", "tensorflow"),
     (BOTH, "import numpy", "tensorflow"),
     ("import torch", "import numpy", "torch"),
-    ("", "torch_like = 1", "tensorflow"),
+    ("import keras", "torch_like = 1", "tensorflow"),
 ]
 
 

@@ -1,0 +1,224 @@
+"""Getting a run the packages that its notebook has, and this worker has not."""
+
+import asyncio
+import socket
+import sys
+import sysconfig
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+
+from distributed import Worker
+from packaging.requirements import Requirement
+
+from nbcluster.cluster import transfer
+from nbcluster.cluster.worker.package_cache import PackageCache
+from nbcluster.cluster.worker.package_sources import Comparison, fits, is_for_the_index
+from nbcluster.packages import archives, environment
+from nbcluster.packages.installation import Installation
+from nbcluster.packages.requirements import is_accelerator_library, is_framework, name_of, release
+from nbcluster.protocol.blobs import BlobStore, blob_of
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.message import decode
+from nbcluster.protocol.packages import Archive, Catalog, Package
+from nbcluster.protocol.spec import Blob, Needs
+
+# An index that has just failed is not tried again at every cell.
+RETRY_SECONDS = 120
+_NOTEBOOKS_KEPT = 64
+
+
+@dataclass
+class Provision:
+    """What one run has been given on this worker."""
+
+    run: str
+    needs: Needs
+    comparison: Comparison
+    say: Callable[[str], None]
+    make_room: Callable[[int], Awaitable[None]]
+    # The overlay's packages, by their folders in the cache.
+    folders: dict[Path, Package] = field(default_factory=dict)
+    # By name: why it is not here. If the worker has another version, that is used.
+    problems: dict[str, str] = field(default_factory=dict)
+    # By name: which installation each package is. A trainer cannot load a second one.
+    builds: dict[str, str] = field(default_factory=dict)
+
+    def build_of(self, name: str) -> str | None:
+        package = self.comparison.theirs.packages.get(name)
+        if package is None:
+            return None
+        edits = self.needs.contents.get(name, "") if package.is_editable else ""
+        return f"{package.version} {package.record} {edits}"
+
+    def has(self, name: str) -> bool:
+        return any(package.name == name for package in self.folders.values())
+
+
+class Provisioner:
+    def __init__(self, worker: Worker, blobs: BlobStore, folder: Path, *, has_gpus: bool) -> None:
+        self._worker, self._blobs, self._has_gpus = worker, blobs, has_gpus
+        self.cache = PackageCache(folder)
+        # Ranks of one run want the same packages at the same time.
+        self._getting, self._downloading = asyncio.Lock(), asyncio.Lock()
+        self._failures: dict[str, tuple[float, str]] = {}
+        self._comparisons: dict[Blob, Comparison] = {}
+
+    async def lacking(self, needs: bytes) -> list[str]:
+        """What the notebook should send ahead."""
+        wanted: Needs = decode(needs, Needs)
+        comparison = await self.compare(wanted)
+        packages = comparison.lacking(wanted.packages)
+        names = {each.name for each in packages if fits(each) and not is_for_the_index(each)}
+        return sorted(names - set(wanted.with_files))
+
+    async def compare(self, needs: Needs) -> Comparison:
+        ours, known = await asyncio.to_thread(environment.current), self._comparisons
+        comparison = known.pop(needs.catalog, None)
+        if comparison is None or comparison.ours is not ours:
+            await self._download([needs.catalog])
+            catalog = decode(bytes(self._blobs.open(needs.catalog)), Catalog)
+            comparison = Comparison(catalog, ours)
+            await asyncio.to_thread(getattr, comparison, "differing")
+        known[needs.catalog] = comparison
+        if len(known) > _NOTEBOOKS_KEPT:
+            del known[next(iter(known))]
+        return comparison
+
+    async def provide(self, provision: Provision, roots: Iterable[str]) -> None:
+        comparison = provision.comparison
+        for name in comparison.closure(roots) - set(provision.needs.with_files):
+            provision.builds[name] = provision.build_of(name) or ""
+        skipped = {*provision.needs.with_files, *provision.problems}
+        lacking = [p for p in comparison.lacking(roots) if p.name not in skipped]
+        if lacking := [package for package in lacking if not provision.has(package.name)]:
+            async with self._getting:
+                await self._get(provision, lacking)
+                await self.cache.trim(provision.folders)
+
+    async def _get(self, provision: Provision, packages: list[Package]) -> None:
+        reasons: dict[str, list[str]] = {package.name: [] for package in packages}
+        further: list[Requirement] = []
+        for package in filter(is_for_the_index, packages):
+            is_on_gpus = self._has_gpus and package.name == "tensorflow"
+            pin = f"{package.name}{'[and-cuda]' * is_on_gpus}=={release(package.version)}"
+            # Once the notebook's own copy is here, that will do.
+            if not self.cache.find(provision.needs.contents.get(package.name, "?")):
+                further.append(Requirement(pin))
+        reasons |= await self._from_the_index(provision, further)
+        sent = [each for each in packages if fits(each) and not provision.has(each.name)]
+        while sent:
+            for name, reason in (await self._from_the_notebook(provision, sent)).items():
+                reasons.setdefault(name, []).append(reason)
+            arrived = [package for package in sent if provision.has(package.name)]
+            further = [r for each in arrived for r in provision.comparison.further(each, ())]
+            # The notebook's build of a framework needs the notebook's libraries.
+            theirs = provision.comparison.theirs.packages
+            named = {name_of(requirement.name) for requirement in further}
+            sent = [theirs[name] for name in sorted(named & theirs.keys() - reasons.keys())]
+            reasons |= {package.name: [] for package in sent}
+            others = [each for each in further if name_of(each.name) not in theirs]
+            reasons |= await self._from_the_index(provision, others)
+        for name, causes in reasons.items():
+            if not provision.has(name):
+                provision.problems[name] = _problem(provision.comparison, name, causes)
+
+    async def _from_the_index(
+        self, provision: Provision, todo: list[Requirement]
+    ) -> dict[str, list[str]]:
+        """With what each requires on this platform. Returns the reasons of those that failed."""
+        reasons, seen = {}, set()
+        while todo:
+            requirement = todo.pop(0)
+            name, pin = name_of(requirement.name), f"{requirement.name}{requirement.specifier}"
+            if (wanted := (name, *sorted(requirement.extras))) in seen or name in reasons:
+                continue
+            seen.add(wanted)
+            try:
+                found = (f for f, package in provision.folders.items() if package.name == name)
+                folder = next(found, None) or await self._install(provision, name, pin)
+            except ClusterError as error:
+                reasons[name] = [f"its package index did not give it ({error})"]
+                continue
+            provision.folders[folder] = package = await asyncio.to_thread(_package_in, folder)
+            todo += provision.comparison.further(package, requirement.extras)
+        return reasons
+
+    async def _install(self, provision: Provision, name: str, pin: str) -> Path:
+        if folder := self.cache.find(key := f"index-{blob_of(pin.encode()).digest}"):
+            return folder
+        failed_at, reason = self._failures.get(pin, (-RETRY_SECONDS, ""))
+        if reason and time.monotonic() - failed_at < RETRY_SECONDS:
+            raise ClusterError(reason)
+        if not is_accelerator_library(name):
+            provision.say(f"Installing {pin} from the workers' package index, for this notebook.")
+        await provision.make_room(0)
+        try:
+            return await self.cache.install(key, pin)
+        except ClusterError as error:
+            self._failures[pin] = time.monotonic(), str(error)
+            raise
+
+    async def _from_the_notebook(
+        self, provision: Provision, packages: list[Package]
+    ) -> dict[str, str]:
+        """Returns the reasons of those that did not come."""
+        wanted, reasons = {}, {}
+        for package in packages:
+            if folder := self.cache.find(provision.needs.contents.get(package.name, "?")):
+                provision.folders[folder] = package
+            else:
+                wanted[package.name] = package
+        ask = partial(self._worker.scheduler.nbcluster_archives, run=provision.run)
+        answers = decode(await ask(names=list(wanted)), dict[str, Archive | str]) if wanted else {}
+        for name, answer in answers.items():
+            if isinstance(answer, str):
+                reasons[name] = answer
+            else:
+                folder = self.cache.find(answer.content) or await self._unpack(provision, answer)
+                provision.folders[folder] = wanted[name]
+        return reasons
+
+    async def _unpack(self, provision: Provision, archive: Archive) -> Path:
+        await provision.make_room(archive.blob.size)
+        await self._download([archive.blob])
+        try:
+            path = self._blobs.path(archive.blob)
+            await provision.make_room(await asyncio.to_thread(archives.unpacked_size, path))
+            return await self.cache.unpack(archive.content, path)
+        finally:
+            self._blobs.discard([archive.blob])
+
+    async def _download(self, blobs: list[Blob]) -> None:
+        write = partial(self._blobs.write, "packages")
+        async with self._downloading:
+            try:
+                await transfer.download(self._worker.scheduler, self._blobs.missing(blobs), write)
+            finally:
+                self._blobs.drop_drafts("packages")
+
+
+@lru_cache(maxsize=1024)
+def _package_in(folder: Path) -> Package:
+    return Installation(next(folder.glob("*.dist-info"))).package
+
+
+def _problem(comparison: Comparison, name: str, reasons: list[str]) -> str:
+    package, own = comparison.theirs.packages.get(name), comparison.own(name)
+    if package and not fits(package):
+        built = f"for {package.tags[0]}" if package.tags else "against libraries of its machine"
+        reasons = [f"the notebook's is built {built}", *reasons]
+        reasons += [] if package.is_public else ["it came from a path or URL, not from an index"]
+    pin = f"{name}=={release(package.version)}" if package else name
+    fix = f"Give it an index that has it, in pip's settings, or run `pip install {pin}` there"
+    if package and not package.is_public:
+        fix = f"Install it from its source there, with {sys.executable}"
+    if package and fits(package) and not is_framework(name):
+        fix = "Run the cell again, with an import of it, or install it there"
+    result = f"uses its own {own} in place of" if own else "cannot get"
+    return (
+        f"The worker on {socket.gethostname()} ({sysconfig.get_platform()}) {result} "
+        f"{package or name}: {'; '.join(reasons)}. {fix}."
+    )
