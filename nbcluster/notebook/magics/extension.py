@@ -22,7 +22,7 @@ from nbcluster.notebook.follow.background import Background
 from nbcluster.notebook.follow.sweeping import SweepWork, Work
 from nbcluster.notebook.follow.waiting import Waiting
 from nbcluster.notebook.follow.work import RunWork
-from nbcluster.notebook.magics import arguments, completion
+from nbcluster.notebook.magics import arguments, completion, preparing
 from nbcluster.notebook.magics.clusters import connected
 from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, run_subcommand
 from nbcluster.notebook.magics.sweep_line import take_sweeps
