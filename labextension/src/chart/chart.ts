@@ -166,9 +166,9 @@ export class Chart {
       const index = nearest(points, step);
       const point = points[index];
       if (!point) return [];
-      const label =
-        point.step === step ? name : `${name} (${this.options.unit} ${formatCount(point.step)})`;
-      return [legendEntry(color, label, point.value, this.smoothed[line]?.[index])];
+      const entry = legendEntry(color, name, point.value, this.smoothed[line]?.[index]);
+      if (point.step !== step) entry.append(` (${this.options.unit} ${formatCount(point.step)})`);
+      return [entry];
     });
     const marks = this.scene.marks
       .filter((mark) => Math.abs(plot.valToPos(mark.step, "x") - left) <= MARK_REACH_PIXELS)

@@ -9,7 +9,7 @@ export function legendEntry(color: number, name: string, value: number, smoothed
   const entry = element(
     "span",
     { class: "nbc-entry", style: `--nbc-swatch: var(${lineColor(color)})` },
-    name && `${name}: `,
+    name && element("span", { title: name }, `${name}: `),
     element("b", Number.isFinite(value) ? {} : { class: "nbc-bad" }, text),
   );
   if (formatValue(smoothed) !== text) entry.append(` (smoothed ${formatValue(smoothed)})`);

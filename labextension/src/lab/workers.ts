@@ -11,8 +11,12 @@ class Meter {
   private readonly bar: HTMLElement;
   readonly nodes: HTMLElement[];
 
-  constructor(label: string) {
-    this.bar = element("div", { class: "nbc-bar", role: "meter", "aria-label": label }, this.fill);
+  constructor(label: string, fullName = label) {
+    this.bar = element(
+      "div",
+      { class: "nbc-bar", role: "meter", "aria-label": fullName },
+      this.fill,
+    );
     this.nodes = [element("span", {}, label), this.bar, this.text];
   }
 
@@ -82,7 +86,7 @@ export class WorkerRow implements Row<Worker> {
     loads.forEach(([percent, used, total], at) => {
       const name = loads.length > 1 ? `GPU ${at}` : "GPU";
       if (!this.gpus[at]) {
-        const meters = (this.gpus[at] = [new Meter(name), new Meter(`${name} memory`)]);
+        const meters = (this.gpus[at] = [new Meter(name), new Meter("VRAM", `${name} memory`)]);
         this.gpuMeters.append(...meters.flatMap((meter) => meter.nodes));
       }
       this.gpus[at][0].showPercent(percent);

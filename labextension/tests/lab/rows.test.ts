@@ -68,3 +68,12 @@ test("names, failures and hosts stay text", () => {
   expectOnlyText(runRow.node, 2);
   expectOnlyText(workerRow.node, 2);
 });
+
+test("a recovering run gives its reason, and a detached one its way back", () => {
+  const row = new RunRow(vi.fn(), vi.fn());
+  const notes = () => texts(row.node, ".nbc-note:not([hidden]), nbcluster-attach:not([hidden])");
+  row.update(run({ state: "recovering", recovery: "Rank 1 was lost." }));
+  expect(notes()).toEqual(["Rank 1 was lost."]);
+  row.update(run({ state: "detached", failure: "No answer.", rejoin: "%cluster attach" }));
+  expect(notes()).toEqual(["No answer.", "%cluster attach"]);
+});

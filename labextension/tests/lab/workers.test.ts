@@ -17,7 +17,7 @@ test("each GPU has its load and memory, as far as they are reported", () => {
       [null, 0, 2 ** 34],
     ],
   });
-  expect(text).toContain("GPU 091%GPU 0 memory2.0 GiB of 16.0 GiBGPU 1not reported");
+  expect(text).toContain("GPU 091%VRAM2.0 GiB of 16.0 GiBGPU 1not reported");
   expect(text).not.toContain("nvidia-ml-py");
 });
 

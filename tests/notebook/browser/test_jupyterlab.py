@@ -201,6 +201,12 @@ def test_a_queued_run_shows_its_place_and_can_leave_the_line(notebook):
     expect(notebook.output(1)).to_contain_text("its cell never ran")
     expect_state(first, "running")
 
+    notebook.run(1)
+    expect_state(second, "queued")
+    notebook.interrupt()
+    expect(notebook.output(1)).to_contain_text("KeyboardInterrupt: The run has left the line")
+    expect(notebook.output(1)).not_to_contain_text("will come back")
+
 
 def test_the_sidebar_steers_a_waiting_cell(notebook):
     panel = start(notebook, f"%%cluster --name side --step\n{ENDLESS}", REPORT)
@@ -245,6 +251,17 @@ def test_the_queue_the_status_bar_and_the_palette(notebook):
         page.locator(f".lm-CommandPalette-item[data-command='nbcluster:{label.lower()}']").click()
         expect_state(panel, state)
         expect_state(status, state)
+
+
+def test_the_palettes_resume_ends_stepping_and_a_long_name_fits_the_status_bar(notebook):
+    panel = start(notebook, f"%%cluster --step --name {'long' * 25}\n{ENDLESS}")
+    status = notebook.page.locator(".nbc-status-item")
+    expect_state(status, "paused")
+    assert status.bounding_box()["width"] < 500
+    notebook.command("nbcluster:resume")
+    expect_state(status, "running")
+    assert notebook.page.evaluate("jupyterapp.commands.isEnabled('nbcluster:resume')")
+    expect_chart_to_move(panel)
 
 
 def test_a_failure_is_notified_as_text(notebook):
