@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from nbcluster.client.flags import cleaned, count, flag, matching, text
+from nbcluster.launch.bare.commands import STOCK_IMAGE
 from nbcluster.launch.folder import Contact, LaunchFolder
 from nbcluster.protocol.durations import HOUR, MINUTE, duration
 from nbcluster.protocol.errors import ClusterError
@@ -106,8 +107,10 @@ def memory_size(name: str, value: Any) -> str:
 
 
 def image_flag() -> Any:
-    description = "a container image with this nbcluster and Python; see docker/Dockerfile"
-    return flag(description, "IMAGE", _image, required=True)
+    description = (
+        "a container image with `python`; default: the stock one of the notebook's version"
+    )
+    return flag(description, "IMAGE", _image, default=STOCK_IMAGE)
 
 
 def _image(name: str, value: Any) -> str:

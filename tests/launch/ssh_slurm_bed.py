@@ -4,6 +4,7 @@ import contextlib
 import os
 import stat
 import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -198,6 +199,22 @@ def start_sshd(site):
     site.serve("/usr/sbin/sshd", "-D", "-e", "-f", folder / "sshd_config")
     wait_until(lambda: f":{SSH_PORT}" in site.run("ss", "-ltn"), 30)
     site.settle()
+
+
+def start_bare_sshd(site, port, variables):
+    """For hosts that see nothing of the notebook's environment or checkout."""
+    settings = " ".join(f"{name}={value}" for name, value in variables.items())
+    config = (site.folder / "sshd_config").read_text().replace(str(SSH_PORT), str(port), 1)
+    config = config.replace(f"PYTHONPATH={ROOT}", settings)
+    (file := site.folder / f"sshd_config_{port}").write_text(config)
+    hide = f"for each in {sys.prefix} {ROOT}; do mount -t tmpfs none $each; done"
+    site.serve("unshare", "--mount", "sh", "-c", f"{hide}; exec /usr/sbin/sshd -D -e -f {file}")
+    known = site.home / ".ssh" / "known_hosts"
+    public = (site.folder / "host_key.pub").read_text()
+    known.write_text(known.read_text() + "".join(f"[{host}]:{port} {public}" for host in HOSTS))
+    wait_until(lambda: f":{port}" in site.run("ss", "-ltn"), 30)
+    site.settle()
+    return " ".join(f"{host}:{port}" for host in HOSTS[:2])
 
 
 def start_slurm(site):

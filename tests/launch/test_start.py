@@ -140,7 +140,7 @@ def test_dry_runs_touch_nothing_and_leave_ctrl_c_alone(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "sbatch --parsable" in done.stdout
-    assert "worker on a.invalid" in done.stdout
+    assert "a.invalid (worker)" in done.stdout
     assert "BEGIN" not in done.stdout
     assert not (tmp_path / ".cache").exists()
 
@@ -150,8 +150,7 @@ def test_the_magic_and_python_take_the_same_flags(capsys):
     hosts = ["me@a:22", "[fd00::1]", "c"]
     same = nbcluster.start("ssh", hosts=hosts, workers=2, time="1h", setup=["x", "y"], dry_run=True)
     assert capsys.readouterr().out == same + "\n"
-    roles = [line.partition(": ")[0] for line in same.splitlines()[:-2]]
-    assert roles == ["scheduler on me@a:22", "worker on me@a:22", "worker on [fd00::1]"]
+    assert same.startswith("On me@a:22 (scheduler), me@a:22 (worker), [fd00::1] (worker):")
 
 
 def test_a_python_path_stays_text_and_may_start_at_home(tmp_path):
@@ -160,7 +159,7 @@ def test_a_python_path_stays_text_and_may_start_at_home(tmp_path):
     python.chmod(0o755)
     command = Ssh.from_flags({"hosts": "a", "python": f"~/{python.name}"})._command()
     printed = subprocess.check_output(["sh", "-c", command], cwd=tmp_path, text=True)
-    assert printed == "-P -m nbcluster.launch.node\n"
+    assert printed.endswith("\n-P -m nbcluster.launch.node\n")
 
 
 def test_flags_overrule_a_sites_jobqueue_settings_and_the_rest_apply():

@@ -34,7 +34,9 @@ def wheel(folder, name, version, files, *, tag="py3-none-any", requires=(), entr
             data = content.encode() if isinstance(content, str) else content
             digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
             record += f"{place},sha256={digest},{len(data)}\n"
-            archive.writestr(place, data)
+            member = zipfile.ZipInfo(place)
+            member.external_attr = (0o100755 if "/scripts/" in place else 0o100644) << 16
+            archive.writestr(member, data)
         archive.writestr(f"{info}/RECORD", record)
     return path
 

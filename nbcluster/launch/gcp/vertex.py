@@ -12,6 +12,8 @@ from typing import Any
 import yaml
 
 from nbcluster.client.flags import flag, matching, port_number, text
+from nbcluster.launch.bare import commands
+from nbcluster.launch.bare.bundle import Bundle
 from nbcluster.launch.gcp import vertex_jobs
 from nbcluster.launch.gcp.machines import LONGEST_FLEX_START, GoogleMachines, Machine
 from nbcluster.launch.launcher import UnreachableError, image_flag
@@ -80,7 +82,7 @@ class Vertex(GoogleMachines):
 
     def dry_run(self) -> str:
         network = self._network_path(lambda project: f"(the number of {project})")
-        job = self._describe("tls://SCHEDULER", container.HIDDEN, network)
+        job = self._describe("tls://SCHEDULER", container.HIDDEN, commands.SHOWN, network)
         return (
             "# A scheduler starts on this machine. Then this custom job is made in "
             f"projects/{self.project}/locations/{self.region}\n"
@@ -99,9 +101,10 @@ class Vertex(GoogleMachines):
             port=self.scheduler_port or 0,
             last_command=(sys.executable, "-P", "-m", *cancel),
         )
+        bundle = commands.as_variables(Bundle().pack(with_source=False))
         self._mark.touch()
         try:
-            job.submit(self._describe(self._address, self.folder.keys.pack(), network))
+            job.submit(self._describe(self._address, self.folder.keys.pack(), bundle, network))
         except ClusterError as error:
             if not isinstance(error, UnreachableError):
                 self._mark.unlink()
@@ -182,12 +185,16 @@ class Vertex(GoogleMachines):
         number = project if project.isdigit() else number_of(project)
         return f"projects/{number}/global/networks/{parts[-1]}"
 
-    def _describe(self, scheduler: str, keys: str, network: str) -> dict[str, Any]:
+    def _describe(
+        self, scheduler: str, keys: str, bundle: dict[str, str], network: str
+    ) -> dict[str, Any]:
+        variables = {container.KEYS_VARIABLE: keys, **bundle}
+
         def pool(replicas: int) -> dict[str, Any]:
             worker = {
                 "imageUri": self.image,
-                "command": container.command("worker", scheduler, JOIN_SECONDS),
-                "env": [{"name": container.KEYS_VARIABLE, "value": keys}],
+                "command": commands.in_container("worker", scheduler, JOIN_SECONDS),
+                "env": [{"name": name, "value": value} for name, value in variables.items()],
             }
             machine = self._machine_spec()
             return {"replicaCount": replicas, "machineSpec": machine, "containerSpec": worker}

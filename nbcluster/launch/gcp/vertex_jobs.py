@@ -74,9 +74,9 @@ class Job:
         if state in (*_ENDED, "CANCELLING"):
             raise ClusterError(
                 f"The Vertex AI job is {state}: {job.error.message or 'its workers have ended'}\n"
-                "A worker fails if its image lacks this nbcluster, or if it cannot reach this "
-                "machine: check --image, --network and the firewall. For its log: "
-                f"{self._gcloud('stream-logs')}"
+                "A worker fails if it has neither this nbcluster nor a package index, or if it "
+                "cannot reach this machine: check --image, --network and the firewall. "
+                f"For its log: {self._gcloud('stream-logs')}"
             )
         meaning = job.error.message or _MEANINGS.get(state)
         return f"the job is {state}" + (f": {meaning}" if meaning else "")

@@ -17,6 +17,8 @@ from typing import Any
 import yaml
 
 from nbcluster.client.flags import count, flag, matching, text
+from nbcluster.launch.bare import commands
+from nbcluster.launch.bare.bundle import Bundle
 from nbcluster.launch.folder import Contact
 from nbcluster.launch.kubernetes.manifests import LAUNCH_LABEL, Manifest, Manifests, Placement
 from nbcluster.launch.kubernetes.reasons import deployment_reason, is_ready, pod_reason, role_of
@@ -77,7 +79,10 @@ class Kubernetes(Launcher):
         return Placement(DEFAULT_REQUESTS | chosen, chosen, tolerated=[GPU] if self.gpus else [])
 
     def dry_run(self) -> str:
-        objects = [self._manifests.job(self._deadline), *self._owned("JOB_UID", container.HIDDEN)]
+        objects = [
+            self._manifests.job(self._deadline),
+            *self._owned("JOB_UID", container.HIDDEN, commands.SHOWN),
+        ]
         heading = (
             f"# To be made in {self.namespace or 'the default namespace'} "
             f"of {self.context or 'the current context'}\n"
@@ -97,13 +102,14 @@ class Kubernetes(Launcher):
             raise ClusterError(f"This cluster has no Dask operator. {_SEE_OPERATOR}") from None
         api.check_tunnel_allowed()
         self.folder.make()
+        bundle = commands.as_variables(Bundle().pack())
         self._began, self._may_exist = time.monotonic(), True
         try:
             job = api.create(self._manifests.job(self._deadline))
         except RefusedError:
             self._may_exist = False
             raise
-        for each in self._owned(job["metadata"]["uid"], self.folder.keys.pack()):
+        for each in self._owned(job["metadata"]["uid"], self.folder.keys.pack(), bundle):
             api.create(each)
         logger.info("Made the Job and DaskCluster %s in the namespace %s", self._name, api.name)
 
@@ -146,7 +152,8 @@ class Kubernetes(Launcher):
             for reason, _ in counts.most_common(1):
                 pod = next(pod for its, pod in of_role if its == reason)
                 reasons.append(f"{reason} {self._autoscaler_says(pod)}".strip())
-        return next(filter(None, reasons), None)
+        building = commands.BUILDING if self.image == commands.STOCK_IMAGE else None
+        return next(filter(None, reasons), building)
 
     def close(self) -> None:
         try:
@@ -164,11 +171,11 @@ class Kubernetes(Launcher):
             self.folder.close()
             self._opened.close()
 
-    def _owned(self, job_uid: str, keys: str) -> list[Manifest]:
+    def _owned(self, job_uid: str, keys: str, bundle: dict[str, str]) -> list[Manifest]:
         made = self._manifests
         scheduler = made.scheduler(self.time, self.idle)
         workers = made.workers(self.workers, self.placement())
-        return [made.secret(job_uid, keys), made.cluster(job_uid, scheduler, workers)]
+        return [made.secret(job_uid, keys, bundle), made.cluster(job_uid, scheduler, workers)]
 
     def _find(self, kind: str, component: str | None = None) -> list[Manifest]:
         labels = f"{LAUNCH_LABEL}={self._name}"

@@ -8,6 +8,7 @@ The operator's `idleTimeout` stays off: it counts tasks, and would delete a clus
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbcluster.launch.bare.commands import in_container
 from nbcluster.launch.node import container
 
 Manifest = dict[str, Any]
@@ -33,7 +34,7 @@ class Manifests:
     service_account: str | None
 
     def job(self, deadline: int) -> Manifest:
-        command = container.command("keeper", self._address)
+        command = in_container("keeper", self._address)
         pod = self._pod("keeper", command, {"requests": {"cpu": "50m", "memory": "256Mi"}})
         evicted = {"type": "DisruptionTarget", "status": "True"}
         spec = {
@@ -47,8 +48,8 @@ class Manifests:
         }
         return self._object("batch/v1", "Job", None) | {"spec": spec}
 
-    def secret(self, job_uid: str, keys: str) -> Manifest:
-        contents = {"stringData": {container.KEYS_VARIABLE: keys}}
+    def secret(self, job_uid: str, keys: str, bundle: dict[str, str]) -> Manifest:
+        contents = {"stringData": {container.KEYS_VARIABLE: keys, **bundle}}
         return self._object("v1", "Secret", job_uid) | contents
 
     def cluster(self, job_uid: str, scheduler: Manifest, workers: Manifest) -> Manifest:
@@ -56,7 +57,7 @@ class Manifests:
         return self._object("kubernetes.dask.org/v1", "DaskCluster", job_uid) | {"spec": spec}
 
     def scheduler(self, time: int, idle: int) -> Manifest:
-        command = container.command("scheduler", time, idle)
+        command = in_container("scheduler", time, idle)
         probe = {"tcpSocket": {"port": "http-dashboard"}, "periodSeconds": 1}
         resources = {"requests": {"cpu": "250m", "memory": "1Gi"}}
         # The operator looks for these names.
@@ -76,7 +77,7 @@ class Manifests:
         own_address = {"fieldRef": {"fieldPath": "status.podIP"}}
         pod = self._pod(
             "worker",
-            container.command("worker", self._address),
+            in_container("worker", self._address),
             {"requests": placement.requests, "limits": placement.limits},
             env=[{"name": container.HOST_VARIABLE, "valueFrom": own_address}],
             # NCCL and PyTorch's data loaders need more than a container's 64 MB.

@@ -6,7 +6,10 @@ from nbcluster.launch.kubernetes.manifests import Manifest
 from nbcluster.protocol.errors import ClusterError
 
 _FIX_IMAGE = "Check --image, and that the cluster may pull it."
-_BUILD_IMAGE = "The image needs `python`, with this version of nbcluster: see docker/Dockerfile."
+_BUILD_IMAGE = (
+    "The image needs `python`, and either a package index or this version of nbcluster: see "
+    "docker/Dockerfile."
+)
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
 # Any other failure to pull, such as a slow registry, may mend.
 _PULL_IS_HOPELESS = re.compile(

@@ -16,6 +16,7 @@ from distributed import Nanny, Scheduler, Worker
 from distributed.utils import get_ip, get_ip_interface
 
 from nbcluster.client.connect.sidecar import announce
+from nbcluster.launch.bare import bundle
 from nbcluster.launch.node.lifecycle import new_scheduler, new_worker, run, started
 from nbcluster.launch.node.limits import Limits
 from nbcluster.launch.node.orders import READY, BeScheduler, BeWorker
@@ -37,7 +38,9 @@ def _node(orders: BeScheduler | BeWorker) -> Scheduler | Worker | Nanny:
         return new_worker(orders.scheduler, Nanny, death_timeout=JOIN_SECONDS, **where, **tls)
     limits, host = Limits(orders.time, orders.idle), _scheduler_host(orders)
     # Other accounts of a login node could read its pages.
-    return new_scheduler(Scheduler, pages=[], host=host, port=orders.port, plugins=[limits], **tls)
+    node = new_scheduler(Scheduler, pages=[], host=host, port=orders.port, plugins=[limits], **tls)
+    node.handlers["nbcluster_source"] = bundle.source
+    return node
 
 
 async def _serve(orders: BeScheduler | BeWorker) -> None:

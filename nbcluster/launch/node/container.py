@@ -28,10 +28,6 @@ FIRST_ANSWER_SECONDS, SILENCE_SECONDS, _POLL_SECONDS = 1800, 120, 2
 logger = logging.getLogger(__name__)
 
 
-def command(role: str, *arguments: object) -> list[str]:
-    return ["python", "-m", "nbcluster.launch.container", role, *map(str, arguments)]
-
-
 def serve(role: str, *arguments: str) -> bool:
     """Returns whether it was told to stop."""
     roles: dict[str, Callable[..., Coroutine[Any, Any, None]]]

@@ -1,5 +1,6 @@
 """The Slurm jobs of one launch, which share a name."""
 
+import contextlib
 import getpass
 import logging
 import os
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nbcluster.launch.bare.bundle import PROGRESS
 from nbcluster.protocol.errors import ClusterError
 
 COMMAND_SECONDS = 60
@@ -101,7 +103,8 @@ class Jobs:
             if state == "PENDING" and reason in _HOPELESS:
                 raise ClusterError(f"Slurm will not start job {job}: {reason}. {_HOPELESS[reason]}")
             has_reason = state == "PENDING" and reason != "None"
-            reasons[f"pending: {reason}" if has_reason else state.lower()] += 1
+            step = _building(logs / f"{job}.log") if state == "RUNNING" else None
+            reasons[f"pending: {reason}" if has_reason else step or state.lower()] += 1
         return ", ".join(f"{number} {words}" for words, number in reasons.items()) or None
 
     def close(self) -> None:
@@ -128,6 +131,14 @@ class Jobs:
         command = ["squeue", "--noheader", "--all", "--states=all", "--format=%i|%T|%r"]
         rows = (line.split("|", 2) for line in _run([*command, *self._selection]).splitlines())
         return {row[0].strip(): _Job(row[1], row[2].strip()) for row in rows if len(row) == 3}
+
+
+def _building(log: Path) -> str | None:
+    """What a job is doing, if it is building an environment."""
+    with contextlib.suppress(OSError):
+        last = log.read_text(errors="replace").rstrip().rpartition("\n")[2]
+        return last.removeprefix(PROGRESS) if last.startswith(PROGRESS) else None
+    return None
 
 
 def _obituary(job: str, state: str, log: Path) -> str:

@@ -22,6 +22,8 @@ from dask.utils import parse_bytes
 
 from nbcluster.client.connect.sidecar import end
 from nbcluster.client.flags import count, flag, text, texts
+from nbcluster.launch.bare import commands
+from nbcluster.launch.bare.bundle import Bundle
 from nbcluster.launch.folder import FOLDER, LaunchFolder
 from nbcluster.launch.launcher import Launcher, memory_size
 from nbcluster.launch.slurm.jobs import Jobs, environment
@@ -73,7 +75,9 @@ class Slurm(Launcher):
     gpus: str | None = flag("GPUs for each worker", "[TYPE:]N", _gpus)
     cores: int | None = flag(f"for each worker; default: {DEFAULT_CORES}", "N", count)
     memory: int | None = flag(f"for each worker; default: {DEFAULT_MEMORY}", "SIZE", _memory)
-    python: str | None = flag("Python in the jobs; default: the notebook's own", "PATH", text)
+    python: str | None = flag(
+        "Python in the jobs; default: the notebook's, or else any", "PATH", text
+    )
     setup: tuple[str, ...] = flag(
         "a shell command to run first in each job", "COMMAND", texts, default=(), repeats=True
     )
@@ -90,6 +94,7 @@ class Slurm(Launcher):
         # The jobs must see it too.
         self.folder = LaunchFolder(_site("shared-temp-directory") or FOLDER)
         self._jobs = Jobs(self.folder.name)
+        self._bundle, self._bundle_file = Bundle(), self.folder.path / "bundle.zip"
 
     def dry_run(self) -> str:
         folder = self.folder.path
@@ -108,6 +113,7 @@ class Slurm(Launcher):
             )
         fix = "Set Dask's jobqueue.slurm.shared-temp-directory to a folder that the nodes share."
         self.folder.make(fix, "certificate.pem", "key.pem")
+        self._bundle_file.write_bytes(self._bundle.pack(with_pip=True))
         # A login node's interfaces often have other names than the compute nodes'.
         own = (_site("scheduler-options") or {}).get("interface")
         self._address = self.folder.start_scheduler(
@@ -155,7 +161,11 @@ class Slurm(Launcher):
 
     def _script(self, scheduler: str) -> str:
         jobqueue = _import_jobqueue()
-        python = self.python or _site("python") or sys.executable
+        given = self.python or _site("python")
+        given = given and str(Path(given).expanduser())
+        finding = commands.find_python(
+            given, sys.executable, self._bundle.key, str(self._bundle_file)
+        )
         certificate, key = f"{self.folder.path}/certificate.pem", f"{self.folder.path}/key.pem"
         # Dask's memory limit would count the worker, which holds little, and not its trainers.
         extra = ["--memory-limit", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -177,11 +187,12 @@ class Slurm(Launcher):
                 # Its own rounding would make 1.5G into 2G.
                 job_mem=_site("job-mem") or f"{-(-memory // 2**20)}M",
                 walltime=self._wall_time,
-                python=f"exec {shlex.quote(str(Path(python).expanduser()))} -P",
+                python='exec "$python" -P',
                 interface=interface and shlex.quote(interface),
                 job_script_prologue=[
                     *(_site("job-script-prologue") or ()),
                     *(f"eval {shlex.quote(step)} || exit" for step in self.setup),
+                    *finding,
                 ],
                 worker_extra_args=[*(_site("worker-extra-args") or ()), *map(shlex.quote, extra)],
             )

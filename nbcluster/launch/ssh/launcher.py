@@ -10,6 +10,7 @@ import shlex
 import sys
 import uuid
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from nbcluster import settings
 from nbcluster.client.dask_client import on_its_loop
 from nbcluster.client.doctor.basics import is_loopback
 from nbcluster.client.flags import count, flag, port_number, text, texts
+from nbcluster.launch.bare import commands
+from nbcluster.launch.bare.bundle import Bundle
 from nbcluster.launch.folder import FOLDER, Contact
 from nbcluster.launch.launcher import Launcher
 from nbcluster.launch.node.orders import MODULE, BeScheduler, BeWorker, Keys
@@ -54,7 +57,7 @@ class Ssh(Launcher):
     )
     workers: int = flag("use only the first N hosts for now", "N", count, short="-n")
     time: int = flag("stop everything after this long", "TIME", duration, default=7 * DAY)
-    python: str = flag("Python on the hosts; default: the notebook's own path", "PATH", text)
+    python: str = flag("Python on the hosts; default: any that they have", "PATH", text)
     setup: tuple[str, ...] = flag(
         "a shell command to run first on each host", "COMMAND", texts, default=(), repeats=True
     )
@@ -76,6 +79,7 @@ class Ssh(Launcher):
         self._runner = LoopRunner(asynchronous=False)
         self._scheduler: Remote | None = None
         self._address: str | None = None
+        self._packed = ""
         self._workers: dict[Host, Remote] = {}
 
     def dry_run(self) -> str:
@@ -83,7 +87,8 @@ class Ssh(Launcher):
         roles += [("worker", host) for host in self.hosts[: self.workers]]
         return "\n".join(
             [
-                *(f"{role} on {host.label}: {self._command()}" for role, host in roles),
+                f"On {', '.join(f'{host.label} ({role})' for role, host in roles)}:",
+                self._command(),
                 "Each reads its role and a temporary TLS key from its standard input.",
                 f"All stop after {spell(self.time)}, or after {spell(self.idle)} unused.",
             ]
@@ -119,7 +124,9 @@ class Ssh(Launcher):
         if failures := [r.failure for r in remotes if r.failure and not r.is_cut_off]:
             raise ClusterError("\n".join(dict.fromkeys(failures)))
         late = [*dict.fromkeys(r.host.label for r in remotes if not r.address)]
-        return f"starting on {', '.join(late[:5])}{', ...' * (len(late) > 5)}" if late else None
+        steps = sorted(filter(None, (r.step for r in remotes)), key=lambda s: "waiting" in s)
+        step = steps[0] if steps else "starting"
+        return f"{step} on {', '.join(late[:5])}{', ...' * (len(late) > 5)}" if late else None
 
     def close(self) -> None:
         if not self._runner.is_started():
@@ -140,7 +147,9 @@ class Ssh(Launcher):
             )
 
         first = self.hosts[0]
-        self._scheduler = Remote(first, "scheduler", self._options(), self._command(), orders)
+        self._scheduler = Remote(
+            first, "scheduler", self._options(), self._command(), orders, self._line
+        )
 
     async def _scale(self, workers: int) -> None:
         cut_off = {host.label for host, remote in self._workers.items() if remote.is_cut_off}
@@ -166,7 +175,7 @@ class Ssh(Launcher):
             assert self._scheduler.address
             return BeWorker(self._keys, self._scheduler.address, host.label, self.interface)
 
-        return Remote(host, "worker", self._options(), self._command(), orders)
+        return Remote(host, "worker", self._options(), self._command(), orders, self._line)
 
     async def _close(self) -> None:
         if self._scheduler is None:
@@ -204,10 +213,23 @@ class Ssh(Launcher):
                 f"{len(self.hosts)}. Name more hosts in `%cluster start ssh`."
             )
 
+    @cached_property
+    def _bundle(self) -> Bundle:
+        return Bundle()
+
+    def _line(self) -> str:
+        """The bundle, which is packed only if some host asks for it."""
+        self._packed = self._packed or commands.as_line(self._bundle.pack(with_pip=True))
+        return self._packed
+
     def _command(self) -> str:
         # SSH starts in the home folder, and quotes would keep the shell from expanding `~`.
-        python = re.sub(r"^~/", "./", self.python or sys.executable)
-        command = f"exec {shlex.join([python, '-P', '-m', MODULE])}"
+        given = self.python and re.sub(r"^~/", "./", self.python)
+        notebooks = None if sys.platform == "win32" else sys.executable
+        finding = commands.find_python(given, notebooks, self._bundle.key, None)
+        # On one line and for `sh`, since the account's own shell may be of another family.
+        steps = [*finding, f'exec "$python" -P -m {MODULE}']
+        command = f"exec sh -c {shlex.quote(' '.join(map(str.strip, steps)))}"
         if not self.setup:
             return command
         # Until the node reads the input, a guard does, and ends a step that hangs when we stop.

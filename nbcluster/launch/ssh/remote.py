@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcluster.client.connect.sidecar import UP
+from nbcluster.launch.bare.bundle import PROGRESS
+from nbcluster.launch.bare.commands import WANTED
 from nbcluster.launch.node.orders import READY, BeScheduler, BeWorker, line_of
 from nbcluster.protocol.errors import ClusterError
 
 EXIT_SECONDS = 30
+# A --setup step may be silent for long, but a login script that waits for input is for ever.
+SILENCE_SECONDS = 900
 _LINES_KEPT = 15
 _COMMAND_NOT_FOUND = 127
 _HOST = re.compile(
@@ -61,8 +65,17 @@ class Remote:
     """Starts at once, in the running event loop."""
 
     def __init__(
-        self, host: Host, role: str, options: dict[str, Any], command: str, orders: _Orders
+        self,
+        host: Host,
+        role: str,
+        options: dict[str, Any],
+        command: str,
+        orders: _Orders,
+        bundle: Callable[[], str],
     ) -> None:
+        self._bundle = bundle
+        # What it is doing in order to build an environment.
+        self.step: str | None = None
         self.host = host
         # The host's IP address as seen from here, and the node's address as it sees itself.
         self.peer: str | None = None
@@ -104,9 +117,10 @@ class Remote:
             async with asyncssh.connect(host.name, **options) as connection:
                 self.peer = (connection.get_extra_info("peername") or [None])[0]
                 # A terminal would echo the key, and end the node when the connection drops.
-                self._process = await connection.create_process(
+                creating = connection.create_process(
                     command, stderr=asyncssh.STDOUT, request_pty=False, errors="replace"
                 )
+                self._process = await asyncio.wait_for(creating, options["connect_timeout"])
                 sending = asyncio.create_task(self._send(orders))
                 try:
                     self.failure = await self._follow()
@@ -142,12 +156,28 @@ class Remote:
     async def _follow(self) -> str:
         """Reads to the end, since a node whose output nobody takes would block."""
         lines: deque[str] = deque(maxlen=_LINES_KEPT)
-        async for line in self._process.stdout:
-            if line.startswith(UP):
+        while True:
+            limit = None if self._is_ready.is_set() else SILENCE_SECONDS
+            try:
+                line = await asyncio.wait_for(self._process.stdout.readline(), limit)
+            except TimeoutError:
+                return (
+                    f"{self.host.label} was silent for {limit} s before nbcluster started. Check "
+                    f"that `{self.host.ssh_command} true` returns, and that --setup asks nothing."
+                )
+            if not line:
+                break
+            if line.strip() == WANTED:
+                self.step = "sending nbcluster"
+                self._process.stdin.write(self._bundle())
+            elif line.startswith(PROGRESS):
+                self.step = line.removeprefix(PROGRESS).strip()
+            elif line.startswith(UP):
                 self.address = line.removeprefix(UP).strip()
                 self.is_up.set()
                 logger.info("Started a %s on %s at %s", self._role, self.host.label, self.address)
             elif line.strip() == READY:
+                self.step = None
                 self._is_ready.set()
             elif line.strip():
                 lines.append(line.rstrip()[:500])
@@ -156,8 +186,8 @@ class Remote:
         output, status = "\n".join(lines), self._process.returncode
         if status == _COMMAND_NOT_FOUND or re.search("No module named|Unknown option", output):
             return (
-                f"{self.host.label} could not run nbcluster:\n{output}\nInstall it there, and give "
-                "--python the path of the Python that has it."
+                f"{self.host.label} could not run nbcluster:\n{output}\nIt needs Python 3.8 "
+                "or later: give --python the path of one, or load it with --setup."
             )
         how = "lost its connection" if status is None else f"ended with status {status}"
         said = f" Its output ends:\n{output}" if output else ""

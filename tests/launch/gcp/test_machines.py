@@ -126,7 +126,6 @@ def test_whatever_is_typed_the_advice_is_a_type_that_is_taken(typed, service):
         ({"machine_type": "ct6e-standard-4t", "workers": 2}, "--machine-type ct6e-standard-8t"),
         ({"reservation": "Our GPUs"}, "gcloud compute reservations list"),
         ({"image": "my image; rm"}, "--image must be like"),
-        ({"image": None}, "--image is needed"),
     ],
 )
 @both

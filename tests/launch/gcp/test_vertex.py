@@ -6,11 +6,14 @@ import socket
 from importlib import import_module
 
 import pytest
+import uv
 import yaml
 from grpc import StatusCode
 
 import nbcluster
+from nbcluster.launch.bare.commands import STOCK_IMAGE
 from nbcluster.launch.gcp.machines import MACHINES
+from tests.launch import bare
 from tests.launch.cloud_support import (
     INFO,
     assert_it_trains,
@@ -76,6 +79,17 @@ def test_a_cell_trains_on_the_replicas(vertex, kernel):
     kernel.run("%cluster disconnect")
     assert vertex.job.state == "CANCELLED"
     assert [replica.returncode for replica in vertex.job.replicas] == [143, 143]
+
+
+def test_replicas_of_the_stock_image_build_their_environment(vertex, kernel, tmp_path, monkeypatch):
+    (programs := tmp_path / "bin").mkdir()
+    (programs / "uv").symlink_to(uv.find_uv_bin())
+    image = bare.with_an_index(tmp_path) | {"PATH": f"{bare.BASE_PYTHON.parent}:{programs}"}
+    monkeypatch.setitem(import_module("tests.launch.gcp.vertex_bed").IMAGES, STOCK_IMAGE, image)
+    kernel.run(f"{START.replace('--image images.test/nbcluster:1', '')} -n 1")
+    # Google states no limit, so nbcluster's own files come from the scheduler.
+    assert len(str(vertex.job.message.job_spec)) < 2**15
+    bare.assert_it_runs_in_a_built_environment(kernel, tmp_path)
 
 
 def test_googles_client_takes_every_machine_and_way_to_get_it():

@@ -20,12 +20,13 @@ import grpc
 from google.cloud import aiplatform_v1 as vertex
 from google.cloud import resourcemanager_v3 as projects
 
+from tests.launch import bare
 from tests.launch.cloud_support import PYTHONPATH
 
 IMAGE, IMAGE_WITHOUT_NBCLUSTER = "images.test/nbcluster:1", "images.test/python:3"
 IMAGES = {
     IMAGE: {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PYTHONPATH": PYTHONPATH},
-    IMAGE_WITHOUT_NBCLUSTER: {"PATH": str(Path(sys.executable).resolve().parent)},
+    IMAGE_WITHOUT_NBCLUSTER: {"PATH": str(bare.BASE_PYTHON.parent), **bare.NO_INDEX},
 }
 PROJECT_NUMBERS = {"my-project": "1234", "host-project": "5678"}
 NOTICE_SECONDS = 15

@@ -8,6 +8,7 @@ import asyncio
 import base64
 import contextlib
 import itertools
+import json
 import os
 import signal
 import sys
@@ -17,6 +18,9 @@ import aiohttp
 import psutil
 from aiohttp import web
 
+from nbcluster.launch.bare.commands import STOCK_IMAGE
+from tests.launch import bare
+
 BRIDGE, GATEWAY = "pods", "10.244.0.1"
 IMAGE, IMAGE_WITHOUT_NBCLUSTER = "images.test/nbcluster:1", "images.test/python:3"
 IMAGES = {
@@ -24,7 +28,8 @@ IMAGES = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.defpath]),
         "PYTHONPATH": str(Path(__file__).parents[3]),
     },
-    IMAGE_WITHOUT_NBCLUSTER: {"PATH": str(Path(sys.executable).resolve().parent)},
+    IMAGE_WITHOUT_NBCLUSTER: {"PATH": str(bare.BASE_PYTHON.parent), **bare.NO_INDEX},
+    STOCK_IMAGE: {"PATH": f"{bare.BASE_PYTHON.parent}:{os.defpath}"},
 }
 # The notice that a Spot machine gives. It stands for any longer grace, too.
 LONGEST_GRACE = 15
@@ -61,6 +66,8 @@ class Pod:
             message = f'Failed to pull image "{image}": not found'
             return await self._report("Pending", waiting("ImagePullBackOff", message))
         environment = IMAGES[image] | await self._environment()
+        if image == STOCK_IMAGE:
+            environment |= json.loads((self.kubelet.folder / "index.json").read_text())
         while True:
             await self._spawn(environment)
             await self._report("Running", {"running": {}})

@@ -7,6 +7,7 @@ import socket
 import pytest
 import yaml
 
+from tests.launch import bare
 from tests.launch.cloud_support import (
     INFO,
     assert_it_trains,
@@ -142,12 +143,20 @@ def test_a_full_quota_is_the_reason_and_a_deleted_job_ends_the_wait(bed, space, 
     ("image", "message"),
     [
         ("images.test/mistyped:1", "not found\nCheck --image"),
-        (IMAGE_WITHOUT_NBCLUSTER, "No module named 'nbcluster'"),
+        (IMAGE_WITHOUT_NBCLUSTER, "failed at getting uv. It needs a package index"),
     ],
 )
 def test_a_wrong_image_fails_the_start_and_leaves_nothing(space, kernel, image, message):
     assert message in refusal(kernel, f"%cluster start kubernetes -n 1 --image {image}")
     assert space.contents() == []
+
+
+def test_pods_of_the_stock_image_build_their_environment(bed, space, kernel, tmp_path):
+    (bed.folder / "index.json").write_text(json.dumps(bare.with_an_index(tmp_path)))
+    kernel.run("%cluster start kubernetes -n 1")
+    (pod,) = space.pods("worker")
+    assert pod["spec"]["containers"][0]["image"].startswith("python:3.")
+    bare.assert_it_runs_in_a_built_environment(kernel, tmp_path)
 
 
 def test_a_silent_operator_fails_the_start(bed, space, tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.launch import bare
 from tests.launch.ssh_slurm_bed import (
     INFO,
     INTERFACE,
@@ -102,6 +103,15 @@ def test_a_cell_trains_on_jobs_that_come_and_go(site, kernel):
     wait_until(lambda: kernel.value("nbcluster.current().runs()[-1].state.ended"))
     assert "1 worker." in kernel.run("%cluster scale 1").displays[0]["text/plain"]
     wait_until(lambda: jobs(site) == ["RUNNING"])
+
+
+def test_a_job_builds_an_environment_from_a_bare_python_that_has_no_pip(site, kernel):
+    variables = " ".join(f"{k}={v}" for k, v in bare.with_an_index(site.folder).items())
+    setup = f"unset PYTHONPATH; export PATH=/usr/bin:/bin {variables}"
+    site.run(bare.BASE_PYTHON, "-m", "venv", "--without-pip", site.folder / "no-pip")
+    started = kernel.run(f"{START} -n 1 --python {site.folder}/no-pip/bin/python --setup '{setup}'")
+    assert "0 of 1 (1 installing" in started.stdout or "0 of 1 (1 getting uv" in started.stdout
+    assert bare.assert_it_runs_in_a_built_environment(kernel, site.folder).is_relative_to(site.home)
 
 
 def test_an_interrupted_wait_shows_the_reason_and_empties_the_queue(site, kernel):

@@ -1,9 +1,11 @@
 """`%cluster start ssh` in a real kernel, against a real sshd."""
 
+import re
 import sys
 
 import pytest
 
+from tests.launch import bare
 from tests.launch.ssh_slurm_bed import (
     HOSTS,
     INFO,
@@ -13,6 +15,7 @@ from tests.launch.ssh_slurm_bed import (
     Site,
     crash_a_worker,
     port_of,
+    start_bare_sshd,
     start_sshd,
 )
 from tests.support import wait_until
@@ -20,6 +23,7 @@ from tests.support import wait_until
 pytestmark = pytest.mark.launchers
 
 NODE = "nbcluster.launch.node"
+BUILDING = "sending nbcluster|getting uv|installing"
 NAMES = f"sorted(w['name'] for w in {INFO}['workers'].values())"
 
 
@@ -79,7 +83,32 @@ def test_a_cell_trains_on_hosts_that_come_and_go(site, kernel):
 
     kernel.run("%cluster disconnect")
     assert not site.launched(NODE)
-    assert not list(site.home.glob(".cache/nbcluster/*"))
+    assert not list(site.home.glob(".cache/nbcluster/*.json"))
+
+
+def test_hosts_with_only_a_python_train_with_a_package_that_the_notebook_installs(site, kernel):
+    path = {"PATH": f"{bare.BASE_PYTHON.parent}:/usr/bin:/bin"}
+    hosts = start_bare_sshd(site, SSH_PORT + 1, bare.with_an_index(site.folder) | path)
+    first = kernel.run(f"%cluster start ssh {hosts}").stdout
+    assert re.search(BUILDING, first)
+    built = bare.assert_it_runs_in_a_built_environment(kernel, site.folder, workers=2)
+    assert built.is_relative_to(site.home / ".cache" / "nbcluster")
+    kernel.run(TRAIN.replace("[-3.0]", "[-brought.VALUE]"))
+    assert kernel.value(f"(ranks, {LEARNED})") == (2, [2, -3])
+
+    kernel.run("%cluster disconnect")
+    second = kernel.run(f"%cluster start ssh {hosts} -n 1").stdout
+    assert not re.search(BUILDING, second)
+    assert [path.name for path in built.parent.iterdir() if path.is_dir()] == [built.name]
+
+
+def test_a_bare_host_with_no_index_says_so(site, kernel):
+    home = {"HOME": site.folder / "empty"}
+    hosts = start_bare_sshd(site, SSH_PORT + 2, home | bare.NO_INDEX)
+    text = kernel.attempt(f"%cluster start ssh {hosts} -n 1 --python {bare.BASE_PYTHON}").traceback
+    assert f"on {HOSTS[0]}:{SSH_PORT + 2}" in text
+    assert "failed at getting uv. It needs a package index" in text
+    assert not list(home["HOME"].glob(".cache/nbcluster/environments/*/"))
 
 
 def test_a_cluster_outlives_its_connections_and_a_crash(site, kernel):
