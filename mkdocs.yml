@@ -72,6 +72,7 @@ nav:
       - reference/python.md
       - reference/settings.md
       - reference/cells.md
+      - reference/packages.md
       - reference/exactness.md
       - reference/scalars.md
       - reference/checkpoints.md

@@ -9,7 +9,7 @@ FROM python:${PYTHON}-slim
 
 # nbcluster's extras, such as gpu or gpu,torch.
 ARG EXTRAS=""
-# What cells import, and pins that match the notebook: "pandas scikit-learn==1.7.2".
+# Large packages, and pins that match the notebook: "pandas scikit-learn==1.7.2".
 ARG PACKAGES=""
 # PyTorch's build, where it shares the image with TensorFlow's CUDA 12. A B200 needs cu129.
 ARG TORCH_CUDA=cu126
