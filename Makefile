@@ -53,8 +53,9 @@ test-oldest: test-with-$(firstword $(OLDER))
 
 test-versions: $(OLDER:%=test-with-%)
 
+# Compiling only what is imported is much quicker than compiling all that is installed.
 test-with-%: build/versions/%/.installed
-	build/versions/$*/bin/pytest -m "not wide" $(BY_VERSION)
+	PYTHONDONTWRITEBYTECODE= build/versions/$*/bin/pytest -m "not wide" $(BY_VERSION)
 
 soak: setup
 	"$(BIN)/pytest" -m soak -s tests/cluster/faults/test_random.py

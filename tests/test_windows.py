@@ -102,9 +102,13 @@ def test_a_worker_on_windows_is_turned_away():
 
 
 NOTEBOOK = r"""
-import glob, sys
+import glob, sys, time
 from pathlib import Path
 from IPython.core.interactiveshell import InteractiveShell
+
+# Dask spins until it sees Windows's coarse clock tick, and Wine's is too fine for that.
+from distributed.metrics import _WindowsTime
+_WindowsTime.resync = lambda self: setattr(self, "delta", self.base_timer() - time.perf_counter())
 
 shell = InteractiveShell.instance()
 def run(cell):
@@ -162,6 +166,7 @@ def test_a_windows_notebook_trains_on_linux_workers(cluster, folder):
         "WINEDEBUG": "-all",
         # Wine's own lacks functions that NumPy calls.
         "WINEDLLOVERRIDES": "ucrtbase=n,b",
+        "PYTHONDONTWRITEBYTECODE": "",
         "PYTHONPATH": f"Z:{ROOT}",
     }
     command = ["wine", home / "python.exe", "-X", "utf8", "script.py"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nbcluster
-from nbcluster.cluster.worker.fork_server import trainer_environment
+from nbcluster.cluster.worker.recipe import trainer_environment
 from nbcluster.protocol.events import Refused
 from nbcluster.trainer.backends.tensorflow.strategy_choice import choose
 from tests.support import Cells, events_of, wait_until
