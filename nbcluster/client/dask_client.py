@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ class PromptClient(Client):
     """Dask limits the wait for a connection, but not for the greeting that follows it."""
 
     async def _ensure_connected(self, timeout: float | None = None) -> None:  # noqa: ASYNC109
+        # Of all that it compares, only its own versions matter to us. We check Python's ourselves.
+        warnings.filterwarnings("ignore", r"(?s)Mismatched versions found(?!.*\| d(ask|istrib))")
         connecting = super()._ensure_connected(timeout)
         await asyncio.wait_for(connecting, timeout and 2 * timeout)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import subprocess
 import sys
 
@@ -51,5 +52,5 @@ def uv_settings(environment: dict[str, str]) -> tuple[list[str], dict[str, str]]
 
 
 def _is_absent_folder(key: str, word: str) -> bool:
-    path = word.removeprefix("file://")
+    path = re.sub("^file://", "", word)
     return key.endswith(("links", "url")) and "://" not in path and not os.path.exists(path)  # noqa: PTH110

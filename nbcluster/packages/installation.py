@@ -46,7 +46,8 @@ class Installation:
             self._read("entry_points.txt"),
             self._tags(),
             xxhash.xxh3_64_hexdigest("".join(hashed).encode()) if hashed else "",
-            is_public=not self._read("direct_url.json"),
+            # conda's record the folder that its own builders used.
+            is_public=not self._read("direct_url.json") or self._installer == "conda",
             is_editable=self.project is not None,
         )
 
@@ -108,12 +109,16 @@ class Installation:
         places = spec and (spec.submodule_search_locations or [spec.origin or ""])
         return [path for path in map(Path, places or []) if path.is_relative_to(self.project)]
 
+    @property
+    def _installer(self) -> str:
+        return self._read("INSTALLER").strip()
+
     def _tags(self) -> list[str]:
         tags = re.findall(r"^Tag: *(\S+)", self._read("WHEEL"), re.MULTILINE)
-        if tags and self._read("INSTALLER").strip() in ("pip", "uv"):
+        if tags and self._installer in ("pip", "uv"):
             return tags
         # What conda or the system has compiled is linked to their own libraries.
-        is_own = not tags or self._read("INSTALLER").strip() in ("conda", "debian", "rpm", "")
+        is_own = not tags or self._installer in ("conda", "debian", "rpm", "")
         is_compiled = any(place.endswith(COMPILED) for place in self.files())
         return [] if is_own and is_compiled else tags or [ANYWHERE]
 

@@ -12,7 +12,7 @@ from nbcluster.protocol.packages import Package
 # The same release under another name. A worker's own build suits its machine best.
 _TENSORFLOW_BUILDS = re.compile("tensorflow-(cpu|cpu-aws|aarch64|intel|macos|rocm|tpu)")
 _ACCELERATOR_LIBRARIES = re.compile("nvidia-(?!ml-py).*|cuda-.*|(pytorch-)?triton.*|libtpu.*")
-_FRAMEWORKS = re.compile("tensorflow|tf-nightly.*|torch|jax|jaxlib|jax-cuda.*")
+_FRAMEWORKS = re.compile("tensorflow|tf-nightly.*|torch(vision|audio|codec)?|jax|jaxlib|jax-cuda.*")
 
 
 def name_of(written: str) -> str:

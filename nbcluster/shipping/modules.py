@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from nbcluster.packages import environment
 from nbcluster.packages.environment import SITE_FOLDERS
 from nbcluster.packages.installation import files_under
 from nbcluster.shipping import bytecode
@@ -20,6 +21,7 @@ from nbcluster.shipping import bytecode
 # Where modules from outside the notebook's folder are put in a trainer's.
 OUTSIDE = ".nbcluster-modules"
 _LARGEST_DATA = 2**26
+_LOADED_FIRST = {"keras", "numpy", "tensorflow", "torch"}
 _ASSIGNMENT = re.compile(r"\b(\w+)\.(\w+)(?:(?:\.\w+|\[[^\]\n]*\])* *[-+*/]?=(?!=)|\.update\()")
 
 
@@ -62,6 +64,8 @@ def own_modules(names: Iterable[str], folder: Path) -> OwnModules:
     found = OwnModules()
     todo = [name.partition(".")[0] for name in names]
     seen = {"", "__main__", "nbcluster", *sys.stdlib_module_names}
+    # A trainer has loaded these before any cell, so even an editable one travels as a package.
+    seen |= _LOADED_FIRST & environment.current().providers.keys()
     while todo:
         if (name := todo.pop()) in seen:
             continue

@@ -1,6 +1,7 @@
 """`python -m nbcluster.trainer SOCKET_FD BLOB_FOLDER FRAMEWORK`: a worker's fork server."""
 
 import gc
+import importlib
 import resource
 import socket
 import sys
@@ -18,6 +19,8 @@ _DESCRIPTORS = 10240
 
 
 def main() -> None:
+    # A .pth file may have fixed a namespace package, such as `google`, to the worker's own folder.
+    importlib.invalidate_caches()
     # Each mapped blob holds a descriptor, and a large model has over a thousand.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))

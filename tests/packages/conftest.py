@@ -18,7 +18,6 @@ class Site:
     own: Path
     index: Path
     scratch: Path
-    logs: str = "nbcluster.current().client.get_scheduler_logs()"
 
     def cached(self):
         """The metadata folders of the packages in the worker's cache."""
@@ -49,7 +48,7 @@ class Notebook(Kernel):
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     own, index, file = folder / "own" / "site-packages", folder / "index", folder / "scheduler.json"
-    for name in ("shared", "foreign_old"):
+    for name in ("shared", "foreign_old", "unnamed"):
         wheels.install(wheels.wheel(folder, name, "0.1", {f"{name}.py": "VALUE = 'worker'"}), own)
     index.mkdir()
     variables = {"PYTHONPATH": str(own), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(index)}

@@ -4,6 +4,8 @@ import json
 import os
 import socket
 
+from nbcluster.packages.environment import current
+from tests.packages.conftest import Notebook
 from tests.support import wait_until, wheels
 
 MAC = "--python-platform=aarch64-apple-darwin"
@@ -110,6 +112,36 @@ def find():
     assert ana.printed("import host; show(*host.find())") == "late spaced ['plugged']"
 
 
+def test_looking_for_a_package_does_not_fetch_it(site, ana):
+    ana.install("looked_for", "1", {"looked_for/__init__.py": ""})
+    look = "from importlib.util import find_spec; spec = find_spec('looked_for'); "
+    assert ana.printed(f"{look}show(bool(spec)); del spec") == "True"
+    assert "looked_for-1.dist-info" not in site.cached()
+    assert ana.printed(f"{look}show(open(spec.origin).read() == ''); del spec") == "True"
+
+
+def test_a_trainer_that_loaded_a_package_unseen_is_replaced_at_its_upgrade(ana):
+    ana.install("unnamed", "0.1", {"unnamed.py": "VALUE = 'worker'"})
+    cell = "exec('from unnamed import VALUE'); show(VALUE)"
+    assert ana.printed(cell) == "worker"
+    ana.install("unnamed", "0.2", {"unnamed.py": "VALUE = 'upgraded'"})
+    assert ana.printed(cell) == "upgraded"
+
+
+def test_what_a_trainer_loads_before_any_cell_is_the_notebooks_too(site, ana, tmp_path):
+    """Our own imports load msgspec, as TensorFlow's load SciPy, and the cell requires neither."""
+    files = {
+        place: path.read_bytes()
+        for place, path in current().installations["msgspec"].files().items()
+    }
+    files = {place: data for place, data in files.items() if place.startswith("msgspec/")}
+    files["msgspec/__init__.py"] += b"\nWHOSE = 'notebook'\n"
+    with Notebook(tmp_path, site.address, "di") as di:
+        di.install("msgspec", "99", files, tag=wheels.NATIVE)
+        assert di.printed("import sys; show(sys.modules['msgspec'].WHOSE)") == "notebook"
+    assert ana.printed("import sys; show(hasattr(sys.modules['msgspec'], 'WHOSE'))") == "False"
+
+
 def test_an_editable_package_follows_its_edits_in_one_trainer(ana, tmp_path):
     package, info = tmp_path / "src" / "mine", ana.site / "mine-0.3.dist-info"
     for folder in (package, info):
@@ -180,8 +212,9 @@ def test_what_cannot_travel_names_the_worker_the_package_and_the_fix(site, ana, 
 def test_a_framework_comes_from_the_index_or_else_with_its_size(site, ana):
     files = {"jax/__init__.py": "VALUE = 'notebook'", "jax/bulk": os.urandom(200_000)}
     ana.install("jax", "0.0.1", files)
-    ana.install("prober", "1", {"prober.py": "from importlib.util import find_spec as look"})
-    assert ana.printed("import prober; show(prober.look('j' + 'ax'[:]))") == "None"
+    ana.install("on_jax", "1", {"on_jax.py": ""}, requires=["jax"])
+    look = "from importlib.util import find_spec; show(find_spec('jax'), find_spec('on_jax'))"
+    assert ana.printed(look) == "None None"
 
     reply = ana.run("%%cluster\nimport jax; print('from', jax.VALUE); del jax")
     assert "from notebook" in reply.stdout
@@ -212,7 +245,7 @@ def test_a_run_whose_kernel_has_gone_says_what_it_could_not_get(site, ana, bo, t
         import os, time
         while not os.path.exists({str(tmp_path / "go")!r}):
             time.sleep(0.02)
-        exec("import after" + "wards"[:])
+        exec("import afterwards")
         """
     )
     bo.run("%cluster disconnect")

@@ -31,7 +31,12 @@ def test_only_the_users_own_variables_travel(ana):
         %env BY_MAGIC=é b
         import os, setter, loader
         from unittest import mock
-        loader.load()
+        import threading
+        (thread := threading.Thread(target=loader.load)).start()
+        thread.join()
+        saved = dict(os.environ)
+        os.environ.clear()
+        os.environ.update(saved)
         with mock.patch.dict(os.environ, PASSING="1"):
             pass
         os.environ["SENT_ON"] = os.environ["SENT_ON"]

@@ -59,18 +59,18 @@ class PackageSender:
             self._lacking = question, self._connection.lacking(Needs(catalog, names, {}, files))
         with self._sending:
             try:
-                sent = self._send("", here, self._lacking[1], on_progress or unshown)
+                self._send("", here, self._lacking[1], on_progress or unshown)
+                # Hashed again if editable, so that a trainer with an earlier state is replaced.
+                known = {
+                    name: self._content(here, name, unshown)
+                    for name, (package, _) in list(self._contents.items())
+                    if package == here.catalog.packages.get(name) and name not in with_files
+                }
             except OSError as error:
                 raise ClusterError(
                     f"A package could not be packed for the workers: {error}"
                 ) from None
-            # An editable one may have changed since, and is looked at only when it is needed.
-            known = {
-                name: content
-                for name, (package, content) in self._contents.items()
-                if package == here.catalog.packages.get(name) and not package.is_editable
-            }
-        return Needs(catalog, names, known | sent, files)
+        return Needs(catalog, names, known, files)
 
     def supply(self, spec: RunSpec, names: list[str], say: Callable[[str], None]) -> None:
         """For a worker that waits. It returns at once."""
@@ -97,8 +97,12 @@ class PackageSender:
                 _require_same(self._catalog_of(spec), here, wanted)
                 for name in wanted:
                     _announce(here, name, say)
-                with self._sending:
+                while not self._sending.acquire(timeout=_SIGN_SECONDS):
+                    on_progress(0, 0)
+                try:
                     self._send(spec.id, here, wanted, on_progress)
+                finally:
+                    self._sending.release()
             except (ClusterError, OSError) as error:
                 self._connection.offer(
                     spec.id, {}, [], dict.fromkeys(names, str(error).rstrip("."))
@@ -111,12 +115,10 @@ class PackageSender:
         catalog: Catalog = decode(bytes(data), Catalog)
         return catalog
 
-    def _send(
-        self, run: str, here: Environment, names: list[str], on_progress: OnProgress
-    ) -> dict[str, str]:
-        """Returns the hash of each one's contents. Only what the cluster lacks is packed."""
+    def _send(self, run: str, here: Environment, names: list[str], on_progress: OnProgress) -> None:
+        """Only what the cluster lacks is packed. `run` is the one that waits, if any."""
         if not names:
-            return {}
+            return
         contents = {name: self._content(here, name, on_progress) for name in names}
         unarchived = self._connection.unarchived(list(contents.values()))
         files = {n: here.installations[n].files() for n in names if contents[n] in unarchived}
@@ -141,7 +143,6 @@ class PackageSender:
                 )
         if made or run:
             self._connection.offer(run, contents, made, {})
-        return contents
 
     def _content(self, here: Environment, name: str, on_progress: OnProgress) -> str:
         installation = here.installations[name]
@@ -182,7 +183,7 @@ def _announce(here: Environment, name: str, say: Callable[[str], None]) -> None:
     installation = here.installations[name]
     size = archives.size_of(installation.files())
     if is_framework(name) or size > _WORTH_A_WORD:
-        why = "could not install it from an index" if is_framework(name) else "lacks it"
+        why = "could not get it from an index" if is_framework(name) else "lacks it"
         say(
             f"Sending {installation.package} ({format_bytes(size)}) from this notebook, once, "
             f"since a worker {why}. If the link is too slow, interrupt twice and install it there."

@@ -44,18 +44,22 @@ class _Origins:
 
     def note(self, name: str, value: str | None, frame: FrameType | None) -> None:
         callers: list[FrameType] = []
+        # People also use `clear` and `update` to put back all that there was.
+        is_wholesale = False
         while frame and not (callers and callers[-1].f_code.co_name == "<module>"):
             if frame.f_globals.get("__name__") not in ("os", "collections.abc"):
                 callers.append(frame)
+            elif not callers:
+                is_wholesale |= frame.f_code.co_name in ("clear", "update")
             frame = frame.f_back
         files = [caller.f_code.co_filename for caller in callers] or [""]
         module = callers[0].f_globals.get("__name__", "") if callers else ""
-        is_import = callers and callers[-1].f_globals.get("__name__") != "__main__"
+        is_import = frame is not None and callers[-1].f_globals.get("__name__") != "__main__"
         is_machinery = files[0].startswith(_OURS) or module.startswith("distributed.")
         if is_machinery or (is_import and _is_library(files[-1])):
             if name not in self.named and value is not None:
                 self.not_the_users[name] = value
-        elif not _is_library(files[0]) or module == "IPython.core.magics.osm":
+        elif not is_wholesale and (not _is_library(files[0]) or module.endswith("magics.osm")):
             self.named.add(name)
 
 

@@ -61,7 +61,7 @@ class ForkServer:
         self.recipe, self.surroundings = recipe, surroundings()
         # A trainer goes on importing from here, and may outlive the server.
         weakref.finalize(self, _delete_soon, folder)
-        self._looked_for: set[str] | None = None
+        self.looked_for: set[str] | None = None
         self.messages, self.last_words = 0, ""
         self.imported = asyncio.Event()
         self.can_fork = self.takes_requests = True
@@ -92,7 +92,7 @@ class ForkServer:
         ours = self.recipe
         if (ours.framework, ours.environment()) != (recipe.framework, recipe.environment()):
             return False
-        if self._looked_for is None and not self.imported.is_set():
+        if self.looked_for is None and not self.imported.is_set():
             # Most packages make no difference, so the worker's own server is worth waiting for.
             is_likely = not ours.packages and not recipe.replaces_framework
             return is_likely or ours.packages == recipe.packages
@@ -100,7 +100,7 @@ class ForkServer:
 
     def loaded_of(self, recipe: Recipe) -> set[Path]:
         """Those of its packages that this server's imports would have met."""
-        met = self._looked_for
+        met = self.looked_for
         packages = recipe.packages.items()
         return {f for f, each in packages if met is None or not met.isdisjoint(each.modules)}
 
@@ -155,7 +155,7 @@ class ForkServer:
             self.messages += 1
             match message:
                 case Imported(obstacle, modules):
-                    self.can_fork, self._looked_for = obstacle is None, set(modules)
+                    self.can_fork, self.looked_for = obstacle is None, set(modules)
                     self.imported.set()
                     if obstacle:
                         logger.info("Each trainer imports for itself. No forking: %s", obstacle)

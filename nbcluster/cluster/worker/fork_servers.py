@@ -43,6 +43,16 @@ class ForkServers:
                 self._retire(stale)
             return server
 
+    async def modules_met(self, recipe: Recipe, patience: float) -> set[str]:
+        """What importing this framework looks for, as far as any server has shown."""
+        alike = [server for server in self._alive if server.recipe.framework == recipe.framework]
+        if not any(server.looked_for for server in alike):
+            alike = [next((s for s in alike if s.takes_requests), None) or await self.get(recipe)]
+            # One that is frozen is dealt with once the run has started.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(alike[0].imported.wait(), patience)
+        return set().union(*(server.looked_for or () for server in alike))
+
     async def start(self, recipe: Recipe) -> ForkServer:
         folder = Path(tempfile.mkdtemp(prefix="server-", dir=self._scratch))
         try:

@@ -58,6 +58,12 @@ class Comparison:
         names = sorted(self.closure(roots) & self.differing.keys())
         return [self.differing[name] for name in names if not is_accelerator_library(name)]
 
+    @cached_property
+    def with_a_framework(self) -> dict[str, set[str]]:
+        """For each differing package, the differing frameworks that it is or requires."""
+        found = {name: {p.name for p in self.lacking([name])} for name in self.differing}
+        return {name: set(filter(is_framework, needed)) for name, needed in found.items()}
+
     def own(self, name: str) -> Package | None:
         return self.ours.catalog.packages.get(name)
 

@@ -130,7 +130,8 @@ class TrainerSupervisor(WorkerPlugin):
         if earlier := self._tasks.get(order.placement.rank):
             earlier.cancel()
         self._tasks[order.placement.rank] = RankTask(
-            self._worker, self._blobs, self._provisioner, self._pool, order, self._report_for
+            *(self._worker, self._blobs, self._provisioner, self._servers, self._pool),
+            *(order, self._report_for),
         )
 
     def _report_for(self, task: RankTask, report: orders.RankReport) -> None:
@@ -157,6 +158,9 @@ class TrainerSupervisor(WorkerPlugin):
     def _relay(self, trainer: TrainerProcess, report: Any) -> None:
         if (task := self._task_of(trainer)) and task.run == report.run:
             task.relay(report)
+        elif isinstance(report, orders.Importing):
+            # From a thread that has outlived its cell.
+            trainer.send(orders.Provided([report.package]))
 
     def _exited(self, trainer: TrainerProcess, obituary: str) -> None:
         self._pool.forget(trainer)

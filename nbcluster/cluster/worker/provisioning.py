@@ -1,13 +1,14 @@
 """Getting a run the packages that its notebook has, and this worker has not."""
 
 import asyncio
+import re
 import socket
 import sys
 import sysconfig
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from distributed import Worker
@@ -25,8 +26,10 @@ from nbcluster.protocol.message import decode
 from nbcluster.protocol.packages import Archive, Catalog, Package
 from nbcluster.protocol.spec import Blob, Needs
 
-# An index that has just failed is not tried again at every cell.
-RETRY_SECONDS = 120
+# An index that has just failed is not tried again at every cell, nor one that is out of reach for
+# every package, since each try may take minutes.
+RETRY_SECONDS, UNREACHABLE_SECONDS = 120, 1800
+_UNREACHABLE = re.compile("Request failed|error sending request|timed out|dns error")
 _NOTEBOOKS_KEPT = 64
 
 
@@ -43,15 +46,18 @@ class Provision:
     folders: dict[Path, Package] = field(default_factory=dict)
     # By name: why it is not here. If the worker has another version, that is used.
     problems: dict[str, str] = field(default_factory=dict)
-    # By name: which installation each package is. A trainer cannot load a second one.
-    builds: dict[str, str] = field(default_factory=dict)
+    # All that it has been asked for, and what those require.
+    imported: set[str] = field(default_factory=set)
 
-    def build_of(self, name: str) -> str | None:
-        package = self.comparison.theirs.packages.get(name)
-        if package is None:
-            return None
-        edits = self.needs.contents.get(name, "") if package.is_editable else ""
-        return f"{package.version} {package.record} {edits}"
+    @cached_property
+    def builds(self) -> dict[str, str]:
+        """By name, which installation each package is."""
+        edits, packages = self.needs.contents, self.comparison.theirs.packages
+        return {
+            name: f"{each.version} {each.record} {edits.get(name) if each.is_editable else ''}"
+            for name, each in packages.items()
+            if name not in self.needs.with_files
+        }
 
     def has(self, name: str) -> bool:
         return any(package.name == name for package in self.folders.values())
@@ -63,7 +69,8 @@ class Provisioner:
         self.cache = PackageCache(folder)
         # Ranks of one run want the same packages at the same time.
         self._getting, self._downloading = asyncio.Lock(), asyncio.Lock()
-        self._failures: dict[str, tuple[float, str]] = {}
+        # By requirement, or None for the whole index.
+        self._failures: dict[str | None, tuple[float, str]] = {}
         self._comparisons: dict[Blob, Comparison] = {}
 
     async def lacking(self, needs: bytes) -> list[str]:
@@ -71,7 +78,8 @@ class Provisioner:
         wanted: Needs = decode(needs, Needs)
         comparison = await self.compare(wanted)
         packages = comparison.lacking(wanted.packages)
-        names = {each.name for each in packages if fits(each) and not is_for_the_index(each)}
+        # A framework is sent only when it is asked for, so that its size is said first.
+        names = {each.name for each in packages if fits(each) and not is_framework(each.name)}
         return sorted(names - set(wanted.with_files))
 
     async def compare(self, needs: Needs) -> Comparison:
@@ -81,7 +89,8 @@ class Provisioner:
             await self._download([needs.catalog])
             catalog = decode(bytes(self._blobs.open(needs.catalog)), Catalog)
             comparison = Comparison(catalog, ours)
-            await asyncio.to_thread(getattr, comparison, "differing")
+            # It reads what the rest rely on.
+            await asyncio.to_thread(getattr, comparison, "with_a_framework")
         known[needs.catalog] = comparison
         if len(known) > _NOTEBOOKS_KEPT:
             del known[next(iter(known))]
@@ -89,8 +98,7 @@ class Provisioner:
 
     async def provide(self, provision: Provision, roots: Iterable[str]) -> None:
         comparison = provision.comparison
-        for name in comparison.closure(roots) - set(provision.needs.with_files):
-            provision.builds[name] = provision.build_of(name) or ""
+        provision.imported |= comparison.closure(roots)
         skipped = {*provision.needs.with_files, *provision.problems}
         lacking = [p for p in comparison.lacking(roots) if p.name not in skipped]
         if lacking := [package for package in lacking if not provision.has(package.name)]:
@@ -149,16 +157,18 @@ class Provisioner:
     async def _install(self, provision: Provision, name: str, pin: str) -> Path:
         if folder := self.cache.find(key := f"index-{blob_of(pin.encode()).digest}"):
             return folder
-        failed_at, reason = self._failures.get(pin, (-RETRY_SECONDS, ""))
-        if reason and time.monotonic() - failed_at < RETRY_SECONDS:
-            raise ClusterError(reason)
+        for until, reason in filter(None, map(self._failures.get, (pin, None))):
+            if time.monotonic() < until:
+                raise ClusterError(reason)
         if not is_accelerator_library(name):
             provision.say(f"Installing {pin} from the workers' package index, for this notebook.")
         await provision.make_room(0)
         try:
             return await self.cache.install(key, pin)
         except ClusterError as error:
-            self._failures[pin] = time.monotonic(), str(error)
+            is_down = _UNREACHABLE.search(str(error))
+            until = time.monotonic() + (UNREACHABLE_SECONDS if is_down else RETRY_SECONDS)
+            self._failures[None if is_down else pin] = until, str(error)
             raise
 
     async def _from_the_notebook(

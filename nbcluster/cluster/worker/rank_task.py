@@ -15,7 +15,9 @@ from distributed import Worker
 from nbcluster import settings
 from nbcluster.cluster import logs, transfer
 from nbcluster.cluster.worker import watchdog
+from nbcluster.cluster.worker.fork_servers import ForkServers
 from nbcluster.cluster.worker.provisioning import Provisioner
+from nbcluster.cluster.worker.recipe import Recipe
 from nbcluster.cluster.worker.run_packages import RunPackages
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
@@ -38,6 +40,7 @@ class RankTask:
         worker: Worker,
         blobs: BlobStore,
         provisioner: Provisioner,
+        servers: ForkServers,
         pool: TrainerPool,
         order: orders.Prepare,
         report: Callable[["RankTask", orders.RankReport], None],
@@ -47,6 +50,7 @@ class RankTask:
         self.trainer: TrainerProcess | None = None
         # A file's time may lag the clock.
         self._pool, self._cache, self._began = pool, provisioner.cache, time.time() - 0.05
+        self._servers = servers
         self._packages = RunPackages(provisioner, order.spec, self._say, self._make_room)
         self._worker, self._blobs, self._report = worker, blobs, partial(report, self)
         # The scheduler's name for it, which differs from its own if that has a host's name.
@@ -97,7 +101,9 @@ class RankTask:
     def relay(self, report: orders.RankReport | orders.Importing) -> None:
         assert self.trainer
         if isinstance(report, orders.Importing):
-            self._begin(self._import(self.trainer, report.package))
+            task = self._begin(self._provide(self.trainer, report.package))
+            # Whatever becomes of it, the trainer must not be left waiting.
+            task.add_done_callback(partial(_answer, self.trainer, report.package))
         elif isinstance(report, orders.Saved):
             self._begin(self._send_checkpoint(self.trainer, report))
         elif isinstance(report, orders.Finished):
@@ -112,7 +118,7 @@ class RankTask:
                 obituary, "cell" if self.trainer and self.trainer.could_not_import else "loss"
             )
 
-    def _begin(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def _begin(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
@@ -128,7 +134,7 @@ class RankTask:
     async def _prepare(self) -> None:
         order, action = self.order, "get the notebook's packages"
         try:
-            await self._packages.provide()
+            await self._packages.provide(self._modules_met)
             self.trainer = trainer = await self._pool.take(order, self._packages.provision)
             kind, run = "warm" if trainer.formed_by else "new", logs.label(order.spec)
             logger.info("Run %s: taking rank %d, on a %s trainer", run, order.placement.rank, kind)
@@ -142,6 +148,10 @@ class RankTask:
             self._transfer_failed(action, error)
         else:
             self._report(orders.Ready(self.run, peer, trainer.formed_by))
+
+    async def _modules_met(self) -> set[str]:
+        recipe = Recipe.of(self.order, self._packages.folders)
+        return await self._servers.modules_met(recipe, self.order.spec.limits.start_seconds)
 
     async def _fetch(self) -> None:
         missing = await asyncio.to_thread(self._blobs.missing, self.order.blobs)
@@ -163,11 +173,12 @@ class RankTask:
         await asyncio.to_thread(self._blobs.make_room, coming, self.order.all_blobs, self._began)
         await self._cache.trim(self._packages.folders, coming)
 
-    async def _import(self, trainer: TrainerProcess, package: str) -> None:
+    async def _provide(self, trainer: TrainerProcess, package: str) -> orders.Provided | None:
         try:
-            trainer.send(await self._packages.provide_late(trainer, package))
+            return await self._packages.provide_late(trainer, package)
         except Exception as error:
             self._transfer_failed(f"get the package {package}", error)
+            return None
 
     async def _send_checkpoint(self, trainer: TrainerProcess, saved: orders.Saved) -> None:
         folder = checkpoint_folder(trainer.folder, saved.number)
@@ -233,6 +244,10 @@ class RankTask:
             "loss",
             [rank],
         )
+
+
+def _answer(trainer: TrainerProcess, package: str, task: "asyncio.Task[Any]") -> None:
+    trainer.send((not task.cancelled() and task.result()) or orders.Provided([package]))
 
 
 def _reason(error: Exception, whose: str) -> str:

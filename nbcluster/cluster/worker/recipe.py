@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import dask.config
 
 from nbcluster.packages import environment
+from nbcluster.protocol.orders import Prepare
 from nbcluster.protocol.packages import Package
 from nbcluster.protocol.spec import FRAMEWORK_MODULES, Framework
 from nbcluster.protocol.variables import Variables
@@ -24,6 +27,10 @@ class Recipe:
     variables: Variables
     # The overlay's, by their folders in the cache.
     packages: dict[Path, Package]
+
+    @classmethod
+    def of(cls, order: Prepare, packages: Mapping[Path, Package]) -> Self:
+        return cls(order.spec.framework, order.variables.read_at_import(), dict(packages))
 
     @property
     def replaces_framework(self) -> bool:

@@ -22,8 +22,7 @@ class TrainerPool:
         self._warm: list[TrainerProcess] = []
 
     async def take(self, order: Prepare, provision: Provision | None) -> TrainerProcess:
-        packages = dict(provision.folders) if provision else {}
-        recipe = Recipe(order.spec.framework, order.variables.read_at_import(), packages)
+        recipe = Recipe.of(order, provision.folders if provision else {})
         key = (order.gang, order.placement.local_rank)
         trainer = next((warm for warm in self._warm if (warm.gang, warm.local_rank) == key), None)
         if trainer and not _can_serve(trainer, order, recipe, provision):
@@ -68,8 +67,12 @@ def _can_serve(
         return False
     if provision is None and trainer.packages:
         return False
-    # Python cannot load a second version of a package.
-    if provision and any(provision.build_of(n) != build for n, build in trainer.builds.items()):
-        return False
     # Remote values would go with it, so it makes do, as the notebook's own process would have to.
-    return bool(order.spec.kept and trainer.formed_by) or trainer.is_as_new(recipe)
+    is_wanted = bool(order.spec.kept and trainer.formed_by)
+    if provision:
+        # Python cannot load a second version of a package.
+        names = trainer.imported | provision.imported if is_wanted else trainer.builds.keys()
+        builds = provision.builds
+        if any(trainer.builds[name] != builds.get(name) for name in trainer.builds.keys() & names):
+            return False
+    return is_wanted or trainer.is_as_new(recipe)

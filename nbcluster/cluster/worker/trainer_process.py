@@ -43,9 +43,11 @@ class TrainerProcess:
         on_exit: Callable[["TrainerProcess", str], None],
     ) -> None:
         self._recipe, self.framework = recipe, recipe.framework
-        # What is in its overlay, and which installation of each package it may have imported.
+        # Its overlay; which installation each of the notebook's packages has been in its life;
+        # and those that it is known to have been given.
         self.packages: dict[Path, Package] = {}
         self.builds: dict[str, str] = {}
+        self.imported: set[str] = set()
         self.local_rank = 0
         self._messages = 0
         self._kills_before = _out_of_memory_kills()

@@ -58,64 +58,69 @@ class Builder:
             # Some cluster file systems have no locks, and then each builds its own.
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if (folder / READY).exists():
-                if (folder / "bin" / "python").exists():
-                    return
-                # The Python that it was made from has gone.
-                shutil.rmtree(folder)
+            is_usable = (folder / "bin" / "python").exists()
+            if is_usable and (folder / READY).exists():
+                return
             _prune(folder.parent)
             with tempfile.TemporaryDirectory(prefix="draft-", dir=folder.parent) as scratch:
-                self._fill(draft := Path(scratch, "environment"), Path(scratch))
-                (draft / READY).touch()
-                try:
-                    draft.rename(folder)
-                except OSError:
-                    if not (folder / READY).exists():
-                        raise
+                self._find_uv(Path(scratch))
+                if not is_usable:
+                    self._make(folder, Path(scratch, "environment"))
+                if self._add_frameworks(str(folder / "bin" / "python")):
+                    (folder / READY).touch()
 
-    def _fill(self, draft: Path, scratch: Path) -> None:
+    def _make(self, folder: Path, draft: Path) -> None:
         plan, python = self.blueprint, str(draft / "bin" / "python")
-        options, settings = import_module("index").uv_settings(self._with_pip)
-        self._environment = {**settings, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-        uv = [self._uv(scratch), "--no-progress"]
         ours = ".".join(map(str, sys.version_info[:2]))
         base = sys.executable if ours == plan["python"] else plan["python"]
+        options = ["--quiet", "--relocatable", "--no-project", f"--python={base}"]
         self._run(
             f"finding Python {plan['python']}",
-            [*uv, "venv", "--quiet", "--relocatable", "--no-project", "--python", base, str(draft)],
+            [*self._uv, "venv", *options, str(draft)],
             f"It has Python {ours}, but the notebook has {plan['python']}, and code cannot travel "
             f"between minor versions. Install Python {plan['python']} there, or give --python.",
         )
-        (pins := scratch / "pins.txt").write_text("\n".join(plan["pins"]))
-        install = [*uv, "pip", "install", *options, "--python", python]
-        self._install("nbcluster's packages", install, pins, plan["packages"])
-        if self._with_frameworks and plan["frameworks"]:
-            extra = "[and-cuda]" if shutil.which("nvidia-smi") else ""
-            wanted = [
-                name.replace("tensorflow=", f"tensorflow{extra}=") for name in plan["frameworks"]
-            ]
-            # If the index lacks it, the first cell that needs it says so, or sends it.
-            with contextlib.suppress(BuildError):
-                self._install(", ".join(wanted).replace("==", " "), install, pins, wanted)
+        self._install("nbcluster's packages", python, plan["packages"])
         site = draft / "lib" / f"python{plan['python']}" / "site-packages"
         with tarfile.open(fileobj=io.BytesIO(self._source(python))) as source:
             source.extraction_filter = getattr(tarfile, "data_filter", None)
             source.extractall(site)
+        # With no lock, another machine may have been quicker.
+        if not (folder / "bin" / "python").exists():
+            # What is there has lost the Python that it was made from.
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
 
-    def _install(self, what: str, command: list[str], pins: Path, names: list[str]) -> None:
+    def _add_frameworks(self, python: str) -> bool:
+        """If it fails, the next start tries again, and a cell that needs one gets it by itself."""
+        extra = "[and-cuda]" if shutil.which("nvidia-smi") else ""
+        pins = self.blueprint["frameworks"] if self._with_frameworks else []
+        wanted = [pin.replace("tensorflow=", f"tensorflow{extra}=") for pin in pins]
         try:
-            self._run(f"installing {what}", [*command, "--constraints", str(pins), *names], "")
+            if wanted:
+                self._install(", ".join(wanted).replace("==", " "), python, wanted)
+        except BuildError:
+            return False
+        return True
+
+    def _install(self, what: str, python: str, names: list[str]) -> None:
+        command = [*self._uv, "pip", "install", *self._options, f"--python={python}", *names]
+        try:
+            self._run(f"installing {what}", [*command, "--constraints", str(self._pins)], "")
         except BuildError:
             # The notebook's versions may contradict one another. A cell gets them all the same.
-            self._run(f"installing {what}, with looser versions", [*command, *names], _NO_INDEX)
+            self._run(f"installing {what}, with looser versions", command, _NO_INDEX)
 
-    def _uv(self, scratch: Path) -> str:
-        if found := shutil.which("uv"):
-            return found
-        command = [sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:"]
-        command += ["--disable-pip-version-check", f"--target={scratch / 'uv'}", "uv"]
-        self._run("getting uv", command, _NO_INDEX, self._with_pip)
-        return str(scratch / "uv" / "bin" / "uv")
+    def _find_uv(self, scratch: Path) -> None:
+        self._options, settings = import_module("index").uv_settings(self._with_pip)
+        self._environment = {**settings, "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        self._pins = scratch / "pins.txt"
+        self._pins.write_text("\n".join(self.blueprint["pins"]))
+        if not (uv := shutil.which("uv")):
+            command = [sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:"]
+            command += ["--disable-pip-version-check", f"--target={scratch / 'uv'}", "uv"]
+            self._run("getting uv", command, _NO_INDEX, self._with_pip)
+        self._uv = [uv or str(scratch / "uv" / "bin" / "uv"), "--no-progress"]
 
     def _source(self, python: str) -> bytes:
         if SOURCE in self._files.namelist():
@@ -146,7 +151,7 @@ class Builder:
             for line in process.stdout or ():
                 lines.append(line.rstrip())
                 if line.startswith("Downloading "):
-                    self._say(f"{step}: {line.strip().lower()}")
+                    self._say(f"{step}: d{line.strip()[1:]}")
         if process.returncode:
             raise BuildError("\n".join([*lines, f"This machine failed at {step}. {fix}"]))
 

@@ -161,6 +161,10 @@ class UploadProgress:
         self._line = ""
 
     def __call__(self, sent: int, total: int, what: str = "Sending") -> None:
+        if what == "Sending" and self._line and not self._line.startswith("Sending ["):
+            # The packages have gone, and the cell's own inputs follow.
+            self.close()
+            self._began, self._line = None, ""
         self._began = self._began or time.monotonic()
         if total and time.monotonic() - self._began > REDRAW_SECONDS:
             bar = ("#" * (self._WIDTH * sent // total)).ljust(self._WIDTH, "-")

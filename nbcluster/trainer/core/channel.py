@@ -51,9 +51,7 @@ class Channel:
             self._socket.sendall(data)
 
     def ask(self, question: Importing) -> Provided:
-        """One at a time. A child that the cell has forked cannot ask."""
-        if self._socket.fileno() < 0:
-            return Provided([question.package])
+        """One at a time."""
         self.send(question)
         return self._answers.get()
 

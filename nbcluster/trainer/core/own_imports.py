@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from nbcluster.packages.installation import COMPILED, files_under
+from nbcluster.protocol.spec import File
 from nbcluster.shipping.modules import OUTSIDE
 
 
@@ -16,18 +17,26 @@ class OwnImports:
     def __init__(self, root: Path, folder: Path) -> None:
         self._root, self._folder = str(root), folder
         self._ours: list[str] = []
+        # The files of each package from outside the notebook's folder, as it was last sent.
+        self._sent: dict[str, list[File]] = {}
 
-    def reset(self, import_paths: list[str]) -> None:
+    def reset(self, import_paths: list[str], files: list[File]) -> None:
         """Forget the user's modules, which may have been edited since the last cell."""
-        outside = self._folder / OUTSIDE
-        sent = [path for path in outside.glob("*") if path.stem.isidentifier()]
-        self._forget({path.stem for path in sent if "-" not in path.name})
+        outside, sent = self._folder / OUTSIDE, dict[str, list[File]]()
+        for file in files:
+            if (parts := file.path.split("/"))[0] == OUTSIDE and "-" not in parts[1]:
+                sent.setdefault(parts[1], []).append(file)
+        # A worker's own copy stays loaded until it is edited, as it may be slow to import.
+        self._forget({Path(n).stem for n in sent if self._sent.get(n, sent[n]) != sent[n]})
+        self._sent |= sent
         sys.path[:] = system = [path for path in sys.path if path not in self._ours]
         importlib.invalidate_caches()
+        if overruled := {Path(name).stem for name in sent if _is_overruled(outside / name)}:
+            self._forget(overruled)
         inside = [str(self._folder / path) for path in import_paths if path != OUTSIDE]
         self._ours = [str(self._folder), *inside, str(outside)]
         # A worker's equal copy knows its surroundings, such as a folder beside the package.
-        at = len(self._ours) if any(map(_is_overruled, sent)) else -1
+        at = len(self._ours) if overruled else -1
         sys.path[:] = [*self._ours[:at], *system, *self._ours[at:]]
         importlib.invalidate_caches()
 
@@ -45,9 +54,9 @@ class OwnImports:
 def _is_overruled(sent: Path) -> bool:
     """Whether the worker has another version, which would hide one that works here."""
     spec = find_spec(sent.stem)
-    if spec is None or not spec.origin:
+    if not (places := spec and list(spec.submodule_search_locations or [spec.origin or ""])):
         return False
-    own = Path(spec.origin).parent if sent.is_dir() else Path(spec.origin)
+    own = Path(places[0])
     pairs = [(path, own / path.relative_to(sent)) for path in files_under(sent)]
     names = (path.name for path, _ in pairs if path.name.endswith(COMPILED))
     # An extension names its platform, as in fast.cpython-312-darwin.so.

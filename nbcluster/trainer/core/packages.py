@@ -4,12 +4,13 @@ import os
 import re
 import site
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from importlib import invalidate_caches, machinery, metadata
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from packaging.utils import canonicalize_name
 
@@ -49,8 +50,36 @@ class _Described(metadata.Distribution):
         return self._overlay / path
 
 
+class _Promise(machinery.ModuleSpec):
+    """An absent package's module. Libraries look for dozens that they never load, so it is fetched
+    only when it is loaded, or someone asks where it is."""
+
+    def __init__(self, name: str, fetch: Callable[[], machinery.ModuleSpec | None]) -> None:
+        super().__init__(name, cast(Any, self))
+        self._fetch = fetch
+        del self.origin, self.submodule_search_locations
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in ("origin", "submodule_search_locations"):
+            raise AttributeError(attribute)
+        return vars(self)[attribute] if self._keep() else None
+
+    def create_module(self, spec: machinery.ModuleSpec) -> Any:
+        if not self._keep():
+            raise ModuleNotFoundError(f"No module named {self.name!r}", name=self.name)
+        return self.loader and self.loader.create_module(self)
+
+    def exec_module(self, module: object) -> None:
+        """Never called, since by then this is the real module's spec."""
+
+    def _keep(self) -> bool:
+        if self.loader is cast(Any, self) and (real := self._fetch()):
+            vars(self).update(vars(real))
+        return self.loader is not cast(Any, self)
+
+
 class Packages:
-    """It is the first of Python's finders, and finds nothing: it fills the overlay in time."""
+    """It is the first of Python's finders, and fills the overlay in time."""
 
     def __init__(self, channel: Channel, scratch: Path) -> None:
         self._channel, self._overlay = channel, scratch / OVERLAY
@@ -60,6 +89,8 @@ class Packages:
         self._run = ""
         self._say: Callable[[str], None] = lambda text: None
         self._path_files: set[Path] = set()
+        self._asking = threading.RLock()
+        os.register_at_fork(after_in_child=self.end)
         sys.meta_path.insert(0, self)
 
     def begin(self, order: Execute, say: Callable[[str], None]) -> None:
@@ -78,17 +109,23 @@ class Packages:
     def end(self) -> None:
         self._absent, self._by_module = {}, {}
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """Python holds its import lock here, so only one thread asks at a time."""
-        for package in self._by_module.pop(name, ()):
-            if package in self._absent:
-                answer = self._channel.ask(Importing(self._run, package))
-                for provided in answer.packages:
-                    self._absent.pop(provided, None)
-                if answer.problem:
-                    self._problems[name] = answer.problem
-                    self._say(answer.problem)
-                self._refresh()
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> "_Promise | None":
+        is_absent = any(package in self._absent for package in self._by_module.get(name, ()))
+        return _Promise(name, lambda: self._fetch(name, path)) if is_absent else None
+
+    def _fetch(self, name: str, path: Any) -> machinery.ModuleSpec | None:
+        with self._asking:
+            for package in self._by_module.pop(name, ()):
+                if package in self._absent:
+                    answer = self._channel.ask(Importing(self._run, package))
+                    for provided in answer.packages:
+                        self._absent.pop(provided, None)
+                    if answer.problem:
+                        self._problems[name] = answer.problem
+                        self._say(answer.problem)
+                    self._refresh()
+        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        return next(filter(None, specs), None)
 
     def find_distributions(self, context: Any = None) -> Iterator[metadata.Distribution]:
         wanted = getattr(context, "name", None)

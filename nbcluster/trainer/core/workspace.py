@@ -54,7 +54,7 @@ class Workspace:
         self._laid = {
             path: (wanted.get(path, File(path, None)), stamp) for path, stamp in self._entries()
         }
-        self._imports.reset(spec.import_paths)
+        self._imports.reset(spec.import_paths, spec.files)
 
     def stamps(self) -> dict[str, Stamp]:
         return dict(self._entries())
