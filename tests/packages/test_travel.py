@@ -84,6 +84,15 @@ def test_equal_packages_go_once_whoever_sends_them(ana, bo):
         notebook.run("transfer._send = send")
 
 
+def test_the_bar_names_the_packages(ana):
+    ana.install("shown", "1", {"shown.py": "", "shown.bin": os.urandom(10_000)})
+    ana.run("from nbcluster.notebook.views import text; text.REDRAW_SECONDS -= 60")
+    try:
+        assert "Sending shown [####################]" in ana.run("%%cluster\nimport shown").stdout
+    finally:
+        ana.run("text.REDRAW_SECONDS += 60")
+
+
 def test_compiled_packages_find_one_another(ana, tmp_path):
     fast, library = wheels.compiled(tmp_path, 7, "$ORIGIN/../space/lib")
     ana.install("space_lib", "1", {"space/lib/libanswer7.so": library}, tag=wheels.NATIVE)

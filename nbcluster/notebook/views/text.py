@@ -157,16 +157,18 @@ class UploadProgress:
 
     def __init__(self) -> None:
         self._output = CellOutput("")
-        self._began: float | None = None
+        self._drawn: float | None = None
         self._line = ""
 
     def __call__(self, sent: int, total: int, what: str = "Sending") -> None:
         if what == "Sending" and self._line and not self._line.startswith("Sending ["):
             # The packages have gone, and the cell's own inputs follow.
             self.close()
-            self._began, self._line = None, ""
-        self._began = self._began or time.monotonic()
-        if total and time.monotonic() - self._began > REDRAW_SECONDS:
+            self._drawn, self._line = None, ""
+        self._drawn = self._drawn or time.monotonic()
+        is_due = time.monotonic() - self._drawn > REDRAW_SECONDS
+        if total and (is_due or (self._line and sent == total)):
+            self._drawn = time.monotonic()
             bar = ("#" * (self._WIDTH * sent // total)).ljust(self._WIDTH, "-")
             self._line = f"{what} [{bar}] {format_bytes(sent)} of {format_bytes(total)}"
             self._output.set_status(self._line)
