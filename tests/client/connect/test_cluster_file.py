@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 import nbcluster
 from nbcluster import ClusterError
 from nbcluster.client.connect.cluster_file import ClusterFile, read_cluster_file
-from nbcluster.client.connecting import _user_name, resolve
+from nbcluster.client.connecting import resolve, user_name
 
 ADDRESS = "tls://127.0.0.1:9"
 # As the first release wrote it. Its key is the number 1, which is nobody's secret.
@@ -133,7 +133,7 @@ def test_pasted_contents_are_refused_and_not_repeated(written):
 
 
 def test_a_user_s_name_is_the_same_however_it_was_typed():
-    assert _user_name(" Zoe\u0308\u00a0 K ") == _user_name("Zo\u00eb K") == "Zo\u00eb K"
+    assert user_name(" Zoe\u0308\u00a0 K ") == user_name("Zo\u00eb K") == "Zo\u00eb K"
     for name in ("", " ", "a" * 65, "a\x1b[2J", 7):
         with pytest.raises(ClusterError, match="1 to 64 characters"):
             nbcluster.connect(user=name)
