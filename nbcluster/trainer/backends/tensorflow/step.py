@@ -7,7 +7,6 @@ optimizers find the `Step` in their `Context` and hand it the values that must b
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -42,6 +41,7 @@ class Step:
     ) -> None:
         self.gang, self.plan = gang, plan
         self._share = share
+        self._known_share: Share | None = None
         self.defers_gradients = defers_gradients
         self.observer = observer
         self.in_xla = False
@@ -59,10 +59,13 @@ class Step:
     def move_to_current_graph(self) -> None:
         self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
-    @cached_property
+    @property
     def share(self) -> Share:
-        with self.at_top_level():
-            return self._share()
+        # Not a cached_property, whose lock would be held while this replica waits for the others.
+        if self._known_share is None:
+            with self.at_top_level():
+                self._known_share = self._share()
+        return self._known_share
 
     @contextmanager
     def at_top_level(self) -> Iterator[None]:
