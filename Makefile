@@ -49,6 +49,8 @@ test-all: setup .venv/.torch
 	"$(BIN)/pytest" -m "not (soak or windows)"
 	$(MAKE) test-versions
 
+test-oldest: BY_VERSION = tests/trainer/keras/test_differences.py tests/trainer/keras/test_models.py \
+	tests/shipping/test_state.py tests/shipping/test_values.py
 test-oldest: test-with-$(firstword $(OLDER))
 
 test-versions: $(OLDER:%=test-with-%)

@@ -74,6 +74,11 @@ def step_for_callbacks(begin: int, end: int) -> int:
     return end if VERSION >= (3, 11) else begin
 
 
+# A step is traced for the input's declared shapes, where the batch's size may be None, and not for
+# the first batch's. That shows: each output's logged loss is weighted by the size, if it is known.
+TRACES_DECLARED_SHAPES = VERSION < (3, 16)
+
+
 def allow_jit_under_a_strategy() -> None:
     if VERSION >= (3, 16):
         base_trainer._uses_multi_replica_tf_distribute = lambda model: False
@@ -97,6 +102,14 @@ def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
     callback._train_writer, callback._val_writer = writer("train"), writer("val")
 
 
+# Layers
+
+# Before, an activity regularizer's loss was a sum over the batch.
+ACTIVITY_LOSS_IS_A_MEAN = VERSION >= (3, 14)
+# They choose their operations with Python's generator, anew for each replica that is traced.
+LAYERS_THAT_DRAW_WHEN_TRACED = ("RandAugment",) if VERSION < (3, 11) else ()
+
+
 # Variables and optimizers
 
 # How a variable acts under a strategy. For each there is a method, `Variable._map_NAME`.
@@ -111,6 +124,12 @@ TRACKED_CONTAINERS = (
     *(tracking.TrackedList, tracking.TrackedDict, tracking.TrackedSet),
     *([tracking.TrackedOrderedDict] if VERSION >= (3, 14) else []),
 )
+
+
+def iterations(optimizer: Any) -> Any:
+    """At first, a LossScaleOptimizer left the counting to the one inside it."""
+    counter = getattr(optimizer, "inner_optimizer", optimizer) if VERSION < (3, 9) else optimizer
+    return getattr(counter, "iterations", 0)
 
 
 def keep_optimizers_off_the_strategy() -> None:

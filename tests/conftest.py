@@ -71,9 +71,10 @@ def seeds_restored():
     random.seed()
     np.random.set_bit_generator(np.random.MT19937())
     if "keras" in sys.modules:
-        from nbcluster.keras_compat import GLOBAL_SEED, global_state
+        from nbcluster.keras_compat import GLOBAL_SEED, GLOBAL_SEED_GENERATOR, global_state
 
-        global_state.set_global_attribute(GLOBAL_SEED, None)
+        for name in (GLOBAL_SEED, GLOBAL_SEED_GENERATOR):
+            global_state.set_global_attribute(name, None)
     if (tf := sys.modules.get("tensorflow")) and tf.compat.v1.get_seed(None)[0] is not None:
         tf.random.set_seed(None)
     if torch := sys.modules.get("torch"):

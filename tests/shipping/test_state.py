@@ -22,6 +22,8 @@ drawn = drawn + model.get_weights()
 
 def assert_as_in_plain_cells(cells, plain, *later, name="drawn"):
     """The later cells run on the cluster, but for the last."""
+    # Before 3.13, seeding Keras leaves its generator as the other notebook has left it.
+    plain = f"keras.utils.clear_session(free_memory=False)\n{plain}"
     alone = Cells(None)
     for source in (IMPORTS + plain, *later):
         alone.local(source)

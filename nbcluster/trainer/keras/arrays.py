@@ -16,6 +16,7 @@ class ArraySource(Source):
 
     def __init__(self, seam: Seam, adapter: Any, seed: int) -> None:
         self._seam, self._adapter = seam, adapter
+        self.has_open_rows = adapter.has_partial_batch
         self._random = np.random.default_rng(seed)
         self._inputs = keras.tree.lists_to_tuples(adapter._inputs)
         leaves = keras.tree.flatten(self._inputs)

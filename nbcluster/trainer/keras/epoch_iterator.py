@@ -64,6 +64,7 @@ class EpochIterator(keras_compat.EpochIterator):
 
     def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for index, batch in enumerate(batches):
+            batch.has_open_rows = keras_compat.TRACES_DECLARED_SHAPES and self.source.has_open_rows
             if index == 0:
                 sums = batch.checksums()
                 _check_agreement(self._seam, batch.total, sums)

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from nbcluster.keras_compat import filter_traceback, max_epochs, step_for_callbacks
+from nbcluster.keras_compat import filter_traceback, iterations, max_epochs, step_for_callbacks
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
 from nbcluster.trainer.keras import replicas, resuming
@@ -75,7 +75,7 @@ class _Fit:
         if self._validation is not None:
             self._validation = keras.utils.unpack_x_y_sample_weight(self._validation)
         # It follows `keras.utils.set_random_seed`, and differs when a later `fit` goes on.
-        iterations = int(np.asarray(getattr(model.optimizer, "iterations", 0)))
+        steps = int(np.asarray(iterations(model.optimizer)))
         self._batches = EpochIterator(
             self._seam,
             *data,
@@ -84,7 +84,7 @@ class _Fit:
             shuffle=given.shuffle,
             class_weight=given.class_weight,
             steps_per_execution=model.steps_per_execution,
-            seed=hash((random.getstate()[1], iterations)) % 2**63,
+            seed=hash((random.getstate()[1], steps)) % 2**63,
         )
         self._batches.reset()
 

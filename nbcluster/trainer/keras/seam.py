@@ -25,6 +25,8 @@ class Batch:
     checksums: Callable[[], list[float]]
     # False if its tensors differ in length, and so have no rows in common.
     divisible: bool = True
+    # Whether the step must not know its number of rows beforehand.
+    has_open_rows: bool = False
 
     def whole(self) -> Any:
         return self.rows(0, self.total)
@@ -32,6 +34,9 @@ class Batch:
 
 class Source:
     """Where batches come from. By default it has no state that a checkpoint could hold."""
+
+    # Whether it declares no size for its batches.
+    has_open_rows = False
 
     def epoch(self) -> Iterator[Batch]:
         raise NotImplementedError

@@ -7,14 +7,19 @@ from typing import Any
 
 import keras
 
-from nbcluster.keras_compat import Function, Trainer
+from nbcluster.keras_compat import (
+    ACTIVITY_LOSS_IS_A_MEAN,
+    LAYERS_THAT_DRAW_WHEN_TRACED,
+    Function,
+    Trainer,
+)
 
 # Keras's own that can compare samples with one another.
 _ACROSS_SAMPLES = ("dice", "tversky", "circle", "cosine", "correlation")
 # Layers that run the user's code, mix samples or draw once for a batch, and are in Keras itself.
 _OPEN_LAYERS = (
     *("Lambda", "TFSMLayer", "MixUp", "CutMix", "Pipeline", "SpectralNormalization"),
-    *("EinsumDense", "MelSpectrogram", "Mosaic"),
+    *("EinsumDense", "MelSpectrogram", "Mosaic", *LAYERS_THAT_DRAW_WHEN_TRACED),
 )
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
@@ -93,6 +98,7 @@ def is_plain_layer(layer: Any) -> bool:
         and all(shape and shape[0] is None for shape in outputs)
         and all(_is_plain_at(layer, len(shape)) for shape in inputs)
         and all(map(_runs_only_keras, layer._flatten_layers()))
+        and not any(map(_adds_a_sum, layer._flatten_layers()))
         and not any(type(inner).__name__ in _OPEN_LAYERS for inner in _chosen_by_the_user(layer))
     )
 
@@ -106,6 +112,10 @@ def _chosen_by_the_user(layer: Any) -> list[Any]:
 def _runs_only_keras(layer: Any) -> bool:
     functions = [getattr(layer, name, None) for name in ("activation", "activity_regularizer")]
     return _is_keras(layer) and all(f is None or _is_keras(f) for f in functions)
+
+
+def _adds_a_sum(layer: Any) -> bool:
+    return layer.activity_regularizer is not None and not ACTIVITY_LOSS_IS_A_MEAN
 
 
 def _is_plain_at(layer: Any, rank: int) -> bool:

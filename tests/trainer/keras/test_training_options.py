@@ -39,7 +39,7 @@ def test_mixed_precision_skips_an_overflow_on_all_ranks(cells):
         model.compile(keras.optimizers.SGD(0.05), "mse")
         target[3] = 3000  # In rank 0's rows only.
         out = {"weights": fit(model, x[:100], target[:100] / 8, epochs=1)["weights"]}
-        out["steps"] = int(model.optimizer.iterations.numpy())
+        out["steps"] = int(model.optimizer.inner_optimizer.iterations.numpy())
         keras.config.set_dtype_policy("float32")
     """
     run = assert_parity(cells, body, tolerance=2e-3)

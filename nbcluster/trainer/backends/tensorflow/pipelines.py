@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import tensorflow as tf
+
 from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import pushdown
 from nbcluster.trainer.backends.tensorflow.batches import batch_of, in_order
@@ -24,6 +26,8 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, gang: Gang | None) -> None:
         """With a gang, it decodes only this rank's rows if the pipeline allows that."""
         self._dataset, self._ordered = dataset, in_order(dataset)
+        shapes = (getattr(spec, "shape", None) for spec in tf.nest.flatten(dataset.element_spec))
+        self.has_open_rows = any(shape and shape.rank and shape[0] is None for shape in shapes)
         self._own_rows = gang and pushdown.decode_own_rows(dataset, gang)
 
     def epoch(self) -> Iterator[Batch]:

@@ -51,7 +51,8 @@ class StepFunction:
             rechecks and self._gang.rank == 0 and rechecks.is_due(lambda: _shape(parts[0]))
         )
         _, header = self._header(batch.total, has_control, is_due)
-        was_traced, (logs, (control, check), network) = self._traces(batch.total, parts, header)
+        total = None if batch.has_open_rows else batch.total
+        was_traced, (logs, (control, check), network) = self._traces(total, parts, header)
         seconds = time.perf_counter() - began
         if rechecks:
             rechecks.note_step(seconds)

@@ -22,8 +22,11 @@ class Traces:
         self._by_shape: dict[Any, _Trace] = {}
         self._traces: list[_Trace] = []
 
-    def __call__(self, total: int, parts: list[Any], header: Tensor) -> tuple[bool, Outputs]:
-        """Returns whether the call was an ordinary one, with no tracing, and the step's outputs."""
+    def __call__(self, total: int | None, parts: list[Any], header: Tensor) -> tuple[bool, Outputs]:
+        """Returns whether the call was an ordinary one, with no tracing, and the step's outputs.
+
+        With no `total`, the number of rows is open from the start.
+        """
         if self._eager or tf.config.functions_run_eagerly():
             logs, flags, network = self._function(parts, header)
             return True, (logs, flags.numpy().tolist(), float(network))
@@ -37,6 +40,7 @@ class Traces:
 
     def _find(self, total: int | None, parts: list[Any], header: Tensor) -> "_Trace":
         specs = [_spec(leaf) for leaf in tf.nest.flatten(parts) if leaf is not None]
+        specs = list(map(_with_open_rows, specs)) if total is None else specs
         for trace in self._traces:
             common = [
                 a.most_specific_common_supertype([b])

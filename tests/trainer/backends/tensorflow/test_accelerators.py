@@ -8,6 +8,7 @@ import pytest
 
 import nbcluster
 from nbcluster.cluster.worker.recipe import trainer_environment
+from nbcluster.protocol import tested
 from nbcluster.protocol.events import Refused
 from nbcluster.trainer.backends.tensorflow.strategy_choice import choose
 from tests.support import Cells, events_of, wait_until
@@ -107,6 +108,9 @@ def test_a_tpu_trainer_runs_stock_keras_with_reports_and_controls(folder, tmp_pa
         assert "cannot go past its 5 epochs" in events_of(run, Refused)[0].reason
         for found, wanted in zip(cells["model"].get_weights(), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-6)
-        np.testing.assert_allclose(run.scalars["train/epoch_mae"][1][1], errors[0], rtol=1e-5)
+        assert run.scalars["train/epoch_mae"][1][1] == cells["history"]["mae"][1]
+        # Older versions of stock Keras add a metric up otherwise under a strategy.
+        exact = cells["keras"].__version__.startswith(tested.spelled(tested.NEWEST["keras"]))
+        np.testing.assert_allclose(cells["history"]["mae"][1], errors[0], 1e-5 if exact else 1e-2)
         own = "for epoch in nbcluster.epochs(3, state=[model]): pass"
         assert cells.remote(own, strategy="tpu", workers=1).epoch == 3
