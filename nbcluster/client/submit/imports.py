@@ -57,7 +57,8 @@ def editables_of(modules: Iterable[str], environment: Environment) -> set[str]:
 
 def replaced(packages: Iterable[str], environment: Environment) -> Iterator[str]:
     """A notice for each that this kernel has loaded in another version than is now on disk."""
-    began, made = psutil.Process().create_time() * 1e9, dict(environment.listing)
+    # The system gives its start only to within a second or two.
+    began, made = (psutil.Process().create_time() + 2) * 1e9, dict(environment.listing)
     for name in sorted(closure(packages, environment.catalog.packages)):
         installation = environment.installations[name]
         package = installation.package
