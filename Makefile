@@ -16,7 +16,7 @@ EXTENSION := .venv/share/jupyter/labextensions/nbcluster
 FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextension/build.mjs
 
 # Slow, or in need of more than Python. Each is a pytest marker, and a target test-NAME.
-SUITES := browser faults install launchers lessons parity torch workshop
+SUITES := browser colab faults install launchers lessons parity torch workshop
 SPACE := $() $()
 # TENSORFLOW-KERAS, oldest first. With .venv's, they have every minor version of both.
 OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.21-3.15

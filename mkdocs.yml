@@ -53,6 +53,7 @@ nav:
   - Guides:
       - guides/data.md
       - guides/panel.md
+      - guides/notebooks.md
       - guides/recovery.md
       - guides/sweeps.md
       - guides/pytorch.md

@@ -37,21 +37,21 @@ class Lab:
 
 
 @contextmanager
-def jupyter_lab(folder: Path) -> Iterator[Lab]:
-    """Serve `folder` with private settings, and this Python as the kernel."""
+def jupyter_lab(folder: Path, python: Path | str = sys.executable) -> Iterator[Lab]:
+    """Serve `folder` with private settings, and `python` as the server and the kernel."""
     token = secrets.token_hex()
     with tempfile.TemporaryDirectory() as private:
         home = Path(private)
         log = home / "server.log"
         command = [
-            *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+            *(str(python), "-m", "jupyterlab", "--no-browser", "--allow-root"),
             *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={folder}"),
             "--LabApp.expose_app_in_browser=True",
             "--JupyterNotebookApp.expose_app_in_browser=True",
             "--LabApp.extension_manager=readonly",
             "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         ]
-        environment = os.environ | _configure(home) | {"JUPYTER_TOKEN": token}
+        environment = os.environ | _configure(home, python) | {"JUPYTER_TOKEN": token}
         with log.open("w") as output:
             server = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
         try:
@@ -234,10 +234,10 @@ def open_sidebar(notebook: Notebook) -> Locator:
     return notebook.page.locator(".nbc-sidebar")
 
 
-def _configure(home: Path) -> dict[str, str]:
+def _configure(home: Path, python: Path | str) -> dict[str, str]:
     """Write private settings, and return the variables that point Jupyter to them."""
     kernel = {
-        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "argv": [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": "Python 3",
         "language": "python",
     }
@@ -259,8 +259,10 @@ def _configure(home: Path) -> dict[str, str]:
 def _wait_for_url(server: psutil.Popen, runtime: Path, log: Path) -> str:
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
-        if "is running at" in log.read_text():
-            return json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["url"]
+        # The file may be half written.
+        with suppress(FileNotFoundError, ValueError):
+            if "is running at" in log.read_text():
+                return json.loads((runtime / f"jpserver-{server.pid}.json").read_text())["url"]
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
 

@@ -99,7 +99,9 @@ def why_unfiltered() -> str:
             socket.socket() as peer,
         ):
             address = listener.getsockname()
-            sockets = psutil.Process().net_connections("tcp")
+            process: Any = psutil.Process()
+            # Its name before psutil 6.
+            sockets = (getattr(process, "net_connections", None) or process.connections)("tcp")
             if listener.fileno() not in [found.fd for found in sockets]:
                 return "a process cannot list its own sockets there"
             _admit_only_127_0_0_1(listener)

@@ -5,7 +5,6 @@ import shlex
 from typing import Any
 
 from IPython.core import completer
-from IPython.core.error import TryNext
 from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -27,7 +26,7 @@ def install(shell: InteractiveShell) -> None:
         shell.Completer.custom_matchers.append(matcher)
     else:
         # Before IPython 8.6.
-        shell.set_hook("complete_command", _complete_command, re_key=r"\s*%%?cluster$")
+        shell.Completer.magic_arg_matchers.append(lambda _: _match_words(shell.Completer))
 
 
 def completions(text: str) -> tuple[str, list[str]]:
@@ -57,13 +56,11 @@ def _match(context: Any) -> Any:
     return {"completions": found, "matched_fragment": typed, "suppress": True}
 
 
-def _complete_command(_shell: object, event: Any) -> list[str]:
-    typed, words = completions(event.text_until_cursor)
-    if not words:
-        raise TryNext
+def _match_words(owner: Any) -> list[str]:
+    typed, words = completions(text := owner.text_until_cursor)
     # IPython replaces its own idea of the word.
-    start = len(event.text_until_cursor) - len(event.symbol)
-    return [(event.text_until_cursor.removesuffix(typed) + word)[start:] for word in words]
+    start = len(text) - len(owner.splitter.split_line(text))
+    return [(text.removesuffix(typed) + word)[start:] for word in words]
 
 
 class _Variables(list[str]):

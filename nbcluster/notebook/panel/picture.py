@@ -61,7 +61,8 @@ class _Canvas:
     def line(self, points: list[tuple[float, float]], color: str, width: float = 1) -> None:
         scaled = [(x * _SCALE, y * _SCALE) for x, y in points]
         if len(scaled) == 1:
-            self._pen.circle(scaled[0], 1.5 * width * _SCALE, color)
+            (x, y), radius = scaled[0], 1.5 * width * _SCALE
+            self._pen.ellipse((x - radius, y - radius, x + radius, y + radius), color)
         else:
             self._pen.line(scaled, color, round(width * _SCALE))
 

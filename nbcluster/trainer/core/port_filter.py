@@ -13,6 +13,7 @@ import struct
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -33,8 +34,10 @@ def admit_only(port: int, hosts: Iterable[str]) -> None:
 
 def listeners() -> dict[int, int]:
     """This process's listening ports, by file descriptor."""
-    connections = psutil.Process().net_connections("tcp")
-    return {c.fd: c.laddr.port for c in connections if c.status == psutil.CONN_LISTEN}
+    process: Any = psutil.Process()
+    # Its name before psutil 6.
+    connections = getattr(process, "net_connections", None) or process.connections
+    return {c.fd: c.laddr.port for c in connections("tcp") if c.status == psutil.CONN_LISTEN}
 
 
 def guard(listener: socket.socket, hosts: Iterable[str]) -> None:

@@ -1,8 +1,10 @@
 """An IPython shell in the trainer, so that magics, `display` and plots work in a cell."""
 
 import ast
+import io
 import json
 import sys
+import tokenize
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -49,6 +51,13 @@ def _plain(bundle: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
+def _ends_in_semicolon(source: str) -> bool:
+    """IPython 7 can tell this only of a cell in its own history."""
+    blank = (tokenize.ENDMARKER, tokenize.NL, tokenize.NEWLINE, tokenize.COMMENT)
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return [token.string for token in tokens if token.type not in blank][-1:] == [";"]
+
+
 class ZMQInteractiveShell(InteractiveShell):
     """Libraries such as rich, which draws `model.summary()`, know a notebook by this name."""
 
@@ -80,7 +89,7 @@ class Shell:
         """Returns the value of the last expression, if a notebook would show it."""
         self.namespace[_SHARE_FILES] = share
         body = meet_after_writes(ast.parse(source, filename).body, _SHARE_FILES)
-        is_quiet = self._shell.displayhook.semicolon_at_end_of_expression(source or "pass")
+        is_quiet = _ends_in_semicolon(source)
         last = body[-1] if body and isinstance(body[-1], ast.Expr) and not is_quiet else None
         _Publisher.outbox = outbox
         self._shell.events.trigger("pre_execute")
