@@ -6,7 +6,6 @@ It runs on a bare machine, so under any Python from 3.8 on, with the standard li
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import json
 import os
@@ -51,6 +50,9 @@ class Builder:
 
     def build(self, folder: Path) -> None:
         """It appears only once it is whole. Machines that share a home wait for the first."""
+        # Here, since a notebook on Windows imports this file for its names.
+        import fcntl
+
         folder.parent.mkdir(parents=True, exist_ok=True)
         threading.Thread(target=self._pulse, daemon=True).start()
         with (folder.parent / ".lock").open("w") as lock:

@@ -10,13 +10,12 @@ from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
+from nbcluster.launch.bare import build
 from nbcluster.packages import archives, environment
 from nbcluster.packages.requirements import closure, is_framework, name_of, release, required_by
 from nbcluster.protocol.blobs import blob_of
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-# As in build.py, which cannot be imported on Windows.
-PROGRESS = "nbcluster builds: "
 _HERE = Path(__file__).parent
 _OURS = _HERE.parents[1]
 # No node imports these. A cell that does brings them along.
@@ -61,11 +60,11 @@ class Bundle:
         with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as bundle:
             bundle.writestr("__main__.py", (_HERE / "build.py").read_bytes())
             bundle.writestr("index.py", (_OURS / "packages" / "index.py").read_bytes())
-            bundle.writestr("blueprint.json", json.dumps(self._blueprint))
+            bundle.writestr(build.BLUEPRINT, json.dumps(self._blueprint))
             if with_source:
-                bundle.writestr("source.tar.gz", source())
+                bundle.writestr(build.SOURCE, source())
             else:
-                bundle.writestr("fetch_source.py", (_HERE / "fetch_source.py").read_bytes())
+                bundle.writestr(build.FETCH, (_HERE / build.FETCH).read_bytes())
             pip = self._installed.get("pip") if with_pip else None
             for place, path in pip.files().items() if pip else ():
                 if not place.endswith(".exe"):

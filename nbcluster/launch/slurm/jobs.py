@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nbcluster.launch.bare.bundle import PROGRESS
+from nbcluster.launch.bare.build import PROGRESS
 from nbcluster.protocol.errors import ClusterError
 
 COMMAND_SECONDS = 60

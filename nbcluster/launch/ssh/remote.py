@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcluster.client.connect.sidecar import UP
-from nbcluster.launch.bare.bundle import PROGRESS
+from nbcluster.launch.bare.build import PROGRESS
 from nbcluster.launch.bare.commands import WANTED
 from nbcluster.launch.node.orders import READY, BeScheduler, BeWorker, line_of
 from nbcluster.protocol.errors import ClusterError
