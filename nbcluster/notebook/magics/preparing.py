@@ -1,5 +1,7 @@
 """Watching plain cells for what the workers will need."""
 
+import re
+
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster.client.connecting import current_session
@@ -14,5 +16,5 @@ def watch(shell: InteractiveShell) -> None:
 
 def _warm_up(source: str) -> None:
     if session := current_session():
-        # A %%cluster cell asks for its own framework, with its own packages.
-        session.warm_up("" if source.lstrip().startswith("%%cluster") else source)
+        # A %%cluster cell asks for its own, and one that sets variables may need another import.
+        session.warm_up("" if re.search(r"%%cluster|%env|environ", source) else source)

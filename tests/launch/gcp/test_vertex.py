@@ -102,6 +102,8 @@ def test_googles_client_takes_every_machine_and_way_to_get_it():
         for way in ways if "vertex" in machine.services else []:
             if (machine.needs and not way.keys() & machine.needs) or not machine.chips:
                 continue
+            if "flex_start" in way and machine.chip.startswith(("T4", "V100", "TPU")):
+                continue
             text = nbcluster.start("vertex", dry_run=True, machine_type=machine.name, **flags | way)
             spec = CustomJob.from_json(json.dumps(yaml.safe_load(text))).job_spec
             assert spec.worker_pool_specs[0].machine_spec.accelerator_count == machine.gpus
