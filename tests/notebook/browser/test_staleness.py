@@ -70,9 +70,11 @@ def test_a_reload_on_a_slow_link_gets_the_panel_and_all_later_output(notebook, s
     expect_state(notebook.output(0).locator("nbcluster-panel:has(img) .nbc-panel"), "stopped")
     expect(notebook.output(1)).to_contain_text("ValueError: no luck")
     assert_held_at(notebook, steps)
-    picture, printed = notebook.saved_outputs(0)
+    expect(notebook.output(0).locator("[data-mime-type$=stdout]").last).to_contain_text("after")
+    picture, *streams = notebook.saved_outputs(0)
     assert set(picture.data) == {"text/plain", "text/html", "image/png"}
-    assert printed.text == "before\nafter\n"
+    # On a busy machine, advice about the network may come between them.
+    assert "".join(each.text for each in streams if each.name == "stdout") == "before\nafter\n"
     assert re.search("(?s)later: failed.*next cell.*no luck", texts(notebook.saved_outputs(1)))
 
 
