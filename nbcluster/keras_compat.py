@@ -161,5 +161,6 @@ def global_seed() -> int | None:
     context = sys.modules.get("tensorflow.python.eager.context")
     if VERSION < (3, 10) and context:
         # It keeps no record, but it seeds both TensorFlow and NumPy.
-        seed = context.global_seed() if np.random.get_bit_generator().seed_seq is None else None
+        is_seeded = np.random.mtrand.get_bit_generator().seed_seq is None
+        seed = context.global_seed() if is_seeded else None
     return seed

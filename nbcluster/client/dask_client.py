@@ -23,7 +23,7 @@ class PromptClient(Client):
     async def _ensure_connected(self, timeout: float | None = None) -> None:  # noqa: ASYNC109
         # Of all that it compares, only its own versions matter to us. We check Python's ourselves.
         warnings.filterwarnings("ignore", r"(?s)Mismatched versions found(?!.*\| d(ask|istrib))")
-        connecting = super()._ensure_connected(timeout)
+        connecting = super()._ensure_connected(timeout)  # type: ignore[no-untyped-call]
         await asyncio.wait_for(connecting, timeout and 2 * timeout)
 
 

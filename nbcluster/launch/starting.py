@@ -242,7 +242,7 @@ class Launch:
         address, security = contact
         timeout = settings.seconds("connect-timeout")
         try:
-            self._client = client = PromptClient(
+            self._client = client = PromptClient(  # type: ignore[no-untyped-call]
                 address, security=security, timeout=timeout, set_as_default=False, name=CLIENT_NAME
             )
         except OSError as error:
