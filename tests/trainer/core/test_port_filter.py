@@ -11,7 +11,7 @@ from nbcluster.trainer.core import port_filter
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has socket filters")
 def test_the_collective_port_admits_only_the_gang(cells):
     cells.remote("""
-        import psutil, socket
+        import psutil, socket, tensorflow
         (port,) = {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
     """)
     address = ("127.0.0.1", cells["port"])
