@@ -121,8 +121,8 @@ def test_scaling(student):
     assert len(re.findall(rf"ms on {student.workers}: \d+\.\d+ times the speed", printed)) == 2
     assert ("Both runs had one worker" in printed) == (student.workers == 1)
 
-    runs = "{run.name: len(run.scalars['train/epoch_loss']) for run in nbcluster.current().runs()}"
-    epochs = student.value(runs)
+    curve = "run.scalars.get('train/epoch_loss', [])"
+    epochs = student.value(f"{{run.name: len({curve}) for run in nbcluster.current().runs()}}")
     assert [epochs[name] for name in ("dense-1", "dense-2", "conv-1", "conv-2")] == [5] * 4
 
     assert fastest(student.answer(1)) == [4, 8]
