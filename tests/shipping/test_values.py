@@ -377,3 +377,9 @@ def test_old_runs_do_not_hold_replaced_values(cells):
     cells.remote("")
     gc.collect()
     assert first() is None
+
+
+def test_a_bytearray_is_changed_in_place(cells):
+    cells["data"] = data = bytearray(b"abc")
+    cells.remote("data[0] = ord('x'); data += b'd'")
+    assert data == b"xbcd"

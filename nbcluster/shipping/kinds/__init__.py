@@ -116,7 +116,8 @@ NOTEBOOK_CLASS = Kind(contents=_class_data, refill=_refill_class)
 # It is watched, but a change can only come back as a new object.
 OPAQUE = Kind(contents=lambda value: value.__reduce_ex__(5))
 _CONTAINERS: dict[type, Callable[[Any], Any]] = {
-    **dict.fromkeys((list, set, deque, bytearray), list),
+    **dict.fromkeys((list, set, deque), list),
+    bytearray: bytes,
     **dict.fromkeys((dict, OrderedDict, defaultdict, Counter), dict),
 }
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, ModuleType)
