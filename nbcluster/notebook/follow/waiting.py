@@ -54,13 +54,15 @@ class Waiting:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[Callable[[], None]]:
-        self._view.show()
-        try:
-            with on_interrupt(self._count_interrupt), inbox.while_cell_waits() as listen:
-                yield listen
-        finally:
-            self._output.close()
-            self._view.close()
+        # Also while the view opens and closes, where ipykernel would cancel the cell.
+        with on_interrupt(self._count_interrupt):
+            self._view.show()
+            try:
+                with inbox.while_cell_waits() as listen:
+                    yield listen
+            finally:
+                self._output.close()
+                self._view.close()
 
     def _count_interrupt(self, *_: object) -> None:
         self._interrupts += 1
