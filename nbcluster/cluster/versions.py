@@ -7,13 +7,13 @@ from distributed.versions import get_versions
 
 from nbcluster import settings
 from nbcluster.cluster.releases import mismatch
+from nbcluster.protocol import tested
 from nbcluster.protocol.errors import WINDOWS_ADVICE
 
 TITLES = {
     "python": "Python",
     "nbcluster": "nbcluster",
-    "tensorflow": "TensorFlow",
-    "keras": "Keras",
+    **tested.TITLES,
     "torch": "PyTorch",
 }
 # Other names under which `import tensorflow` gets installed.
@@ -62,10 +62,11 @@ def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Faul
     if theirs.get("system") == "Windows":
         yield Fault(True, "It runs Windows, where a worker cannot train.", WINDOWS_ADVICE)
         return
-    for name in () if settings.switch("ship.packages") else ("tensorflow", "keras", "torch"):
-        if name in ours and _release(theirs.get(name, ""), 3) != (
-            wanted := _release(ours[name], 3)
-        ):
+    if settings.switch("ship.packages"):
+        return
+    for name in ("tensorflow", "keras", "torch"):
+        wanted = _release(ours.get(name, ""), 3)
+        if name in ours and _release(theirs.get(name, ""), 3) != wanted:
             so = "results may differ" if name in theirs else "cells that use it cannot run there"
             yield Fault(
                 False,

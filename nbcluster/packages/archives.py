@@ -5,11 +5,10 @@ import stat
 import sys
 import zipfile
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 
-from nbcluster.protocol.blobs import blob_of, blob_of_file
+from nbcluster.protocol.blobs import blob_of, cached_blob_of_file
 
 SCRIPTS = "bin"
 _CHUNK_BYTES = 2**22
@@ -26,14 +25,9 @@ def content_hash(files: Mapping[str, Path], on_bytes: OnBytes = int) -> str:
     listing = []
     for place, path in sorted(files.items()):
         status = path.stat()
-        listing.append((place, _hash(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)))
+        listing.append((place, cached_blob_of_file(path, status).digest))
         on_bytes(status.st_size)
     return blob_of(repr(listing).encode()).digest
-
-
-@lru_cache(maxsize=100_000)
-def _hash(path: Path, *version: int) -> str:
-    return blob_of_file(path).digest
 
 
 def pack(files: Mapping[str, Path], target: Path, on_bytes: OnBytes = int) -> None:

@@ -9,6 +9,7 @@ import shutil
 import uuid
 import weakref
 from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import xxhash
@@ -46,6 +47,16 @@ def blob_of_file(path: Path) -> Blob:
         while chunk := file.read(BATCH_BYTES):
             digest.update(chunk)
         return Blob(digest.hexdigest(), file.tell())
+
+
+def cached_blob_of_file(path: Path, status: os.stat_result) -> Blob:
+    """The file is read again only once its `status` has changed."""
+    return _blob_of_version(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=600_000)
+def _blob_of_version(path: Path, *version: int) -> Blob:
+    return blob_of_file(path)
 
 
 def batches(blobs: Iterable[Blob]) -> Iterator[list[Span]]:

@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +14,7 @@ from nbcluster.client.submit import imports
 from nbcluster.client.submit.logdirs import LOG_ROOT
 from nbcluster.packages import environment
 from nbcluster.packages.installation import files_under
-from nbcluster.protocol.blobs import Bytes, Span, blob_of, blob_of_file, read_span
+from nbcluster.protocol.blobs import Bytes, Span, blob_of, cached_blob_of_file, read_span
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import FRAMEWORK_MODULES, MOST_LEVELS_UP, Blob, File, Framework
 from nbcluster.shipping import paths
@@ -145,7 +144,7 @@ class Shipment:
         if stat.S_ISDIR(status.st_mode):
             return File(place, None)
         try:
-            blob = _hash_file(source, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            blob = cached_blob_of_file(source, status)
         except OSError as error:
             raise ClusterError(f"The cell names {place!r}, which cannot be read: {error}") from None
         self._sources[blob] = source
@@ -154,8 +153,3 @@ class Shipment:
 
 def _packages(modules: Iterable[str]) -> set[str]:
     return {module.partition(".")[0] for module in modules}
-
-
-@lru_cache(maxsize=500_000)
-def _hash_file(path: Path, *version: int) -> Blob:
-    return blob_of_file(path)
