@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from nbcluster.protocol.checkpoint import Position
+from nbcluster.protocol.media import Media
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Outcome
 
@@ -156,6 +157,7 @@ Event = (
     | ClearOutput
     | Notice
     | Scalars
+    | Media
     | Progress
     | Applied
     | Refused

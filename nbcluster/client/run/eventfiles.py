@@ -1,8 +1,9 @@
-"""Writing a run's scalars as TensorBoard event files."""
+"""Writing a run's scalars and media as TensorBoard event files."""
 
 import os
 import shutil
 import socket
+import struct
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from nbcluster.client.filenames import local_path
-from nbcluster.protocol.events import Scalars
+from nbcluster.protocol.events import Ended, Scalars
+from nbcluster.protocol.media import Media, Spread
 
 
 class EventFiles(ExitStack):
-    """One file for each writer's folder. A run with no scalars leaves nothing on disk."""
+    """One file for each writer's folder. A run with no scalars or media leaves nothing on disk."""
 
     def __init__(self, logdir: Path, run: str) -> None:
         super().__init__()
@@ -22,8 +24,39 @@ class EventFiles(ExitStack):
         self._writers: dict[str, Any] = {}
         self._streams: dict[str, BinaryIO] = {}
         self._earlier: dict[str, set[tuple[str, int, float]]] = {}
+        self._spread: Spread[str] = Spread()
+        # By series: its latest, where that is written only if no other follows.
+        self._held: dict[str, Media] = {}
 
-    def write(self, scalars: Scalars) -> None:
+    def write(self, event: Scalars | Media | Ended) -> None:
+        match event:
+            case Scalars():
+                self._write_scalars(event)
+            case Media() if self._spread.is_new(event):
+                self._take_media(event)
+            case Ended():
+                while self._held:
+                    self._write_media(self._held.popitem()[1])
+
+    def _take_media(self, media: Media) -> None:
+        """Only a spread, or a large image at every step would fill the disk."""
+        self._held[media.series] = media
+        for series in self._spread.add(media, media.series):
+            if series not in self._spread and series in self._held:
+                self._write_media(self._held.pop(series))
+        if self._spread.latest_lasts(media.series):
+            self._write_media(self._held.pop(media.series))
+
+    def _write_media(self, media: Media) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        if (media.tag, media.step, media.wall_time) not in self._written(media.folder):
+            writer, value = self.writer(media.folder), Summary.Value.FromString(media.value)
+            summary = Summary(value=[value])
+            writer.write(_event(wall_time=media.wall_time, step=media.step, summary=summary))
+            writer.flush()
+
+    def _write_scalars(self, scalars: Scalars) -> None:
         for key, points in scalars.points.items():
             folder = scalars.folders.get(key, "")
             tag = key.removeprefix(f"{folder}/") if folder else key
@@ -68,12 +101,28 @@ class EventFiles(ExitStack):
         return self._earlier[folder]
 
     def _open(self, folder: str, path: Path) -> BinaryIO:
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
         path.parent.mkdir(parents=True, exist_ok=True)
         self._streams[folder] = stream = self.enter_context(path.open("a+b"))
-        self._writers[folder] = RecordWriter(stream)
+        self._writers[folder] = _RecordWriter(stream)
         return stream
+
+
+class _RecordWriter:
+    """TensorBoard's own sums its checksums in Python, which takes seconds for large images."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self.flush = stream, stream.flush
+
+    def write(self, data: bytes) -> None:
+        length = struct.pack("<Q", len(data))
+        self._stream.write(length + _checksum(length) + data + _checksum(data))
+
+
+def _checksum(data: bytes) -> bytes:
+    import google_crc32c
+
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _event(**fields: Any) -> bytes:
@@ -87,12 +136,12 @@ def _points_in(file: Path) -> Iterator[tuple[str, int, float]]:
     """Each one's tag, step and time. TensorBoard's own reader is slow, or imports TensorFlow."""
     from tensorboard.compat.proto.event_pb2 import Event
 
-    data, start = memoryview(file.read_bytes()), 0
-    # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
-    while (end := start + 12 + int.from_bytes(data[start : start + 8], "little")) + 4 <= len(data):
-        event = Event.FromString(data[start + 12 : end].tobytes())
-        yield from ((value.tag, event.step, event.wall_time) for value in event.summary.value)
-        start = end + 4
+    left = file.stat().st_size
+    with file.open("rb") as stream:
+        # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
+        while (left := left - 16 - (length := int.from_bytes(stream.read(12)[:8], "little"))) >= 0:
+            event = Event.FromString(stream.read(length + 4)[:length])
+            yield from ((value.tag, event.step, event.wall_time) for value in event.summary.value)
 
 
 def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | str]) -> None:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from nbcluster.client.connect.connection import Connection, SchedulerLostError
 from nbcluster.client.dask_client import POLL_SECONDS
+from nbcluster.client.run.album import Album
 from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files, fetch_values
 from nbcluster.client.run.eventfiles import EventFiles
 from nbcluster.client.run.mirror import CheckpointMirror
@@ -24,6 +25,7 @@ from nbcluster.cluster.scheduler.displays import DisplayBudget
 from nbcluster.protocol import controls, events
 from nbcluster.protocol.errors import ClusterError, RemoteError
 from nbcluster.protocol.events import Event, State
+from nbcluster.protocol.media import Media
 from nbcluster.protocol.spec import Failure, File, Outcome, Parcel, RunSpec
 from nbcluster.protocol.summary import RunSummary
 from nbcluster.shipping import random_state
@@ -73,6 +75,7 @@ class RunTracker:
         self._delivery = FileDelivery(folder, spec.files, logdir)
         self._permit = Permit()
         self.record = RunRecord(spec.name)
+        self.album = Album()
         self._events: list[Event] = []
         self._states: list[State] = []
         # It has been told to go on, so the pause that it is still in does not count.
@@ -204,6 +207,7 @@ class RunTracker:
             self.abandon(str(error) or repr(error))
         finally:
             self.mirror.close(keep=self.state is State.FAILED)
+            self.album.close()
             if self._files:
                 self._files.close()
 
@@ -213,6 +217,10 @@ class RunTracker:
                 return
             case events.Scalars():
                 self._write_event_files(event)
+            case Media():
+                self._write_event_files(event)
+                self.album.add(event)
+                return
             case events.Checkpointed():
                 self.mirror.note_new()
             case events.PackagesWanted():
@@ -221,20 +229,19 @@ class RunTracker:
                 self.workers = event.workers
                 self.most_ranks = max(self.most_ranks, event.ranks)
             case events.Ended():
-                self._write_event_files(None)
+                self._write_event_files(event)
                 self._end(event)
                 return
         self._publish(event)
 
-    def _write_event_files(self, scalars: events.Scalars | None) -> None:
+    def _write_event_files(self, event: events.Scalars | Media | events.Ended) -> None:
         if self._files is None or self._permit.is_withdrawn:
             return
         try:
             if self._files.restore():
                 text = f"The log folder {self.logdir} was deleted while the run was using it."
                 self._publish(events.Notice(f"{text} This run's curves have been written again."))
-            if scalars:
-                self._files.write(scalars)
+            self._files.write(event)
         except OSError as error:
             self._files = None
             advice = "Training goes on; --logdir chooses another folder."

@@ -15,6 +15,7 @@ from operator import attrgetter
 from nbcluster.cluster.scheduler.displays import DisplayBudget
 from nbcluster.protocol import events
 from nbcluster.protocol.events import Display, Event, Scalars
+from nbcluster.protocol.media import Media, Spread
 from nbcluster.protocol.message import decode, encode
 
 # The latest stay as they are: minutes of a run, so a notebook that follows it misses nothing.
@@ -38,6 +39,7 @@ class _Entry:
 class EventLog:
     def __init__(self, displays: DisplayBudget | None = None) -> None:
         self._displays = displays or DisplayBudget()
+        self._media: Spread[int] = Spread()
         self._entries: list[_Entry] = []
         self._updated: set[str | None] = set()
         self._compacts_at = 2 * RECENT_EVENTS
@@ -52,6 +54,9 @@ class EventLog:
         self.end, self.size = self.end + 1, self.size + len(entry.data)
         if isinstance(event, Display):
             self._add_display(entry.number, event)
+        elif isinstance(event, Media):
+            for number in self._media.add(event, entry.number):
+                self.size -= len(self._entries.pop(self._index(number)).data)
         if len(self._entries) >= self._compacts_at:
             self._compact()
 

@@ -11,6 +11,7 @@ from nbcluster.protocol import events, orders
 from nbcluster.protocol.checkpoint import Checkpoint, Snapshot
 from nbcluster.protocol.controls import Control
 from nbcluster.protocol.events import Event, State
+from nbcluster.protocol.media import Media
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,8 @@ class LiveRun:
                 self.progress = event
             case events.Scalars(points):
                 self.points.update({key: len(added) for key, added in points.items()})
+            case Media():
+                self.points[event.series] = event.number
         return [Publish(self.id, event)]
 
     def say(self, text: str, *, topic: object = None) -> list[Instruction]:

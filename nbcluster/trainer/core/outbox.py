@@ -5,12 +5,14 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 from nbcluster.protocol.events import Event, Notice, Output, Scalars
+from nbcluster.protocol.media import Media, series_of
 from nbcluster.protocol.orders import Emitted, Execute
 from nbcluster.protocol.terminal import drop_overwritten
 from nbcluster.trainer.core.channel import Channel
+from nbcluster.trainer.core.media import MediaQueue, kind_of
 
 FLUSH_SECONDS = 0.2
 
@@ -30,6 +32,7 @@ class Outbox:
         self._text: list[str] = []
         self._points: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
         self._folders: dict[str, str] = {}
+        self._media = MediaQueue()
         # Of each series: the points made so far, and those that earlier gangs have sent.
         self.counts: Counter[str] = Counter()
         self._sent = order.resumption.points if order.resumption else {}
@@ -68,9 +71,19 @@ class Outbox:
                     self._folders[key] = folder
                     self._points[key].append((step, value, time.time()))
 
-    def flush(self) -> None:
+    def media(self, folder: str, step: int, value: Any) -> None:
+        """Takes any `Summary.Value`, and sends it if it is an image, a histogram or text."""
+        if self.rank == 0 and (kind := kind_of(value)):
+            key = series_of(kind, folder, value.tag)
+            with self._lock:
+                self.counts[key] += 1
+                if (number := self.counts[key]) > self._sent.get(key, 0):
+                    data = value.SerializeToString()
+                    self._media.add(Media(kind, folder, value.tag, number, step, time.time(), data))
+
+    def flush(self, *, is_paced: bool = False) -> None:
         with self._flushing:
-            self._send_batch()
+            self._send_batch(is_paced)
 
     def close(self) -> None:
         self._closing.set()
@@ -91,14 +104,15 @@ class Outbox:
 
     def _pump(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
-            self.flush()
+            self.flush(is_paced=True)
 
-    def _send_batch(self) -> None:
+    def _send_batch(self, is_paced: bool) -> None:
         for poll in list(self.pollers):
             poll()
         with self._lock:
             self._end_text()
             events, self._events = self._events, []
+            events[:0] = self._media.take(is_paced=is_paced)
             if self._points:
                 folders = {key: self._folders[key] for key in self._points}
                 # First, so that whoever sees an epoch end already has its scalars.

@@ -21,6 +21,7 @@ from nbcluster.protocol.events import (
     RankStatus,
     Scalars,
 )
+from nbcluster.protocol.media import Media
 from nbcluster.protocol.message import decode
 
 
@@ -135,3 +136,17 @@ def test_a_plot_that_is_redrawn_for_days_leaves_few_events(small):
     held = events_in(log)
     assert len(held) <= 200
     assert (held[0].display_id, held[0].update) == ("plot", False)
+
+
+def test_a_log_keeps_a_spread_of_images_and_a_reader_gets_none_twice():
+    log, cursor, followed = EventLog(), 0, []
+    for number in range(1, 1001):
+        log.add(Media("image", "", "x", number, number, 0.0, bytes(1000)))
+        if number % 300 == 0:
+            cursor, added = log.read(cursor, 500)
+            followed += [decode(data, Media).number for data in added]
+    kept = log.read(0, 500)[1]
+    assert [decode(data, Media).number for data in kept] == [*range(1, 1000, 8), 1000]
+    assert log.size == sum(map(len, kept))
+    assert followed == sorted(set(followed))
+    assert followed[-1] == 900

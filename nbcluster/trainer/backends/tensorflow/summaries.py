@@ -1,4 +1,4 @@
-"""Streaming the scalars that a cell writes with `tf.summary` or the TensorBoard callback.
+"""Streaming what a cell writes with `tf.summary` or the TensorBoard callback.
 
 Writers work as usual, inside graphs too, and rank 0 reads its event files as they grow.
 """
@@ -30,22 +30,20 @@ class _EventFile:
     from_callback: bool
     offset: int = 0
 
-    def scalars(self) -> Iterator[tuple[str, int, float]]:
-        if tf.io.gfile.stat(self.path).length <= self.offset:
+    def values(self) -> Iterator[tuple[int, Any]]:
+        """Each new `Summary.Value`, with its step."""
+        # No further, or a cell that writes faster than we read would hold up all other events.
+        if (length := tf.io.gfile.stat(self.path).length) <= self.offset:
             return
         reader = tf_record.tf_record_random_reader(self.path)
         # The end of the file, or a record that is still being written.
         with contextlib.closing(reader), contextlib.suppress(IndexError, tf.errors.DataLossError):
-            while True:
+            while self.offset < length:
                 record, self.offset = reader.read(self.offset)
                 event = tf.compat.v1.Event.FromString(record)
-                for value in event.summary.value:
-                    if value.metadata.plugin_data.plugin_name == "scalars" and self._is_new(
-                        value.tag
-                    ):
-                        yield value.tag, event.step, float(tf.make_ndarray(value.tensor))
+                yield from ((event.step, value) for value in event.summary.value)
 
-    def _is_new(self, tag: str) -> bool:
+    def is_new(self, tag: str) -> bool:
         """The run reports Keras's logs by itself, whether or not there is a callback."""
         is_keras_log = self.from_callback and tag.startswith(("epoch_", "batch_"))
         return not is_keras_log or tag.startswith("epoch_learning_rate") or "steps_per_s" in tag
@@ -61,7 +59,7 @@ class _Tail:
         self, logdir: str, folder: str | None = None, *, from_callback: bool = False, **options: Any
     ) -> Any:
         suffix = f".{uuid.uuid4().hex[:8]}{options.pop('filename_suffix', None) or '.v2'}"
-        # With no queue, each scalar is in the file as soon as it is written.
+        # With no queue, each value is in the file as soon as it is written.
         writer = _create_file_writer(
             logdir, **options | {"max_queue": 0, "filename_suffix": suffix}
         )
@@ -75,8 +73,12 @@ class _Tail:
         for file in list(self._files):
             # The cell may have deleted its logs.
             with contextlib.suppress(tf.errors.NotFoundError):
-                for tag, step, value in file.scalars():
-                    self._outbox.scalar(file.folder, tag, step, value)
+                for step, value in file.values():
+                    if value.metadata.plugin_data.plugin_name != "scalars":
+                        self._outbox.media(file.folder, step, value)
+                    elif file.is_new(value.tag):
+                        number = float(tf.make_ndarray(value.tensor))
+                        self._outbox.scalar(file.folder, value.tag, step, number)
 
 
 class Summaries:
@@ -95,7 +97,7 @@ class Summaries:
             return
         self._tail = tail = _Tail(outbox)
         outbox.pollers.append(tail.poll)
-        # A default writer catches the scalars that the cell writes with none of its own.
+        # A default writer catches what the cell writes with none of its own.
         shutil.rmtree(scratch / "summaries", ignore_errors=True)
         writer = tail.writer(str(scratch / "summaries"), "")
         try:

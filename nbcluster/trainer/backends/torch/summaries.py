@@ -1,4 +1,4 @@
-"""Streaming the scalars that a cell writes with `SummaryWriter`. Only rank 0 writes them."""
+"""Streaming what a cell writes with `SummaryWriter`. Only rank 0 writes it."""
 
 import contextlib
 import re
@@ -67,6 +67,8 @@ class Summaries:
                     folder = summaries.folders.of(_DEFAULT_FOLDER.sub("runs", self._logdir))
                     for tag, value in _scalars(event):
                         context.cell.outbox.scalar(folder, tag, event.step, value)
+                    for value in event.summary.value:
+                        context.cell.outbox.media(folder, event.step, value)
 
             def flush(self) -> None:
                 if self._file:
