@@ -18,14 +18,16 @@ export function button(onClick: () => void, className: string, ...children: Chil
   return node;
 }
 
+export function svg(tag: string, attributes: Record<string, string>, ...children: Node[]) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
 /** A filled 16 by 16 icon, beside text that says the same. */
 export function icon(path: string): SVGElement {
-  const namespace = "http://www.w3.org/2000/svg";
-  const svg = document.createElementNS(namespace, "svg");
-  svg.setAttribute("viewBox", "0 0 16 16");
-  svg.setAttribute("aria-hidden", "true");
-  svg.appendChild(document.createElementNS(namespace, "path")).setAttribute("d", path);
-  return svg;
+  return svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: path }));
 }
 
 /** Leaves equal text alone, which keeps a selection and spares screen readers a repeat. */

@@ -12,4 +12,12 @@ export class Preferences implements Appearance {
   order: { column: number; descending: boolean } = { column: 0, descending: false };
   /** The rank, or in a sweep the trial, whose output is open. */
   outputRank: number | null = null;
+  readonly media = {
+    isOpen: true,
+    filter: "",
+    page: 0,
+    /** By series: the number of the step that is shown, unless that is the latest. */
+    pinned: new Map<string, number>(),
+    enlarged: new Set<string>(),
+  };
 }

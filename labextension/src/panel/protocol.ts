@@ -1,5 +1,6 @@
 /** What crosses between this frontend and nbcluster/notebook/panel. */
 import type { Line, Point, Span } from "../chart/lines";
+import type { Answer, MediaStatus, Question } from "./media/protocol";
 
 export const PROTOCOL = 1;
 /** A live panel's output has this type too, so that the extension can claim it from the widget. */
@@ -51,6 +52,8 @@ export interface Status extends Standing, Common {
   /** What happened, while it recovers. */
   recovery: string;
   output_count: number;
+  /** A kernel of an earlier release sends none. */
+  media?: MediaStatus | null;
 }
 
 export interface ComparedRun {
@@ -122,10 +125,12 @@ export type Request =
   /** In a sweep, `rank` is a trial's number, here and in the reply. */
   | { type: "logs"; rank: number }
   | { type: "detail"; title: string; window: Span }
+  | ({ type: "media"; id: string } & Question)
   | { type: "stop"; trial: number }
   | { type: "draw"; trial: number; on: boolean };
 
 export type Reply =
+  | Answer
   | { type: "logs"; rank: number; text: string }
   /** Its points come in the message's one buffer. */
   | { type: "detail"; window: Span; charts: ChartIndex[] };

@@ -5,6 +5,7 @@ import { Board } from "./board";
 import { ContactNote, shownState } from "./contact";
 import { Controls } from "./controls";
 import type { Feed } from "./feed";
+import { Gallery } from "./media/gallery";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
 import { ProgressBar, TimeSplit, progressText } from "./progress";
@@ -33,6 +34,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
   const settings = appearanceSettings(preferences, () => board.draw());
   const split = new TimeSplit();
   const footer = element("div", { class: "nbc-footer" }, settings, split.node);
+  const gallery = new Gallery(send, preferences.media, signal);
   const ranks = new RankTable(toggleOutput);
   const output = new Output(send, preferences);
   const root = element(
@@ -45,7 +47,8 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
       element("div", { class: "nbc-title" }, name, state, summary, outputLink),
       controls.node,
     ),
-    ...[bar.node, contact.node, recovery, alert, board.node, footer, ranks.node, output.node],
+    ...[bar.node, contact.node, recovery, alert, board.node, footer, gallery.node],
+    ...[ranks.node, output.node],
   );
 
   function showStatus(): void {
@@ -59,7 +62,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     ) {
       preferences.outputRank = null;
     }
-    const quiet = !status.progress && !hasCharts;
+    const quiet = !status.progress && !hasCharts && !status.media;
     root.ariaLabel = `Run ${status.name}`;
     root.dataset.state = shown;
     root.classList.toggle("nbc-quiet", quiet);
@@ -76,7 +79,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     recovery.hidden = ended || !status.recovery;
     contact.update(feed, shown, status);
     alert.hidden = !alert.textContent;
-    bar.node.hidden = quiet;
+    bar.node.hidden = !status.progress && !hasCharts;
     settings.hidden = !hasCharts;
     ranks.node.hidden = status.ranks.length === 0 || (quiet && preferences.outputRank === null);
     controls.update(status);
@@ -85,6 +88,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     footer.hidden = settings.hidden && split.node.hidden;
     ranks.update(status, preferences.outputRank);
     output.update(status.output_count, feed.contact !== "gone");
+    gallery.update(status.media ?? null, feed.contact !== "gone");
     board.setMarks(status.marks);
   }
 
@@ -93,7 +97,8 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     showStatus();
   }
 
-  feed.listen({ status: showStatus, curves: showCurves, reply: repliesTo(board, output) }, signal);
+  const reply = repliesTo(board, output, gallery);
+  feed.listen({ status: showStatus, curves: showCurves, reply }, signal);
   showCurves();
   return root;
 }

@@ -32,7 +32,7 @@ class RunWork:
     def panel(self) -> View:
         from nbcluster.notebook.panel.panel import Panel
 
-        return Panel(self.name, run_handle(self._run), self._rejoin)
+        return Panel(self.name, run_handle(self._run), self._rejoin, self._run.album)
 
     def text(self, output: CellOutput) -> View:
         return TextProgress(self.name, output)

@@ -124,6 +124,8 @@ class LivePanel(ABC):
                 with self._lock:
                     reply = curves.detail(*self._charts(), title, (low, high))
                 self.channel.post(*reply)
+            case {"type": "media"}:
+                self._answer(message)
             case _:
                 self.channel.post({"type": "taken"})
                 self._answer(message)

@@ -5,9 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nbcluster.client.run.album import Album
 from nbcluster.client.run.handle import Run
 from nbcluster.client.run.record import RunRecord, Series
-from nbcluster.notebook.panel import curves, saved, status
+from nbcluster.notebook.panel import curves, gallery, saved, status
 from nbcluster.notebook.panel.clicks import give_control
 from nbcluster.notebook.panel.live import LivePanel
 from nbcluster.protocol.errors import ClusterError
@@ -32,8 +33,8 @@ class Panel(LivePanel):
 
     kind = "run"
 
-    def __init__(self, name: str, run: Run, rejoin: str = "") -> None:
-        self._run = run
+    def __init__(self, name: str, run: Run, rejoin: str = "", album: Album | None = None) -> None:
+        self._run, self._album = run, Album() if album is None else album
         self._record = RunRecord(name)
         self._refusal = ""
         self._output_count = 0
@@ -70,13 +71,14 @@ class Panel(LivePanel):
         return status.describe(self._record) | {
             "refusal": "" if self._closed else self._refusal,
             "output_count": self._output_count,
+            "media": gallery.describe(self._album),
         }
 
     def _charts(self) -> tuple[list[curves.Chart], Mapping[str, Series]]:
         return curves.group(self._record.series), self._record.series
 
     def _final_output(self) -> tuple[dict[str, str], dict[str, Any]]:
-        return saved.final_output(self._record, self.channel.id, self._rejoin)
+        return saved.final_output(self._record, self._album, self.channel.id, self._rejoin)
 
     def _send_status(self) -> None:
         super()._send_status()
@@ -86,6 +88,8 @@ class Panel(LivePanel):
         match message:
             case {"type": "logs", "rank": int(rank)}:
                 self._send_logs(rank, lambda: self._run.logs(rank))
+            case {"type": "media"}:
+                self.channel.post(*gallery.answer(self._album, message))
             case {"type": "control" | "set"}:
                 self._refuse("")
                 try:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from nbcluster.client.run.record import Series
+from nbcluster.notebook.panel.contents import Histogram
 from nbcluster.notebook.panel.curves import POINTS_PER_LINE, Chart, Points, thin
 from nbcluster.protocol.events import Applied
 
@@ -46,9 +47,26 @@ def draw(
         row, column = divmod(position, _COLUMNS)
         tile = _draw_chart(chart, series, marks).reduce(_SHRINK)
         sheet.paste(tile, (column * tile.width, row * tile.height))
+    return _png(sheet), width
+
+
+def draw_histogram(histogram: Histogram) -> bytes:
+    canvas, shares = _Canvas(), histogram.shares
+    x, y = _Scale(0, len(shares), 4, _WIDTH - 4), _Scale(0, max(shares), _BOTTOM, 4)
+    for at, share in enumerate(shares):
+        bar = [(x(at + 0.5), _BOTTOM), (x(at + 0.5), y(share))]
+        canvas.line(bar if share else [], _LINE_COLORS[0], 0.88 * (x(1) - x(0)))
+    canvas.line([(x.start, _BOTTOM), (x.end, _BOTTOM)], _MUTED)
+    low, high = tick_labels([histogram.low, histogram.high])
+    canvas.text(x.start, _BOTTOM + 11, low, _MUTED, "lm", size=12)
+    canvas.text(x.end, _BOTTOM + 11, high, _MUTED, "rm", size=12)
+    return _png(canvas.image.reduce(_SHRINK))
+
+
+def _png(image: Image.Image) -> bytes:
     png = io.BytesIO()
-    sheet.quantize(64, Image.Quantize.MAXCOVERAGE).save(png, "PNG")
-    return png.getvalue(), width
+    image.quantize(64, Image.Quantize.MAXCOVERAGE).save(png, "PNG")
+    return png.getvalue()
 
 
 class _Canvas:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nbcluster.client.run.album import Album
 from nbcluster.client.run.record import RunRecord, Series
-from nbcluster.notebook.panel import picture
+from nbcluster.notebook.panel import picture, saved_media
 from nbcluster.notebook.panel.curves import MAX_CHARTS, Chart, group
 from nbcluster.notebook.panel.status import headline
 from nbcluster.protocol.events import Applied
@@ -24,7 +25,7 @@ def unfinished_output(panel_id: str, name: str, rejoin: str) -> dict[str, str]:
 
 
 def final_output(
-    record: RunRecord, panel_id: str, rejoin: str = ""
+    record: RunRecord, album: Album, panel_id: str, rejoin: str = ""
 ) -> tuple[dict[str, str], dict[str, Any]]:
     charts = group(record.series)
     summary = "\n".join([headline(record), *(_last_values(c, record) for c in charts[:MAX_CHARTS])])
@@ -32,11 +33,12 @@ def final_output(
     summary += "".join(
         f"\n  {m.label}, at epoch {m.epoch:.4g}" for m in record.marks[-MOST_LISTED:]
     )
-    offer = ""
+    lines, more = saved_media.latest(album)
+    summary += lines
     if rejoin and (record.is_detached or not record.state.ended):
         summary += f"\n{_way_back(rejoin)}\n{rejoin}"
-        offer = f"<div>{_way_back(rejoin)}</div>{_rejoin_html(rejoin)}"
-    return static_output(panel_id, summary, charts, record.series, record.marks, offer)
+        more += f"<div>{_way_back(rejoin)}</div>{_rejoin_html(rejoin)}"
+    return static_output(panel_id, summary, charts, record.series, record.marks, more)
 
 
 def static_output(
