@@ -65,6 +65,7 @@ nav:
       - guides/gke.md
       - guides/vertex.md
       - guides/workshops.md
+      - guides/debugging.md
       - guides/troubleshooting.md
   - Reference:
       - reference/magics.md

@@ -6,6 +6,7 @@ nbcluster:
   silence-timeout: 60s    # a scheduler that is silent this long counts as lost
   start-timeout: 180s     # for all ranks to meet, once each has the inputs
   stall-timeout: 30s      # a rank that is frozen or cut off this long counts as lost
+  prompt-timeout: 10m     # for each answer to `input` or a debugger; a failed cell's frames last as long
   recovery:
     wait: 5m              # for workers to replace lost ones, where the run cannot do with fewer
     replay: 2m            # for reading an input again, up to where the checkpoint left it

@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from nbcluster.protocol.checkpoint import Position
+from nbcluster.protocol.debugging import PromptKind
 from nbcluster.protocol.media import Media
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Outcome
@@ -134,6 +135,20 @@ class Applied(Message, frozen=True, tag="Steered"):
     batch: int
 
 
+class Asked(Message, frozen=True):
+    """The run waits at a prompt, whose text the scheduler has."""
+
+    number: int
+    rank: int
+    kind: PromptKind
+
+
+class Answered(Message, frozen=True):
+    """It no longer waits there."""
+
+    number: int
+
+
 class Refused(Message, frozen=True):
     """A control that could not apply, and why."""
 
@@ -160,6 +175,8 @@ Event = (
     | Media
     | Progress
     | Applied
+    | Asked
+    | Answered
     | Refused
     | Ended
 )

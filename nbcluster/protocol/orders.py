@@ -8,6 +8,14 @@ from typing import Literal
 
 from nbcluster.protocol.checkpoint import Checkpoint, Part, Position
 from nbcluster.protocol.controls import Control
+from nbcluster.protocol.debugging import (
+    Answer,
+    Asking,
+    DebuggingOrder,
+    DebuggingReport,
+    Locate,
+    Located,
+)
 from nbcluster.protocol.events import Event
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.packages import Package
@@ -107,6 +115,8 @@ class Retire(Message, frozen=True):
 
     kernel: str
     gang: str | None = None
+    # Those that hold this run's failed cell end only after its post mortem.
+    spare: str = ""
 
 
 class Rejoin(Message, frozen=True):
@@ -124,7 +134,20 @@ class WarmUp(Message, frozen=True):
     variables: Variables = Variables()
 
 
-Order = Prepare | Start | ApplyControl | Regroup | Stored | Abort | Retire | Rejoin | Rest | WarmUp
+Order = (
+    Answer
+    | Locate
+    | Prepare
+    | Start
+    | ApplyControl
+    | Regroup
+    | Stored
+    | Abort
+    | Retire
+    | Rejoin
+    | Rest
+    | WarmUp
+)
 
 
 class Joined(Message, frozen=True):
@@ -204,9 +227,12 @@ class Finished(Message, frozen=True):
     unreachable: list[int] = []
     # The trainer has served long enough, and holds nothing that would be lost with it.
     is_worn: bool = False
+    # It holds the frames of the cell's exception, for a post mortem.
+    keeps_frames: bool = False
 
 
-RankReport = Ready | Emitted | Waiting | Saved | Unsaved | Signalled | Finished
+Whereabouts = Waiting | Asking | Located
+RankReport = Ready | Emitted | Whereabouts | Saved | Unsaved | Signalled | Finished
 
 
 class FromRank(Message, frozen=True):
@@ -259,5 +285,7 @@ class Provided(Message, frozen=True):
     problem: str | None = None
 
 
-ToTrainer = Execute | ApplyControl | Regroup | Stored | Abort | Provided
-FromTrainer = Emitted | Waiting | Saved | Unsaved | Signalled | Finished | Importing | Pulse
+ToTrainer = DebuggingOrder | Execute | ApplyControl | Regroup | Stored | Abort | Provided
+FromTrainer = (
+    DebuggingReport | Emitted | Waiting | Saved | Unsaved | Signalled | Finished | Importing | Pulse
+)

@@ -70,6 +70,8 @@ class Limits(Message, frozen=True):
     output_characters: int
     start_seconds: float
     stall_seconds: float = 30
+    # For each answer to a prompt, and for a failed cell's frames.
+    prompt_seconds: float = 600
     # For lost workers to be replaced.
     wait_seconds: float = 300
     # For reading an input again, up to where a checkpoint left it.
@@ -105,6 +107,8 @@ class RunSpec(Message, frozen=True):
     cpu_devices: int = 1
     # Whether the results will be merged into the very objects that were sent.
     in_place: bool = False
+    # Whether a notebook's cell can put its prompts to the user.
+    can_prompt: bool = False
     step: bool = False
     sync_every: int = 1
     compress: Literal["fp16"] | None = None

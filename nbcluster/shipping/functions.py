@@ -7,12 +7,14 @@ needs neither: a function must see what the cell assigns, and AutoGraph must fin
 import importlib
 import linecache
 import marshal
+import pkgutil
 import sys
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 Reduction = tuple[Any, ...]
 
+_PROMPTS = {"getpass": "getpass:getpass", "raw_input": "builtins:input"}
 _ATTRIBUTES = (
     "__name__",
     "__qualname__",
@@ -70,6 +72,16 @@ def reduce_cell(cell: CellType) -> Reduction:
     except ValueError:
         state = {}
     return _cell, (), state, None, None, _set_attributes
+
+
+def is_kernels_prompt(value: object) -> bool:
+    """In a notebook, `getpass.getpass` and `input` are methods of the kernel."""
+    is_prompt = isinstance(value, MethodType) and value.__name__ in _PROMPTS
+    return is_prompt and hasattr(getattr(value, "__self__", None), "stdin_socket")
+
+
+def reduce_prompt(method: MethodType) -> Reduction:
+    return pkgutil.resolve_name, (_PROMPTS[method.__name__],)
 
 
 def register_source(filename: str, source: str) -> None:

@@ -53,6 +53,8 @@ class Reducer(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             return functions.reduce_code(value)
+        if functions.is_kernels_prompt(value):
+            return functions.reduce_prompt(value)
         if isinstance(value, CellType):
             return functions.reduce_cell(value)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:

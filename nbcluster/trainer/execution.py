@@ -36,6 +36,7 @@ from nbcluster.trainer.core.reporting import Reporter
 from nbcluster.trainer.core.shell import Shell
 from nbcluster.trainer.core.variables import AppliedVariables
 from nbcluster.trainer.core.workspace import Workspace
+from nbcluster.trainer.debugging import Debugging
 from nbcluster.trainer.own_epochs import own_epochs
 from nbcluster.trainer.stalls import StallWatch
 
@@ -57,6 +58,7 @@ class Executor:
         self._streams, self._backend, self._framework = streams, backend, framework
         self._packages, self._variables = Packages(channel, Path.cwd()), AppliedVariables()
         self._workspace = Workspace(Path.cwd(), blobs)
+        self._debugging = Debugging(channel, self._workspace)
         for stream in streams:
             stream.follow(Path.cwd())
         self._gang: Gang | None = None
@@ -80,7 +82,8 @@ class Executor:
             failure = tracebacks.describe(
                 error, self._workspace.folder, self._packages.advice(error)
             )
-            is_echo = self._backend.is_echo(error)
+            if not (is_echo := self._backend.is_echo(error)):
+                self._debugging.keep_frames(order.spec.id, error, self._gang)
         self._backend.context.running = None
         self._packages.end()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -98,7 +101,8 @@ class Executor:
         self._cells += 1
         is_worn = order.rank == 0 and self._cells >= MOST_CELLS and not self._remote_values
         blame: Blame = "echo" if is_echo else "cell"
-        self._channel.send(Finished(order.spec.id, outcome, tally, blame, is_worn=is_worn))
+        finished = Finished(order.spec.id, outcome, tally, blame, is_worn=is_worn)
+        self._debugging.finish(finished)
         self._shell.reset()
         gc.collect()
 
@@ -158,7 +162,8 @@ class Executor:
 
         cell = self._new_cell(order, inbox, outbox, gang)
         with self._backend.scope(cell), warnings.catch_warnings():
-            outbox.pollers.append(StallWatch(self._channel, gang, order, self._workspace))
+            prompts = self._debugging.prompts(cell, gang)
+            outbox.pollers.append(StallWatch(self._channel, gang, order, self._workspace, prompts))
             if not cell.controls.is_catching_up:
                 outbox.add(StateChanged(State.RUNNING))
             by_the_run = random_state.capture()
@@ -173,7 +178,8 @@ class Executor:
                 else None
             )
             share = partial(cell.files.share, "the end of a statement that writes files")
-            last = self._shell.run(spec.source, spec.filename, outbox, share)
+            with prompts.open():
+                last = self._shell.run(spec.source, spec.filename, outbox, share)
             moved = random_state.moved(by_the_run, before)
         self._backend.context.running = None
         self._was_stopped = cell.controls.stopped

@@ -10,6 +10,7 @@ from nbcluster.protocol.orders import Execute, Waiting
 from nbcluster.trainer.backend import Gang
 from nbcluster.trainer.core import tracebacks
 from nbcluster.trainer.core.channel import Channel
+from nbcluster.trainer.core.prompts import Prompts
 from nbcluster.trainer.core.workspace import Workspace
 
 # How long a rank stays at one collective before it tells the scheduler which.
@@ -19,13 +20,20 @@ _BUSY = 0.1
 
 
 class StallWatch:
-    def __init__(self, channel: Channel, gang: Gang, order: Execute, workspace: Workspace) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        gang: Gang,
+        order: Execute,
+        workspace: Workspace,
+        prompts: Prompts,
+    ) -> None:
         self._channel, self._gang, self._run = channel, gang, order.spec.id
         self._folder, self._limit = workspace.folder, order.spec.limits.stall_seconds
         self._seen = gang.last_collective()
         self._reported = (self._seen, False)
         self._looked, self._used = time.monotonic(), time.process_time()
-        self._idle_rounds = 0
+        self._idle_rounds, self._prompts = 0, prompts
 
     def __call__(self) -> None:
         elapsed = time.monotonic() - self._looked
@@ -34,7 +42,7 @@ class StallWatch:
         before, self._seen = self._seen, self._gang.last_collective()
         is_idle = self._seen == before and time.process_time() - self._used < _BUSY * elapsed
         self._looked, self._used = time.monotonic(), time.process_time()
-        self._idle_rounds = self._idle_rounds + 1 if is_idle else 0
+        self._idle_rounds = self._idle_rounds + 1 if is_idle and not self._prompts.is_asking else 0
         state = (self._seen, self._idle_rounds * STALL_SECONDS >= self._limit)
         # One that was idle also says when it has moved on.
         if (self._seen == before or self._reported[1]) and state != self._reported:

@@ -19,6 +19,7 @@ from nbcluster.cluster.worker.plugin import TrainerSupervisor
 from nbcluster.protocol.blobs import Bytes, Span
 from nbcluster.protocol.checkpoint import Checkpoint
 from nbcluster.protocol.controls import Control
+from nbcluster.protocol.debugging import Examine, Examined, Prompt, Reply
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Event, Scalars
 from nbcluster.protocol.message import decode, encode
@@ -97,6 +98,21 @@ class Connection:
 
     def control(self, run: str, control: Control) -> None:
         self._call("control", run=run, control=encode(control))
+
+    def prompt(self, run: str, number: int) -> Prompt | None:
+        """None if it no longer waits for an answer."""
+        found: Prompt | None = decode(self._ask("prompt", run=run, number=number), Prompt | None)
+        return found
+
+    def answer(self, run: str, number: int | None, reply: Reply) -> None:
+        self._call("answer", run=run, number=number, given=encode(reply))
+
+    def stacks(self, run: str) -> str:
+        return str(self._ask("stacks", run=run))
+
+    def examine(self, order: Examine) -> Examined:
+        result: Examined = decode(self._ask("examine", order=encode(order)), Examined)
+        return result
 
     def summaries(self) -> list[RunSummary]:
         """Of every run that the scheduler holds, oldest first."""

@@ -33,6 +33,8 @@ class RunRecord:
     outcome: Outcome | None = None
     queued: events.Queued | None = None
     is_detached: bool = False
+    # The prompt at which it waits.
+    asked: events.Asked | None = None
     # While it recovers: why, and what it waits for.
     recovery: list[str] = field(default_factory=list)
 
@@ -53,6 +55,10 @@ class RunRecord:
                 self.recovery.append(text)
             case events.Queued():
                 self.queued = event
+            case events.Asked():
+                self.asked = event
+            case events.Answered():
+                self.asked = None
             case events.Formed(ranks):
                 self.ranks = {rank: seen for rank, seen in self.ranks.items() if rank < ranks}
             case events.Progress():
@@ -67,6 +73,6 @@ class RunRecord:
                     series.steps.extend(step for step, _, _ in added)
                     series.values.extend(value for _, value, _ in added)
             case events.Ended(state, outcome):
-                self.outcome, self.recovery = outcome, []
+                self.outcome, self.recovery, self.asked = outcome, [], None
                 self.is_detached = isinstance(event, Detached)
                 self.state = state

@@ -7,8 +7,9 @@ from typing import Literal
 from nbcluster.cluster.scheduler.instructions import Instruction, Send
 from nbcluster.protocol import orders
 from nbcluster.protocol.checkpoint import Snapshot
+from nbcluster.protocol.debugging import Locate, Located
 from nbcluster.protocol.orders import Placement
-from nbcluster.protocol.spec import RunSpec
+from nbcluster.protocol.spec import Failure, RunSpec
 from nbcluster.protocol.variables import Variables
 
 
@@ -22,6 +23,11 @@ class Attempt:
     has_started: bool = False
     ready: dict[int, orders.Ready] = field(default_factory=dict)
     waiting: dict[int, orders.Waiting] = field(default_factory=dict)
+    # Since the latest `locate`.
+    located: dict[int, Located] = field(default_factory=dict)
+    # Reports that wait for those stacks: the verdict, or an idle rank and when to name it.
+    deadlock: Failure | None = None
+    straggler: tuple[int, float] | None = None
     # In order of arrival.
     finished: dict[int, orders.Finished] = field(default_factory=dict)
     # By snapshot, then by rank.
@@ -44,6 +50,18 @@ class Attempt:
         spec = self.spec
         framework = "tensorflow" if spec.framework == "none" else spec.framework
         return repr((spec.kernel, self.placements, framework, spec.strategy, spec.cpu_devices))
+
+    @property
+    def is_located(self) -> bool:
+        return len(self.located.keys() | self.finished.keys()) == len(self.placements)
+
+    def locate(self) -> list[Instruction]:
+        self.located = {}
+        return [Send(worker, Locate(self.spec.id)) for worker in self.workers]
+
+    def forget_idleness(self) -> None:
+        """All were idle for as long as a pause lasted."""
+        self.waiting = {rank: wait for rank, wait in self.waiting.items() if not wait.is_idle}
 
     def prepare(self, *, fresh: bool) -> list[Instruction]:
         self.ready.clear()

@@ -95,6 +95,8 @@ def _topic(event: Event) -> Hashable:
     match event:
         case events.Progress() | events.Checkpointed() | events.Queued() | events.ClearOutput():
             return type(event)
+        case events.Asked() | events.Answered():
+            return events.Asked
         case events.RankStatus(rank):
             return type(event), rank
     return None

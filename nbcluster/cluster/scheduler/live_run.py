@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from nbcluster.cluster import logs
 from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish
+from nbcluster.cluster.scheduler.prompts import Prompts
 from nbcluster.protocol import events, orders
 from nbcluster.protocol.checkpoint import Checkpoint, Snapshot
-from nbcluster.protocol.controls import Control
+from nbcluster.protocol.controls import Control, Stop
 from nbcluster.protocol.events import Event, State
 from nbcluster.protocol.media import Media
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
@@ -55,6 +56,9 @@ class LiveRun:
     # The verdict is for going on too long after it was stopped.
     is_late: bool = False
 
+    def __post_init__(self) -> None:
+        self.prompts = Prompts(self.spec)
+
     @property
     def id(self) -> str:
         return self.spec.id
@@ -67,7 +71,7 @@ class LiveRun:
         logger.info(f"Run %s {message}", logs.label(self.spec), *arguments)
 
     def paused_for(self, now: float) -> float:
-        return now - self.state_since if self.state is State.PAUSED else 0
+        return now - self.state_since if self.state is State.PAUSED else self.prompts.open_for(now)
 
     def publish(self, event: Event, now: float) -> list[Instruction]:
         match event:
@@ -77,6 +81,8 @@ class LiveRun:
             case events.Notice(text):
                 # Each pass through the cell would say it again.
                 return self.say(text)
+            case events.Ended():
+                self.prompts.forget()
             case events.Progress():
                 self.progress = event
             case events.Scalars(points):
@@ -91,11 +97,17 @@ class LiveRun:
         self.said.add(topic or text)
         return [Publish(self.id, events.Notice(text))]
 
-    def take_control(self, control: Control) -> list[Instruction]:
+    def take_control(self, control: Control, now: float) -> list[Instruction]:
         self.controls.append(control)
-        return (
-            self.attempt.tell_leader(orders.ApplyControl(self.id, control)) if self.attempt else []
-        )
+        told = orders.ApplyControl(self.id, control)
+        todo = self.attempt.tell_leader(told) if self.attempt else []
+        if isinstance(control, Stop):
+            todo += self.prompts.stop(now) + self.settle_prompts(now)
+        return todo
+
+    def settle_prompts(self, now: float) -> list[Instruction]:
+        todo = self.prompts.settle(None if self.verdict else self.attempt, now)
+        return [i for text in self.prompts.take_notices() for i in self.say(text)] + todo
 
     def pending_controls(self) -> list[Instruction]:
         """For a gang that has just started: those that came since its checkpoint."""

@@ -12,6 +12,7 @@ from tornado.ioloop import PeriodicCallback
 from nbcluster import settings
 from nbcluster.cluster import logs, versions
 from nbcluster.cluster.scheduler.blob_store import SchedulerBlobs
+from nbcluster.cluster.scheduler.debugging import DebuggingHandlers
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish, Send
 from nbcluster.cluster.scheduler.package_exchange import PackageExchange
 from nbcluster.cluster.scheduler.quotas import Quotas
@@ -69,12 +70,14 @@ class RunScheduler(SchedulerPlugin):
         for worker in scheduler.workers:
             self.add_worker(scheduler, worker)
         self._chores: set[asyncio.Task[Any]] = set()
+        debugging = DebuggingHandlers(scheduler, self._records, self._do)
         for handler in (
             *(self.join, self.leave, self.workers, self.summaries, self.head, self.submit),
             *(self.control, self.events, self.curves, self.checkpoint, self.claimed),
             *(self.enlist, registrations.refusals),
             *(packages.lacking, packages.unarchived, packages.wanted, packages.offer),
             packages.archives,
+            *(debugging.prompt, debugging.answer, debugging.stacks, debugging.examine),
             *(blobs.missing, self.undertake, blobs.read, blobs.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler

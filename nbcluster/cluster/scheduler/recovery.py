@@ -4,11 +4,13 @@ from dask.utils import format_time
 from msgspec.structs import replace
 
 from nbcluster.cluster import logs
+from nbcluster.cluster.scheduler import stacks
 from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.failures import blame, deadlock, root_cause, straggler
 from nbcluster.cluster.scheduler.instructions import Instruction
 from nbcluster.cluster.scheduler.live_run import LiveRun
 from nbcluster.protocol import events, orders
+from nbcluster.protocol.debugging import Asking, Located
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome
 
@@ -27,7 +29,7 @@ def after_a_rank(run: LiveRun, attempt: Attempt, now: float, grace: float) -> li
     """One rank has finished, and others have not."""
     cause = blame(attempt.finished)
     if cause is None:
-        return watch_waits(run, attempt)
+        return watch_waits(run, attempt, now)
     if attempt.is_aborted:
         return []
     if cause == "loss" and goes_on(run, attempt):
@@ -37,19 +39,62 @@ def after_a_rank(run: LiveRun, attempt: Attempt, now: float, grace: float) -> li
     return []
 
 
-def watch_waits(run: LiveRun, attempt: Attempt) -> list[Instruction]:
+def note_whereabouts(
+    run: LiveRun, attempt: Attempt, rank: int, report: orders.Whereabouts, now: float
+) -> list[Instruction]:
+    match report:
+        case Asking():
+            run.prompts.note(attempt, rank, report, now)
+        case Located():
+            attempt.located[rank] = report
+            if attempt.deadlock:
+                run.verdict = Outcome(failure=_adding(attempt.deadlock, stacks.describe(attempt)))
+        case orders.Waiting():
+            attempt.waiting[rank] = report
+    return watch_waits(run, attempt, now)
+
+
+def when_due(run: LiveRun, now: float) -> list[Instruction]:
+    attempt, todo = run.attempt, run.settle_prompts(now)
+    if attempt and attempt.deadline is not None and now >= attempt.deadline:
+        todo += attempt.abort(salvage=not (goes_on(run, attempt) or attempt.regrouping == "notice"))
+    if attempt and attempt.straggler and now >= attempt.straggler[1]:
+        (rank, _), attempt.straggler = attempt.straggler, None
+        # One that has moved on takes a second or two to say so.
+        todo += _name_straggler(run, attempt, rank) if rank == _idle_rank(run, attempt) else []
+    return todo
+
+
+def watch_waits(run: LiveRun, attempt: Attempt, now: float) -> list[Instruction]:
     if attempt.is_aborted or blame(attempt.finished):
         return []
     if failure := deadlock(attempt.waiting, attempt.finished):
-        run.verdict = Outcome(failure=failure)
-        return attempt.abort()
-    rank = straggler(attempt.waiting, attempt.finished)
-    if rank is None or run.state is State.PAUSED:
-        return []
-    limit, where = format_time(run.spec.limits.stall_seconds), attempt.waiting[rank].traceback
+        run.verdict, attempt.deadlock = Outcome(failure=failure), failure
+        return attempt.locate() + attempt.abort()
+    todo, rank = run.settle_prompts(now), _idle_rank(run, attempt)
+    if rank is None or attempt.straggler or _topic(attempt, rank) in run.said:
+        return todo
+    attempt.straggler = rank, now + stacks.LOCATE_SECONDS
+    return todo + attempt.locate()
+
+
+def _idle_rank(run: LiveRun, attempt: Attempt) -> int | None:
+    if attempt.is_aborted or run.state is State.PAUSED or run.prompts.is_holding(attempt):
+        return None
+    return straggler(attempt.waiting, attempt.finished)
+
+
+def _topic(attempt: Attempt, rank: int) -> object:
+    return "idle", rank, attempt.waiting[rank].traceback
+
+
+def _name_straggler(run: LiveRun, attempt: Attempt, rank: int) -> list[Instruction]:
+    limit = format_time(run.spec.limits.stall_seconds)
     return run.say(
         f"Rank {rank}, on {attempt.placements[rank].worker}, has been idle for {limit} while other "
-        f"ranks wait for it. If it is stuck, interrupt twice to kill the run.\n{where}".rstrip()
+        "ranks wait for it. If it is stuck, interrupt twice to kill the run.\n"
+        + stacks.describe(attempt),
+        topic=_topic(attempt, rank),
     )
 
 

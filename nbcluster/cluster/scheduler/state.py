@@ -17,6 +17,7 @@ from nbcluster.cluster.scheduler.queue import FairQueue, Request
 from nbcluster.cluster.scheduler.quotas import WIND_DOWN_SECONDS, Quotas
 from nbcluster.protocol import events, orders
 from nbcluster.protocol.controls import Control, Kill, Stop
+from nbcluster.protocol.debugging import Asking, Located
 from nbcluster.protocol.errors import ClusterError, too_few_workers
 from nbcluster.protocol.events import State
 from nbcluster.protocol.spec import Failure, Outcome, RunSpec
@@ -113,7 +114,7 @@ class ClusterState:
         run.log("got the control %s", control)
         if isinstance(control, Kill):
             return self._overrule(run, _failed("The run was killed."))
-        todo = run.take_control(control)
+        todo = run.take_control(control, self._clock())
         if isinstance(control, Stop) and control.by:
             run.limited_at = run.limited_at or self._clock()
             todo += run.say(f"{control.by} stopped this run.")
@@ -146,10 +147,7 @@ class ClusterState:
         now = self._clock()
         todo: list[Instruction] = []
         for run in list(self.runs.values()):
-            attempt = run.attempt
-            if attempt and attempt.deadline is not None and now >= attempt.deadline:
-                goes_on = recovery.goes_on(run, attempt) or attempt.regrouping == "notice"
-                todo += attempt.abort(salvage=not goes_on)
+            todo += recovery.when_due(run, now)
             if run.limited_at is None and (limit := self._quotas.breach(run, now)):
                 run.limited_at = now
                 run.log("has reached %s", limit)
@@ -178,12 +176,10 @@ class ClusterState:
                 return attempt.note_ready(rank, report) + run.pending_controls()
             case orders.Emitted():
                 if events.StateChanged(State.RUNNING) in report.events:
-                    # All were idle for as long as the pause lasted.
-                    attempt.waiting = {r: w for r, w in attempt.waiting.items() if not w.is_idle}
+                    attempt.forget_idleness()
                 return [i for event in report.events for i in run.publish(event, now)]
-            case orders.Waiting():
-                attempt.waiting[rank] = report
-                return recovery.watch_waits(run, attempt)
+            case orders.Waiting() | Asking() | Located():
+                return recovery.note_whereabouts(run, attempt, rank, report, now)
             case orders.Signalled():
                 return recovery.take_notice(run, attempt, f"Rank {rank}", now, is_excused=False)
             case orders.Unsaved():
@@ -210,7 +206,7 @@ class ClusterState:
         todo: list[Instruction] = []
         tallies = {report.tally for report in attempt.finished.values()}
         if len(tallies) > 1 or None in tallies or attempt.finished[0].is_worn:
-            todo += [Send(w, orders.Retire(run.spec.kernel, attempt.key)) for w in run.gang]
+            todo += [Send(w, orders.Retire(run.spec.kernel, attempt.key, run.id)) for w in run.gang]
         if recovery.goes_on(run, attempt):
             if (isolated := cut_off(attempt.finished)) is not None:
                 run.avoided.add(attempt.placements[isolated].worker)
@@ -340,10 +336,12 @@ class ClusterState:
         else:
             run.log("has %s", state)
         todo = run.publish(events.Ended(state, outcome), self._clock())
-        return todo if run.spec.kernel in self.kernels else todo + self._release(run.spec.kernel)
+        kernel = run.spec.kernel
+        return todo if kernel in self.kernels else todo + self._release(kernel, spare=run.id)
 
-    def _release(self, kernel: str) -> list[Instruction]:
-        todo: list[Instruction] = [Send(worker, orders.Retire(kernel)) for worker in self.workers]
+    def _release(self, kernel: str, spare: str = "") -> list[Instruction]:
+        retire = orders.Retire(kernel, spare=spare)
+        todo: list[Instruction] = [Send(worker, retire) for worker in self.workers]
         if not self.kernels and not self.runs:
             todo += [Send(worker, orders.Rest()) for worker in self.workers]
         return todo

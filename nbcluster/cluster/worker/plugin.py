@@ -25,11 +25,16 @@ from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
 from nbcluster.protocol.blobs import BlobStore
+from nbcluster.protocol.debugging import Answer, Examine, Examined, Locate
 from nbcluster.protocol.message import decode, encode
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+_FRAMES_GONE = (
+    "its frames are gone. They last until a later run needs their trainer, and for at most "
+    "nbcluster.prompt-timeout. Run the cell again"
+)
 
 
 class TrainerSupervisor(WorkerPlugin):
@@ -47,6 +52,7 @@ class TrainerSupervisor(WorkerPlugin):
         packages = Path(self._folder.name, "packages")
         self._provisioner = Provisioner(worker, self._blobs, packages, has_gpus=bool(gpus))
         worker.handlers["nbcluster_lacking"] = self._provisioner.lacking
+        worker.handlers["nbcluster_examine"] = self._examine
         # By rank, all of one run.
         self._tasks: dict[int, RankTask] = {}
         self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
@@ -112,11 +118,13 @@ class TrainerSupervisor(WorkerPlugin):
                 self._tasks[0].tell(message)
             case orders.Abort(rank=rank) if self._tasks.get(rank) in tasks:
                 self._tasks[rank].abort(message)
-            case orders.Retire(kernel, gang):
-                busy = [task.trainer for task in self._tasks.values()]
-                for trainer in self._pool.of_kernel(kernel, gang):
-                    if trainer not in busy:
-                        self._pool.retire(trainer)
+            case Answer(rank=rank) if self._tasks.get(rank) in tasks:
+                self._tasks[rank].tell(message)
+            case Locate():
+                for task in tasks:
+                    task.locate()
+            case orders.Retire():
+                self._retire(message)
             case orders.Rejoin():
                 logger.warning("The scheduler had given this worker up for lost. Joining again")
                 self._drop_tasks()
@@ -125,6 +133,20 @@ class TrainerSupervisor(WorkerPlugin):
                 self._servers.warm_up(Recipe(framework, variables, {}))
             case orders.Rest():
                 self._servers.rest()
+
+    def _retire(self, order: orders.Retire) -> None:
+        busy = [task.trainer for task in self._tasks.values()]
+        for trainer in self._pool.of_kernel(order.kernel, order.gang):
+            if (cell := self._pool.failed_cells.get(trainer)) and cell.run == order.spare:
+                self._pool.retire_after_post_mortem(trainer)
+            elif trainer not in busy:
+                self._pool.retire(trainer)
+
+    async def _examine(self, order: bytes) -> bytes:
+        asked: Examine = decode(order, Examine)
+        cell = self._pool.failed_cell(asked.run, asked.rank)
+        gone = Examined(asked.run, problem=_FRAMES_GONE)
+        return encode(await cell.examine(asked) if cell else gone)
 
     def _prepare(self, order: orders.Prepare) -> None:
         if earlier := self._tasks.get(order.placement.rank):
@@ -138,8 +160,10 @@ class TrainerSupervisor(WorkerPlugin):
         self._report(orders.FromRank(task.order.placement.rank, report))
         if isinstance(report, orders.Finished):
             del self._tasks[task.order.placement.rank]
+            if report.keeps_frames and task.trainer:
+                self._pool.keep_frames(task.trainer, task.order)
             if report.tally is None and task.trainer:
-                self._pool.retire(task.trainer)
+                self._pool.retire_after_post_mortem(task.trainer)
 
     def _drop_tasks(self) -> None:
         while self._tasks:
@@ -156,7 +180,10 @@ class TrainerSupervisor(WorkerPlugin):
         return next((task for task in self._tasks.values() if task.trainer is trainer), None)
 
     def _relay(self, trainer: TrainerProcess, report: Any) -> None:
-        if (task := self._task_of(trainer)) and task.run == report.run:
+        if isinstance(report, Examined):
+            if cell := self._pool.failed_cells.get(trainer):
+                cell.note(report)
+        elif (task := self._task_of(trainer)) and task.run == report.run:
             task.relay(report)
         elif isinstance(report, orders.Importing):
             # From a thread that has outlived its cell.

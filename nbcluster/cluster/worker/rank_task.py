@@ -1,6 +1,7 @@
 """A worker's task for one rank of a run: its inputs, its checkpoints and its results."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import shutil
@@ -11,10 +12,11 @@ from functools import partial
 from typing import Any
 
 from distributed import Worker
+from msgspec.structs import replace
 
 from nbcluster import settings
 from nbcluster.cluster import logs, transfer
-from nbcluster.cluster.worker import watchdog
+from nbcluster.cluster.worker import stacks, watchdog
 from nbcluster.cluster.worker.fork_servers import ForkServers
 from nbcluster.cluster.worker.provisioning import Provisioner
 from nbcluster.cluster.worker.recipe import Recipe
@@ -23,6 +25,7 @@ from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
 from nbcluster.protocol.blobs import BlobStore
+from nbcluster.protocol.debugging import Locate, Located
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Notice
 from nbcluster.protocol.frames import checkpoint_folder
@@ -32,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 SALVAGE_SECONDS = 10
 DISK_SECONDS = 0.5
+# For a trainer to say where it is.
+LOCATE_SECONDS = 2
 
 
 class RankTask:
@@ -60,6 +65,11 @@ class RankTask:
         # Checkpoints and results leave in the order in which they were made.
         self._uploading = asyncio.Lock()
         self._has_answered = self._is_over = False
+        # What it is doing, while its trainer has no cell.
+        self._stage = "getting the notebook's packages"
+        self._located = asyncio.Event()
+        self._locating: asyncio.Task[None] | None = None
+        self._waiting: orders.Waiting | None = None
         self._begin(self._prepare())
 
     def start(self, peers: list[str]) -> None:
@@ -67,6 +77,7 @@ class RankTask:
         assert trainer
         trainer.formed_by = trainer.formed_by or self.run
         trainer.note_cell()
+        self._stage = ""
         cell = order.spec, order.placement, peers, order.resumption, order.variables
         trainer.send(orders.Execute(*cell, self._packages.absent(trainer)))
         self._watches = [
@@ -79,8 +90,18 @@ class RankTask:
         if self.trainer:
             self.trainer.send(order)
 
+    def locate(self) -> None:
+        if self._stage:
+            self._report(Located(self.run, self._stage))
+        else:
+            self._located.clear()
+            self._locating = self._begin(self._locate())
+
     def abort(self, order: orders.Abort) -> None:
-        if order.salvage:
+        if self._locating and not self._locating.done():
+            # A deadlock's report needs the stack first.
+            self._locating.add_done_callback(lambda _: None if self._is_over else self.abort(order))
+        elif order.salvage:
             self.tell(order)
             self._begin(self._give_up_soon())
         else:
@@ -107,9 +128,16 @@ class RankTask:
         elif isinstance(report, orders.Saved):
             self._begin(self._send_checkpoint(self.trainer, report))
         elif isinstance(report, orders.Finished):
-            self._has_answered = True
+            self._has_answered, self._stage = True, "sending the results"
+            if self._waiting and self._waiting.is_idle:
+                # It is no straggler, however long its results take.
+                self._report(replace(self._waiting, is_idle=False))
             self._begin(self._send_results(report))
         else:
+            if isinstance(report, Located):
+                self._located.set()
+            elif isinstance(report, orders.Waiting):
+                self._waiting = report
             self._report(report)
 
     def trainer_exited(self, obituary: str) -> None:
@@ -139,7 +167,7 @@ class RankTask:
             kind, run = "warm" if trainer.formed_by else "new", logs.label(order.spec)
             logger.info("Run %s: taking rank %d, on a %s trainer", run, order.placement.rank, kind)
             await self._packages.hand_to(trainer)
-            action = "take the inputs"
+            action, self._stage = "take the inputs", "fetching the inputs"
             await self._fetch()
             peer = trainer.address_on(self._worker.ip)
         except ClusterError as error:
@@ -147,6 +175,7 @@ class RankTask:
         except Exception as error:
             self._transfer_failed(action, error)
         else:
+            self._stage = "waiting for the other ranks to have the inputs"
             self._report(orders.Ready(self.run, peer, trainer.formed_by))
 
     async def _modules_met(self) -> set[str]:
@@ -219,6 +248,17 @@ class RankTask:
         message = f"{self._worker.address} could not {action}: {_reason(error, disk)}"
         self.fail(message, "loss" if is_link else "cell")
 
+    async def _locate(self) -> None:
+        assert self.trainer
+        if not self.trainer.is_forked:
+            self._report(Located(self.run, "loading its framework"))
+            return
+        self.trainer.send(Locate(self.run))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._located.wait(), LOCATE_SECONDS)
+        if not self._located.is_set():
+            self._report(await stacks.of_silent(self.trainer, self.order.spec))
+
     async def _give_up_soon(self) -> None:
         await asyncio.sleep(SALVAGE_SECONDS)
         if not self._has_answered:
@@ -232,9 +272,11 @@ class RankTask:
 
     async def _watch_trainer(self, trainer: TrainerProcess, limit: float) -> None:
         await watchdog.frozen(trainer, limit)
+        place = await stacks.of_silent(trainer, self.order.spec) if trainer.is_forked else None
+        stack = f"\nIt was {place.status}:\n{place.stack}" if place and place.stack else ""
         trainer.kill(is_frozen=True)
-        where = f"Its trainer on {socket.gethostname()}"
-        self.fail(f"{where} was frozen for {limit:g} s (nbcluster.stall-timeout).", "loss")
+        frozen = f"Its trainer on {socket.gethostname()} was frozen for {limit:g} s"
+        self.fail(f"{frozen} (nbcluster.stall-timeout).{stack.rstrip()}", "loss")
 
     async def _watch_links(self, peers: list[str], limit: float) -> None:
         rank = await watchdog.unreachable(peers, self.order.placement.rank, limit)

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from nbcluster import settings
+from nbcluster.cluster.worker.failed_cell import FailedCell
 from nbcluster.cluster.worker.provisioning import Provision
 from nbcluster.cluster.worker.recipe import Recipe
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
@@ -20,12 +22,15 @@ class TrainerPool:
         self._alive: set[TrainerProcess] = set()
         # Least recently used first.
         self._warm: list[TrainerProcess] = []
+        self.failed_cells: dict[TrainerProcess, FailedCell] = {}
 
     async def take(self, order: Prepare, provision: Provision | None) -> TrainerProcess:
         recipe = Recipe.of(order, provision.folders if provision else {})
         key = (order.gang, order.placement.local_rank)
         trainer = next((warm for warm in self._warm if (warm.gang, warm.local_rank) == key), None)
-        if trainer and not _can_serve(trainer, order, recipe, provision):
+        if trainer and not (
+            self._drop_frames(trainer) and _can_serve(trainer, order, recipe, provision)
+        ):
             self.retire(trainer)
             trainer = None
         if trainer:
@@ -44,7 +49,25 @@ class TrainerPool:
     def of_kernel(self, kernel: str, gang: str | None) -> list[TrainerProcess]:
         return [warm for warm in self._warm if warm.kernel == kernel and gang in (None, warm.gang)]
 
+    def keep_frames(self, trainer: TrainerProcess, order: Prepare) -> None:
+        """For a post mortem. They give way to any run that needs the trainer, or its room."""
+        spec, expire = order.spec, partial(self._expire, trainer)
+        self.failed_cells[trainer] = FailedCell(
+            spec.id, order.placement.rank, spec.limits.prompt_seconds, trainer.send, expire
+        )
+
+    def failed_cell(self, run: str, rank: int) -> FailedCell | None:
+        held = self.failed_cells.values()
+        return next((cell for cell in held if (cell.run, cell.rank) == (run, rank)), None)
+
+    def retire_after_post_mortem(self, trainer: TrainerProcess) -> None:
+        if cell := self.failed_cells.get(trainer):
+            cell.is_spent = True
+        else:
+            self.retire(trainer)
+
     def retire(self, trainer: TrainerProcess) -> None:
+        self._drop_frames(trainer)
         if trainer in self._warm:
             self._warm.remove(trainer)
         trainer.kill()
@@ -58,6 +81,15 @@ class TrainerPool:
         for trainer in self._alive:
             trainer.kill()
         return asyncio.gather(*(trainer.task for trainer in self._alive), return_exceptions=True)
+
+    def _expire(self, trainer: TrainerProcess) -> None:
+        if not self._drop_frames(trainer):
+            self.retire(trainer)
+
+    def _drop_frames(self, trainer: TrainerProcess) -> bool:
+        """Returns whether the trainer can then run another cell."""
+        cell = self.failed_cells.pop(trainer, None)
+        return cell is None or cell.release()
 
 
 def _can_serve(

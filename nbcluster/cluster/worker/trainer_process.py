@@ -68,6 +68,10 @@ class TrainerProcess:
         return self._child.pid or self._server.process.pid
 
     @property
+    def is_forked(self) -> bool:
+        return bool(self._child.pid)
+
+    @property
     def messages(self) -> int:
         return self._messages if self._child.pid else self._server.messages
 

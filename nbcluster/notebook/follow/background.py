@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections import defaultdict
+from shlex import quote
 
 from nbcluster.notebook.follow.answers import was_raised
 from nbcluster.notebook.follow.sweeping import Work
@@ -35,6 +36,8 @@ class Background:
         self._refusals: list[Refused] = []
 
     def start(self) -> None:
+        if self._work.prompter:
+            self._work.prompter.refuse_without_front_end()
         _pending.append(self)
         self._shell.events.register("pre_run_cell", self._before_cell)
         if self._panel:
@@ -60,6 +63,9 @@ class Background:
         with self._reading:
             refusals, notices, self._refusals, self._notices = self._refusals, self._notices, [], []
         reasons = [f"{self._work.name}: {each.reason}" for each in refusals if not was_raised(each)]
+        if self._work.prompter and self._work.prompter.is_waiting:
+            name = self._work.name
+            notices.append(f"{name} waits at a prompt. `%cluster attach {quote(name)}` has it.")
         for text in (*reasons, *notices):
             CellOutput(self._work.name).say(text)
         if self._delivered:

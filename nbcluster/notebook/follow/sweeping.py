@@ -63,6 +63,8 @@ class SweepText:
 
 class SweepWork:
     noun, progress_is_in = "sweep", "`sweep.table()`"
+    # Trials run side by side, and have no prompt.
+    prompter = None
 
     def __init__(self, shell: InteractiveShell, session: Session, definition: Definition) -> None:
         namespace = shell.user_ns

@@ -5,6 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from IPython.core.getipython import get_ipython
 
@@ -14,7 +15,7 @@ from nbcluster.notebook.follow.work import shows_widgets
 from nbcluster.notebook.shell import interrupted, on_interrupt
 from nbcluster.notebook.views.text import CellOutput
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.events import ClearOutput, Display, Event, Output
+from nbcluster.protocol.events import Asked, ClearOutput, Display, Event, Output
 
 POLL_SECONDS = 0.02
 # Jupyter interrupts a kernel just before it asks it to shut down, and that must not stop a run.
@@ -77,8 +78,23 @@ class Waiting:
         for event in events:
             self._show(event)
         self._view.update(events)
+        asked = [event for event in events if isinstance(event, Asked)]
+        # An interrupt that is yet to be sent will end the prompt.
+        if asked and self._answered == self._interrupts:
+            self._ask(asked[-1])
         # Not by the count of interrupts: one may have come since, and its kill be unsent.
         return has_ended or self._answered > 1
+
+    def _ask(self, asked: Asked) -> None:
+        # A page takes a silent panel's kernel for gone.
+        keep_alive = partial(self._view.update, []) if self._has_panel else lambda: None
+        if self._clear_is_due:
+            self._clear()
+        try:
+            if self._work.prompter:
+                self._work.prompter.ask(asked, self._output, keep_alive)
+        except KeyboardInterrupt:
+            self._count_interrupt()
 
     def _show(self, event: Event) -> None:
         """Clearing removes the panel too, so it is shown again.

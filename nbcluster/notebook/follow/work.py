@@ -9,6 +9,7 @@ from nbcluster import settings
 from nbcluster.client.run.handle import run_handle
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.client.session import Session
+from nbcluster.notebook.follow.prompts import Prompter
 from nbcluster.notebook.panel.channel import frontend_is_built
 from nbcluster.notebook.panel.rejoin import rejoin_cell
 from nbcluster.notebook.shell import in_kernel, interrupted, interruptible
@@ -28,6 +29,7 @@ class RunWork:
     def __init__(self, shell: InteractiveShell, session: Session, run: RunTracker) -> None:
         self.shell, self.name, self.stop, self.kill = shell, run.name, run.stop, run.kill
         self._run, self._seen, self._rejoin = run, 0, rejoin_cell(session, run)
+        self.prompter = Prompter(shell, session.connection, run)
 
     def panel(self) -> View:
         from nbcluster.notebook.panel.panel import Panel

@@ -74,6 +74,8 @@ class ClusterMagics(Magics):
           %cluster runs                       your runs
           %cluster attach [RUN]               rejoin a run that an earlier kernel started
           %cluster logs [RUN] [--rank R]      what a rank printed
+          %cluster stack [RUN]                where each rank is now
+          %cluster debug [RUN] [--rank R]     a debugger in a cell that has failed
           %cluster compare [RUN...]           the runs' curves, laid over each other
           %cluster pull NAME...               fetch values that stayed on the workers
           %cluster pause|resume|step|stop [RUN]

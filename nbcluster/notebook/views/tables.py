@@ -47,7 +47,7 @@ def _state_of(run: RunTracker) -> str:
     queued = run.record.queued
     if queued and run.state == "queued":
         return f"queued ({queued.place} of {queued.waiting})"
-    return run.record.shown_state
+    return "at a prompt" if run.record.asked else run.record.shown_state
 
 
 def earlier_runs_table(caption: str, runs: Sequence[RunSummary], label: Mapping[str, str]) -> Table:

@@ -56,6 +56,15 @@ class CellOutput:
             sys.stdout.flush()
             self._status = line
 
+    def before_prompt(self, text: str) -> None:
+        """All that leads up to a prompt must be above it."""
+        self._report_skipped()
+        self.set_status("")
+        if text:
+            self._write("stdout", text)
+        # The answer ends the line, and the user's time has refilled the budget.
+        self._mid_line = False
+
     def keep_status(self, line: str) -> None:
         self._end_line()
         self.set_status(line)

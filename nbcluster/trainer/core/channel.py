@@ -10,6 +10,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from nbcluster.protocol.controls import Control
+from nbcluster.protocol.debugging import DebuggingOrder
 from nbcluster.protocol.frames import HEADER, PULSE_SECONDS, frame
 from nbcluster.protocol.message import decode
 from nbcluster.protocol.orders import (
@@ -33,6 +34,7 @@ class Channel:
         self._socket = connection
         self.on_abort: Callable[[], None] = lambda: None
         self.on_stored: Callable[[], None] = lambda: None
+        self.on_debugging: Callable[[DebuggingOrder], None] = lambda order: None
         self._sending = threading.Lock()
         self._cells: SimpleQueue[tuple[Execute, Inbox]] = SimpleQueue()
         self._answers: SimpleQueue[Provided] = SimpleQueue()
@@ -79,6 +81,8 @@ class Channel:
                         self._answers.put(message)
                     elif isinstance(message, Stored):
                         self.on_stored()
+                    elif isinstance(message, DebuggingOrder):
+                        self.on_debugging(message)
                     else:
                         inbox.put(message if isinstance(message, Regroup) else message.control)
         finally:

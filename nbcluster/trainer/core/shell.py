@@ -16,11 +16,11 @@ from traitlets import Type
 from traitlets.config import Config
 
 from nbcluster.protocol.events import ClearOutput, Display
-from nbcluster.trainer.core import forked_child
+from nbcluster.trainer.core import debugger, forked_child
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.rank_writes import meet_after_writes
 
-_SHARE_FILES = "__share_files__"
+_SHARE_FILES, _LAST_VALUE = "__share_files__", "__last_value__"
 
 
 class _Publisher(DisplayPublisher):
@@ -79,6 +79,7 @@ class Shell:
         )
         self.namespace: dict[str, Any] = self._shell.user_ns
         self._shell.builtin_trap.activate()
+        debugger.install(self._shell)
         self._fresh = dict(self.namespace)
 
     def reset(self) -> None:
@@ -89,18 +90,17 @@ class Shell:
         """Returns the value of the last expression, if a notebook would show it."""
         self.namespace[_SHARE_FILES] = share
         body = meet_after_writes(ast.parse(source, filename).body, _SHARE_FILES)
-        is_quiet = _ends_in_semicolon(source)
-        last = body[-1] if body and isinstance(body[-1], ast.Expr) and not is_quiet else None
+        if body and isinstance(last := body[-1], ast.Expr) and not _ends_in_semicolon(source):
+            # The cell stays one frame, for a debugger to step through.
+            kept = ast.Assign([ast.Name(_LAST_VALUE, ast.Store())], last.value)
+            body[-1] = ast.fix_missing_locations(ast.copy_location(kept, last))
         _Publisher.outbox = outbox
         self._shell.events.trigger("pre_execute")
         try:
             with forked_child.ends_here():
-                statements = ast.Module(body[:-1] if last else body, [])
-                exec(compile(statements, filename, "exec", dont_inherit=True), self.namespace)
-                if last is None:
-                    return None
-                code = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
-                return eval(code, self.namespace)
+                code = compile(ast.Module(body, []), filename, "exec", dont_inherit=True)
+                exec(code, self.namespace)
+                return self.namespace.pop(_LAST_VALUE, None)
         finally:
             # This is where matplotlib shows the figures that are still open.
             self._shell.events.trigger("post_execute")

@@ -1,5 +1,6 @@
 """Tracebacks that show the cell's lines, and little of the machinery around them."""
 
+import bdb
 import errno
 import os
 import re
@@ -23,6 +24,10 @@ _LONGEST_MESSAGE = 20_000
 _OUT_OF_MEMORY = ("ResourceExhaustedError", "OutOfMemoryError")
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
 def is_the_users(filename: str) -> bool:
     return not (filename.startswith((_OURS, *_LIBRARIES)) or _IN_A_SITE.search(filename))
 
@@ -31,11 +36,14 @@ def format_frames(
     frames: Iterable[FrameSummary], folder: Path, *, with_library: bool = True
 ) -> str:
     """The user's frames, and the library frame in which the traceback ends."""
-    frames = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    frames = [frame for frame in frames if not is_ours(frame.filename)]
     own = [frame for frame in frames if is_the_users(frame.filename)]
     shown = own + [frame for frame in frames[-1:] if with_library and own and frame is not own[-1]]
-    text = "".join(StackSummary.from_list(shown).format())
-    return f"Traceback (most recent call last):\n{_relative(text, folder)}" if text else ""
+    return f"Traceback (most recent call last):\n{format_stack(shown, folder)}" if shown else ""
+
+
+def format_stack(frames: list[FrameSummary], folder: Path) -> str:
+    return _encodable(_relative("".join(StackSummary.from_list(frames).format()), folder))
 
 
 def _relative(text: str, folder: Path) -> str:
@@ -68,6 +76,8 @@ def describe(error: BaseException, folder: Path, advice: str = "") -> Failure:
         )
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         message += f"\nThe disk of {socket.gethostname()} is full. {DISK_ADVICE}"
+    elif isinstance(error, bdb.BdbQuit):
+        message, text = "quitting the debugger ends the cell. `c` lets it go on.", ""
     elif isinstance(error, NameError):
         missing = error.name
     elif isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):
