@@ -17,6 +17,13 @@ from nbcluster.notebook.magics.subcommands import parser_of, run_subcommand
 from tests.release import SURFACE
 
 LAUNCHERS = SURFACE["launchers"]
+# Subcommands since 0.1.0. Every later release must keep each working.
+ADDED = {
+    "stack": {},
+    "stack r": {"run": "r"},
+    "debug": {},
+    "debug r --rank 1": {"run": "r", "rank": 1},
+}
 
 
 def subcommand(line):
@@ -38,7 +45,7 @@ def assert_reads(given, released):
     assert not any(given[name] for name in given.keys() - released.keys())
 
 
-@pytest.mark.parametrize(("line", "released"), SURFACE["subcommands"].items())
+@pytest.mark.parametrize(("line", "released"), (SURFACE["subcommands"] | ADDED).items())
 def test_a_subcommand(line, released):
     assert_reads(subcommand(line), released)
 

@@ -1,8 +1,11 @@
 """The trainers that a worker keeps warm, each for the next cell of its gang."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
+
+import psutil
 
 from nbcluster import settings
 from nbcluster.cluster.worker.failed_cell import FailedCell
@@ -10,6 +13,9 @@ from nbcluster.cluster.worker.provisioning import Provision
 from nbcluster.cluster.worker.recipe import Recipe
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol.orders import Prepare
+
+# Of the machine's memory. A failed cell that holds more gives way to anyone's run.
+LARGE_SHARE = 0.1
 
 
 class TrainerPool:
@@ -26,11 +32,12 @@ class TrainerPool:
 
     async def take(self, order: Prepare, provision: Provision | None) -> TrainerProcess:
         recipe = Recipe.of(order, provision.folders if provision else {})
+        for failed in list(self.failed_cells):
+            if failed.kernel == order.spec.kernel or _is_large(failed):
+                self._drop_frames(failed)
         key = (order.gang, order.placement.local_rank)
         trainer = next((warm for warm in self._warm if (warm.gang, warm.local_rank) == key), None)
-        if trainer and not (
-            self._drop_frames(trainer) and _can_serve(trainer, order, recipe, provision)
-        ):
+        if trainer and not _can_serve(trainer, order, recipe, provision):
             self.retire(trainer)
             trainer = None
         if trainer:
@@ -51,7 +58,9 @@ class TrainerPool:
 
     def keep_frames(self, trainer: TrainerProcess, order: Prepare) -> None:
         """For a post mortem. They give way to any run that needs the trainer, or its room."""
-        spec, expire = order.spec, partial(self._expire, trainer)
+        spec, expire = order.spec, partial(self._drop_frames, trainer)
+        if trainer not in self._warm:
+            return
         self.failed_cells[trainer] = FailedCell(
             spec.id, order.placement.rank, spec.limits.prompt_seconds, trainer.send, expire
         )
@@ -67,7 +76,8 @@ class TrainerPool:
             self.retire(trainer)
 
     def retire(self, trainer: TrainerProcess) -> None:
-        self._drop_frames(trainer)
+        if cell := self.failed_cells.pop(trainer, None):
+            cell.release()
         if trainer in self._warm:
             self._warm.remove(trainer)
         trainer.kill()
@@ -82,14 +92,16 @@ class TrainerPool:
             trainer.kill()
         return asyncio.gather(*(trainer.task for trainer in self._alive), return_exceptions=True)
 
-    def _expire(self, trainer: TrainerProcess) -> None:
-        if not self._drop_frames(trainer):
+    def _drop_frames(self, trainer: TrainerProcess) -> None:
+        if not self.failed_cells.pop(trainer).release():
             self.retire(trainer)
 
-    def _drop_frames(self, trainer: TrainerProcess) -> bool:
-        """Returns whether the trainer can then run another cell."""
-        cell = self.failed_cells.pop(trainer, None)
-        return cell is None or cell.release()
+
+def _is_large(trainer: TrainerProcess) -> bool:
+    with contextlib.suppress(psutil.Error):
+        held = psutil.Process(trainer.pid).memory_info().rss
+        return bool(held > LARGE_SHARE * psutil.virtual_memory().total)
+    return False
 
 
 def _can_serve(

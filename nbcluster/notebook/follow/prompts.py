@@ -59,7 +59,7 @@ class Prompter:
 
     def ask(self, asked: Asked, output: CellOutput, meanwhile: Callable[[], None]) -> None:
         """Raises KeyboardInterrupt for the user's interrupt. A lost scheduler ends the run."""
-        with contextlib.suppress(ClusterError):
+        with on_interrupt(signal.default_int_handler), contextlib.suppress(ClusterError):
             # A kernel that attaches also sees those of long ago.
             if not (prompt := self._connection.prompt(self._run.id, asked.number)):
                 return

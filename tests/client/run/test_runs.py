@@ -150,8 +150,10 @@ fit(epochs=10**6, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=check)]
     assert "ValueError: only here\n\n`nbcluster.current().attach(" in text
     assert "nbcluster/" not in text
     assert (folder / "checkpoint-1").exists()
-    wait_until(lambda: not any(psutil.pid_exists(int(pids.logs(rank))) for rank in (0, 1)))
+    wait_until(lambda: not psutil.pid_exists(int(pids.logs(0))))
     assert cells.remote(MODEL + "fit()").epoch == 1
+    # Until that cell, it was kept for a post mortem.
+    wait_until(lambda: not psutil.pid_exists(int(pids.logs(1))))
 
 
 def test_a_crash_is_named_and_not_its_echo(cells):

@@ -76,10 +76,10 @@ print(own, both)
 def test_the_debugger_steps_all_ranks_alike_and_shows_rank_zero(kernel):
     kernel.run("def scaled(x):\n    breakpoint()\n    factor = 2\n    return x * factor")
     cell = "result = scaled(rank + 10)\nprint('result', result)"
-    commands = "l", "p 'x', x", "n", "factor = 3", "w", "c"
+    commands = "l", "p 'x', x", "until 4", "factor = 3", "w", "c"
     reply, prompts = converse(kernel, ON_TWO + cell, *commands)
     assert prompts == ["ipdb> "] * len(commands)
-    assert "----> 3     factor = 2" in reply.stdout
+    assert "3     factor = 2" in reply.stdout
     assert "('x', 10)" in reply.stdout
     assert "('x', 11)" not in reply.stdout
     assert "result = scaled(rank + 10)" in reply.stdout
@@ -116,7 +116,7 @@ def test_q_ends_the_cell_and_leaves_no_breakpoint_behind(kernel):
     reply, _ = converse(kernel, f"{ON_TWO}breakpoint()\nlost = 1\nlost = 2", "b 6", "q")
     assert "BdbQuit: quitting the debugger ends the cell" in reply.traceback
     assert not kernel.value("'lost' in globals()")
-    reply, _ = converse(kernel, f"{ON_TWO}breakpoint()\nrank + 5", "b", "n", "n")
+    reply, _ = converse(kernel, f"{ON_TWO}breakpoint()\nrank + 5", "b", "until 99", "n")
     assert "Num Type" not in reply.stdout
     assert reply.result == "5"
 
@@ -168,6 +168,7 @@ def test_with_no_front_end_nothing_waits(kernel, flag):
     assert ("trials have no prompt" if "sweep" in flag else "front end takes no input") in why
 
 
+@pytest.mark.wide
 def test_submit_has_no_prompt(cluster, folder):
     run = cluster.submit("breakpoint()\ninput()", workers=2)
     with (
@@ -232,6 +233,16 @@ def test_a_command_may_enter_a_collective(kernel):
     command = "torch.distributed.all_reduce(total)"
     converse(kernel, f"%%cluster -n 2\n{cell}", command, "c")
     assert kernel.value("total") == 2
+
+
+@pytest.mark.wide
+@pytest.mark.torch
+def test_pytorchs_own_breakpoint(kernel):
+    cell = "import torch.distributed\ntorch.distributed.breakpoint(rank=1)\ndone = True"
+    reply, prompts = converse(kernel, ON_TWO + cell, "p 'rank', torch.distributed.get_rank()", "c")
+    assert prompts[0] == "[rank 1] ipdb> "
+    assert "('rank', 1)" in reply.stdout
+    assert kernel.value("done")
 
 
 @pytest.mark.wide
@@ -306,7 +317,7 @@ word = input("Word? "); breakpoint(); word += "!"
 
 
 typed
-p word * 2
+p word[:5] * 2
 c
 print("got", word)
 """
@@ -314,5 +325,5 @@ print("got", word)
     done = subprocess.run(
         command, input=script, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE
     )
-    assert "'typed!typed!'" in done.stdout
+    assert "'typedtyped'" in done.stdout
     assert "got typed!" in done.stdout

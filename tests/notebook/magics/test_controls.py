@@ -149,7 +149,7 @@ def test_compare_and_completion_know_the_runs(kernel):
 @pytest.mark.parametrize(
     ("typed", "endings"),
     [
-        ("%cluster st", ["art", "atus", "ep", "op"]),
+        ("%cluster st", ["ack", "art", "atus", "ep", "op"]),
         ("a = 1\n%cluster connect --u", ["ser"]),
         ("%cluster set epochs=3 l", ["earning_rate="]),
         ("%%cluster -n 2 --sy", ["nc-batchnorm", "nc-every"]),

@@ -1,10 +1,12 @@
 """`%cluster debug`, `%cluster stack` and stall reports, in a real kernel."""
 
 import signal
+import sys
 
 import psutil
 import pytest
 
+from nbcluster.cluster.worker import trainer_pool
 from tests.support import Reply, is_gone, wait_until
 from tests.support.prompts import LATEST, converse, next_prompt, setting
 
@@ -95,6 +97,20 @@ weakref.finalize(held := Memory(), os.makedirs, {str(freed)!r}, exist_ok=True)
     else:
         pid = int(kernel.value(f"{LATEST}.logs(1)"))
         wait_until(lambda: not psutil.pid_exists(pid))
+    assert "its frames are gone" in kernel.attempt("%cluster debug").traceback
+
+
+@pytest.mark.wide
+def test_frames_that_hold_much_memory_give_way_to_anyones_run(kernel, cluster):
+    def set_share(share):
+        vars(sys.modules["nbcluster.cluster.worker.trainer_pool"])["LARGE_SHARE"] = share
+
+    kernel.attempt(FAILS)
+    cluster.client.run(set_share, 0)
+    try:
+        cluster.submit("pass", workers=3).result()
+    finally:
+        cluster.client.run(set_share, trainer_pool.LARGE_SHARE)
     assert "its frames are gone" in kernel.attempt("%cluster debug").traceback
 
 
