@@ -107,7 +107,10 @@ def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
 # Before, an activity regularizer's loss was a sum over the batch.
 ACTIVITY_LOSS_IS_A_MEAN = VERSION >= (3, 14)
 # They choose their operations with Python's generator, anew for each replica that is traced.
-LAYERS_THAT_DRAW_WHEN_TRACED = ("RandAugment",) if VERSION < (3, 11) else ()
+LAYERS_THAT_DRAW_WHEN_TRACED = (
+    *["RandAugment"] * (VERSION < (3, 11)),
+    *["AugMix"] * (VERSION < (3, 16)),
+)
 
 
 # Variables and optimizers

@@ -90,6 +90,8 @@ def test_edits_and_deletions_are_followed(cells, folder):
     assert cells["texts"] == ["uno"]
 
 
+# The cell takes pytest's filters along, and older Keras sets this off whenever it saves.
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_written_files_arrive_once_and_every_rank_reads_them_back(cells, folder):
     write(folder, {"log.txt": "before\n", "out/keep": ""})
     run = cells.remote("""
