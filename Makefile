@@ -60,7 +60,7 @@ test-with-%: build/versions/%/.installed
 	PYTHONDONTWRITEBYTECODE= build/versions/$*/bin/pytest -m "not wide" $(BY_VERSION)
 
 soak: setup
-	"$(BIN)/pytest" -m soak -s tests/cluster/faults/test_random.py
+	"$(BIN)/pytest" -m soak -s tests/cluster/faults
 
 test-windows: setup
 	.ci/install-windows

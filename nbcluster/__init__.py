@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nbcluster.client.cluster import Cluster
     from nbcluster.client.connecting import connect, current
     from nbcluster.client.run.handle import Run
+    from nbcluster.client.stored.handle import StoredRun, load
     from nbcluster.client.sweep.handle import Sweep, Trial
     from nbcluster.launch.starting import start
 
@@ -21,11 +22,13 @@ __all__ = [
     "ClusterWarning",
     "RemoteError",
     "Run",
+    "StoredRun",
     "Sweep",
     "Trial",
     "connect",
     "current",
     "epochs",
+    "load",
     "rank",
     "start",
     "world_size",
@@ -35,10 +38,12 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Run": "client.run.handle",
+    "StoredRun": "client.stored.handle",
     "Sweep": "client.sweep.handle",
     "Trial": "client.sweep.handle",
     "connect": "client.connecting",
     "current": "client.connecting",
+    "load": "client.stored.handle",
     "start": "launch.starting",
 }
 

@@ -5,8 +5,10 @@ TensorFlow itself has no difference that matters to us, from the oldest version 
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -28,7 +30,7 @@ try:
     from keras.src.ops.node import Node
     from keras.src.optimizers.base_optimizer import BaseOptimizer
     from keras.src.random import seed_generator
-    from keras.src.saving import object_registration
+    from keras.src.saving import object_registration, saving_lib
     from keras.src.saving.keras_saveable import KerasSaveable
     from keras.src.trainers import data_adapters, epoch_iterator
     from keras.src.trainers import trainer as base_trainer
@@ -151,6 +153,16 @@ def keep_optimizers_off_the_strategy() -> None:
         return BaseOptimizer._use_weight_decay(self, inner)
 
     optimizer._use_weight_decay = use_weight_decay
+
+
+def save_weights(model: Any, path: Path, without: list[Any]) -> None:
+    for kind in ("Layer", "Functional", "Sequential"):
+        # Keras caches this under another name than it looks for, and so makes it for each layer.
+        names = saving_lib.get_attr_skipset(kind)
+        global_state.set_global_attribute(f"saving_attr_skiplist_{kind}", names)
+    # They are about Keras's own code, and the cell has not asked for this.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        saving_lib.save_weights_only(model, path, objects_to_skip=without)
 
 
 # Random state. Both are keys of `global_state`.

@@ -10,10 +10,14 @@ nbcluster:
   recovery:
     wait: 5m              # for workers to replace lost ones, where the run cannot do with fewer
     replay: 2m            # for reading an input again, up to where the checkpoint left it
+    scheduler: 60s        # for a lost scheduler to come back, or a new one at its address
   checkpoint:
     interval: 60s         # within an epoch
     share: 0.02           # of the training time, at most; 1 saves at every chance, and waits for it
     limit: 8 GB           # beyond it, a cell's earlier loops are trained again on recovery
+  store:
+    runs: true            # false leaves only event files in the log folder
+    keep: 1 GB            # of a run's checkpoints; the latest and the best stay whatever their size
   widgets: true           # false shows a text progress line in place of the panel
   cpu-devices: 1          # logical devices on a worker with no GPU, to try multi-device code
   ship:

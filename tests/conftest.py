@@ -8,6 +8,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "1s"
 os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "5s"
+# Only the tests that restart a scheduler have runs wait for one.
+os.environ["DASK_NBCLUSTER__RECOVERY__SCHEDULER"] = "0s"
 
 import dask.config
 import numpy as np
@@ -38,6 +40,13 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(path)
     monkeypatch.syspath_prepend(path)
     return path
+
+
+@pytest.fixture
+def every_epoch():
+    """Each has a checkpoint, however short it is."""
+    with dask.config.set({"nbcluster.checkpoint.share": 1}):
+        yield
 
 
 @pytest.fixture

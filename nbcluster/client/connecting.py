@@ -119,6 +119,8 @@ def _open(target: object, workers: int | None, user: str, nodes: Nodes | None = 
         except OSError as error:
             raise ClusterError(f"The scheduler stopped answering ({error}). Try again.") from None
         started.callback(session.close)
+        if not isinstance(target, Client):
+            session.connection.redial = lambda: release.enter_context(client_of(target))
         _check_enough(workers, len(session.connection.workers()))
         release.push(started.pop_all())
         return session

@@ -37,6 +37,8 @@ class Flag:
     # Both give a list: it may be given again, or may take several words at once.
     repeats: bool = False
     many: bool = False
+    # What it means with no value, if it may have none.
+    alone: Any = None
 
     def clean(self, name: str, value: Any) -> Any:
         if self.default is False and not isinstance(value, bool):

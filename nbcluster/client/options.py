@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, get_args
 from nbcluster.client.flags import cleaned, flag, whole_number
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import StrategyName
+from nbcluster.store.folder import is_url
 
 SEEDS = 2**31
 ONE_WORKER = ("mirrored", "tpu")
@@ -62,6 +63,12 @@ def _paths(what: str, given: Any) -> list[str]:
     return [os.fspath(path) for path in listed]
 
 
+def _stored_run(what: str, given: Any) -> Any:
+    if not isinstance(given, bool | str | os.PathLike) or not str(given).strip():
+        raise ClusterError(f"{what} takes a run's name, its log folder or True, not {given!r}.")
+    return given
+
+
 @dataclass(frozen=True)
 class RunOptions:
     workers: tuple[int, int] | None = flag(
@@ -69,7 +76,7 @@ class RunOptions:
     )
     name: str | None = flag("the run's name", check=run_name)
     logdir: str | os.PathLike[str] | None = flag(
-        "where its event files go; default: logs/nbcluster/NAME"
+        "the folder or URL where it is stored; default: logs/nbcluster/NAME"
     )
     seed: int | None = flag(
         "default: drawn from the notebook's random state",
@@ -95,6 +102,9 @@ class RunOptions:
         "send gradients in half precision", "fp16", choices=["fp16"]
     )
     sync_batchnorm: bool = flag("normalize by the whole batch, as one process does", default=False)
+    resume: bool | str | os.PathLike[str] | None = flag(
+        "go on from a stored run; default: this cell's last", "RUN", _stored_run, alone=True
+    )
     # A sweep's `Definition` checks these.
     sweep: object = flag("a trial for each combination; sets `sweep`", "NAME=V1,V2", repeats=True)
     trials: object = flag("search --sweep's ranges with N trials", "N", parse=int)
@@ -110,6 +120,12 @@ class RunOptions:
                 f"The strategy {self.strategy!r} uses the devices of one worker. Leave out the "
                 "number of workers, or use 'multiworker'."
             )
+        if self.is_sweep and self.resume:
+            raise ClusterError(
+                "A sweep cannot be resumed. `%cluster fork` goes on from one of its trials."
+            )
+        if self.is_sweep and is_url(self.logdir):
+            raise ClusterError("A sweep's --logdir must be a folder, and not a URL.")
 
     def check_inputs(self, variables: Container[str]) -> None:
         for name in self.input:

@@ -135,6 +135,11 @@ class BlobStore:
             draft.replace(self.path(blob := blob_of_file(draft)))
         return self._used(blob)
 
+    def take_file(self, source: Path) -> Blob:
+        """Move in a file that is finished, and on the same disk."""
+        source.replace(self.path(blob := blob_of_file(source)))
+        return self._used(blob)
+
     def _used(self, blob: Blob) -> Blob:
         if self.in_use is not None:
             self.in_use.add(blob)

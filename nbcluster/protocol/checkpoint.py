@@ -1,9 +1,10 @@
-"""What a run saves in order to go on after losing a rank."""
+"""What a run saves in order to go on later: after losing a rank, or as another run."""
 
+from nbcluster.protocol.history import Counts
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Blob, File, Parcel, blobs_of
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 
 class Position(Message, frozen=True):
@@ -54,6 +55,9 @@ class Checkpoint(Message, frozen=True):
     # How many of the run's controls the last snapshot has taken in.
     controls: int
     format: int = CHECKPOINT_FORMAT
+    counts: Counts = Counts()
+    # If the run is stored: its models' weights, in the framework's own format.
+    weights: list[File] = []
 
     @property
     def position(self) -> Position:
@@ -62,4 +66,4 @@ class Checkpoint(Message, frozen=True):
     @property
     def blobs(self) -> list[Blob]:
         saved = [blob for snapshot in self.snapshots for blob in snapshot.blobs]
-        return saved + blobs_of(self.model, [])
+        return saved + blobs_of(self.model, self.weights)

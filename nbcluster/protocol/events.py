@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from nbcluster.protocol.checkpoint import Position
 from nbcluster.protocol.debugging import PromptKind
+from nbcluster.protocol.history import Change
 from nbcluster.protocol.media import Media
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Outcome
@@ -100,6 +101,8 @@ class Scalars(Message, frozen=True):
     points: dict[str, list[tuple[int, float, float]]]
     # The part of each key that is its writer's folder. The rest is the tag, which may have slashes.
     folders: dict[str, str] = {}
+    # How many points each series had before these.
+    before: dict[str, int] = {}
 
 
 class TimeSplit(Message, frozen=True):
@@ -133,6 +136,7 @@ class Applied(Message, frozen=True, tag="Steered"):
     label: str
     epoch: float
     batch: int
+    change: Change | None = None
 
 
 class Asked(Message, frozen=True):

@@ -17,9 +17,10 @@ from nbcluster.protocol.debugging import (
     Located,
 )
 from nbcluster.protocol.events import Event
+from nbcluster.protocol.history import Counts
 from nbcluster.protocol.message import Message
 from nbcluster.protocol.packages import Package
-from nbcluster.protocol.spec import Blob, Framework, Outcome, Parcel, RunSpec
+from nbcluster.protocol.spec import Blob, File, Framework, Outcome, Parcel, RunSpec, blobs_of
 from nbcluster.protocol.variables import Variables
 
 # How long a worker that is told to end waits for a checkpoint. Spot machines get 15 s.
@@ -197,10 +198,13 @@ class Saved(Message, frozen=True):
     controls: int = 0
     # It answers Regroup.
     is_last: bool = False
+    # From rank 0.
+    counts: Counts = Counts()
+    weights: list[File] = []
 
     @property
     def blobs(self) -> list[Blob]:
-        return self.part.blobs + (self.model.blobs if self.model else [])
+        return self.part.blobs + blobs_of(self.model, self.weights)
 
 
 class Unsaved(Message, frozen=True):

@@ -1,7 +1,9 @@
 """What a run is asked to do, and what it hands back."""
 
+import re
 from typing import Literal
 
+from nbcluster.protocol.history import Origin
 from nbcluster.protocol.message import Message
 
 StrategyName = Literal["auto", "multiworker", "mirrored", "tpu", "none"]
@@ -16,6 +18,8 @@ FRAMEWORK_MODULES: dict[Framework, list[str]] = {
 
 # How far above the notebook's folder a relative path may reach.
 MOST_LEVELS_UP = 4
+# The name of a stored run's own folder, inside its log folder.
+STORED_RUN = re.compile("nbcluster-[0-9a-f]{12}")
 
 
 class Blob(Message, frozen=True):
@@ -81,6 +85,20 @@ class Limits(Message, frozen=True):
     checkpoint_bytes: int = 2**33
 
 
+class Storage(Message, frozen=True):
+    """Where and how a run is stored."""
+
+    # The stored run's, which is that of the run that began it.
+    id: str
+    # Its own folder, inside the log folder: an absolute path, or a URL.
+    folder: str
+    keep_bytes: int
+    # Otherwise the kernel writes it.
+    by_scheduler: bool = False
+    # Otherwise it is stored only once it has a curve or a checkpoint.
+    at_once: bool = False
+
+
 class RunSpec(Message, frozen=True):
     id: str
     name: str
@@ -119,6 +137,13 @@ class RunSpec(Message, frozen=True):
     sync_batchnorm: bool = False
     # None if the workers are to use only what they have.
     needs: Needs | None = None
+    storage: Storage | None = None
+    origin: Origin | None = None
+    # The notebook's seeded generators, pickled. A run that resumes it begins with the same.
+    generators: bytes = b""
+    # For a fork to send them again, once the scheduler has dropped `inputs` and `files`.
+    input_names: list[str] = []
+    uploads: list[str] = []
 
     @property
     def blobs(self) -> list[Blob]:

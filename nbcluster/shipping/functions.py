@@ -12,6 +12,9 @@ import sys
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
+from nbcluster.protocol import tested
+from nbcluster.protocol.errors import ClusterError
+
 Reduction = tuple[Any, ...]
 
 _PROMPTS = {"getpass": "getpass:getpass", "raw_input": "builtins:input"}
@@ -63,7 +66,7 @@ def reduce_function(function: FunctionType, home: object) -> Reduction:
 
 def reduce_code(code: CodeType) -> Reduction:
     # Format 2 has no back references, which would make equal code give different bytes.
-    return marshal.loads, (marshal.dumps(code, 2),)
+    return _code, (marshal.dumps(code, 2), sys.version_info[:2])
 
 
 def reduce_cell(cell: CellType) -> Reduction:
@@ -87,6 +90,17 @@ def reduce_prompt(method: MethodType) -> Reduction:
 def register_source(filename: str, source: str) -> None:
     # With no modification time, linecache keeps the entry although there is no such file.
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+
+
+def _code(data: bytes, python: tested.Series) -> CodeType:
+    """Another version would take it for its own bytecode, and crash."""
+    if python != sys.version_info[:2]:
+        raise ClusterError(
+            f"It holds a function from Python {tested.spelled(python)}, which cannot run under "
+            f"Python {tested.spelled(sys.version_info[:2])}."
+        )
+    code: CodeType = marshal.loads(data)
+    return code
 
 
 def _module_globals(name: str) -> dict[str, Any]:

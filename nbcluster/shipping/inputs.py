@@ -49,9 +49,11 @@ class InputPacker(Packer):
         extra: Sequence[str],
         limit: int,
         generators: random_state.State,
+        *,
+        resumes: bool = False,
     ) -> None:
         super().__init__(namespace)
-        self._limit = limit
+        self._limit, self._resumes = limit, resumes
         self.sent: dict[str, object] = {}
         reads = CellReads(tree)
         for part in reads.trees:
@@ -75,6 +77,11 @@ class InputPacker(Packer):
         self.add("verbosity", vars(Verbosity.here()))
         self.add("random", generators)
         self.add("anchors", list(self.anchors.values()))
+
+    def reduce_by_kind(self, value: Any) -> Any:
+        if self._resumes and (reduce := kinds.kind_of(value).reduce_unread):
+            return reduce(value)
+        return super().reduce_by_kind(value)
 
     def _add_module_state(self, packages: set[str]) -> None:
         changeable = [value for value in self.sent.values() if id(value) in self.anchors]

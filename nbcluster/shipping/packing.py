@@ -17,7 +17,7 @@ import numpy as np
 
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.spec import Blob, Parcel
-from nbcluster.shipping import bytecode, functions, kinds, paths
+from nbcluster.shipping import bytecode, functions, kinds, paths, stable_names
 from nbcluster.shipping.functions import Reduction
 
 # Smaller buffers cost less inside the stream than as blobs of their own.
@@ -48,7 +48,10 @@ class Reducer(cloudpickle.Pickler):
         self.known = known
 
     def persistent_id(self, value: object) -> int | str | None:
-        return NAMESPACE if value is self.namespace else self.known.get(id(value))
+        if value is self.namespace:
+            return NAMESPACE
+        key = self.known.get(id(value))
+        return stable_names.name_of(value) if key is None else key
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -66,6 +69,9 @@ class Reducer(cloudpickle.Pickler):
         if type(value) is np.ndarray and not (value.flags.forc or value.dtype.hasobject):
             # Only a contiguous array gives up its buffer.
             return np.ascontiguousarray(value).__reduce_ex__(5)
+        return self.reduce_by_kind(value)
+
+    def reduce_by_kind(self, value: Any) -> Any:
         if reduce := kinds.kind_of(value).reduce:
             return reduce(value)
         return super().reducer_override(value)

@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from nbcluster.protocol.spec import STORED_RUN
+
 _LONGEST_PATH = 4096
 _DEEPEST = 5
 # Never part of a folder's data.
@@ -142,6 +144,7 @@ def files_under(path: str, folder: Path, excluded: Path) -> Iterator[str]:
             for name in folders
             if name not in _CLUTTER
             and not name.startswith(DRAFTS)
+            and not STORED_RUN.fullmatch(name)
             and Path(parent, name) != excluded
             and os.path.realpath(os.path.join(real, name)) not in visited
         ]

@@ -55,10 +55,15 @@ def draw_seed(limit: int) -> int:
     return (_Python.run_seeds if "python" in capture() else random).randrange(limit)
 
 
+def _libraries() -> dict[str, Any]:
+    """By the framework's name, since these states are stored with a run."""
+    return {library.__name__.rpartition(".")[2]: library for library in kinds.frameworks()}
+
+
 def capture() -> State:
-    states = {library.__name__: library.random_state() for library in kinds.frameworks()}
+    states = {name: library.random_state() for name, library in _libraries().items()}
     # `keras.utils.set_random_seed` seeds all, perhaps before we were there to see it.
-    by_keras = states.get(f"{kinds.__name__}.keras") is not None
+    by_keras = states.get("keras") is not None
     if by_keras or _Python.is_seeded:
         states["python"] = random.getstate()
     if by_keras or np.random.mtrand.get_bit_generator().seed_seq is None:
@@ -68,9 +73,9 @@ def capture() -> State:
 
 
 def apply(states: State) -> None:
-    for library in kinds.frameworks():
-        if library.__name__ in states:
-            library.set_random_state(states[library.__name__])
+    for name, library in _libraries().items():
+        if name in states:
+            library.set_random_state(states[name])
     if "python" in states:
         random.setstate(states["python"])
         _Python.is_seeded = True

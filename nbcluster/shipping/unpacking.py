@@ -8,7 +8,7 @@ from typing import Any
 
 from nbcluster.protocol.blobs import Bytes
 from nbcluster.protocol.spec import Blob, Parcel
-from nbcluster.shipping import kinds
+from nbcluster.shipping import kinds, stable_names
 from nbcluster.shipping.functions import register_source
 from nbcluster.shipping.packing import NAMESPACE
 
@@ -32,7 +32,9 @@ class Unpacker(pickle.Unpickler):
         super().__init__(self._stream, buffers=map(open_blob, parcel.buffers))
 
     def persistent_load(self, key: Any) -> object:
-        return self._namespace if key == NAMESPACE else self._known[key]
+        if key == NAMESPACE:
+            return self._namespace
+        return stable_names.find(key) if isinstance(key, str) else self._known[key]
 
     def records(self) -> list[Record]:
         """Build every value. Objects that were `known` are not touched."""

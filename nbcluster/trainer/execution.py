@@ -128,6 +128,7 @@ class Executor:
             policy.is_due,
             leads=order.rank == 0,
             step=order.spec.step,
+            script=order.spec.origin.script if order.spec.origin else [],
         )
         checkpoints = Checkpoints(
             *(order, self._channel, self._blobs, self._workspace, self._shell.namespace),
@@ -171,7 +172,7 @@ class Executor:
                 spec.inputs, self._blobs.open, namespace, namespace, takes_random_state=True
             )
             before = random_state.capture()
-            inputs = dict(namespace)
+            inputs = cell.checkpoints.inputs = dict(namespace)
             watch = (
                 ChangeWatch(anchors, namespace, self._remote_values.values())
                 if order.rank == 0

@@ -5,4 +5,6 @@ from pathlib import Path
 import yaml
 
 FROZEN = Path(__file__).parent / "v0_1_0"
+# A log folder with a stored run of format 1.
+STORED = Path(__file__).parent / "stored-run-1"
 SURFACE = yaml.safe_load((FROZEN / "surface.yaml").read_text())

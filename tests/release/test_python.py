@@ -14,7 +14,10 @@ from nbcluster.protocol.events import State
 from tests.release import SURFACE
 
 # Public names since 0.1.0, as "load" or "Run.fork". Every later release must keep each working.
-ADDED = {"Run.wait"}
+ADDED = {
+    *("Run.wait", "Run.fork", "load", "StoredRun"),
+    *(f"StoredRun.{name}" for name in ("name", "state", "epoch", "scalars", "logs", "checkpoint")),
+}
 
 MEMBERS = {
     f"{owner}.{name}": kind

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
@@ -36,15 +37,28 @@ class SchedulerLostError(ClusterError):
     """The scheduler has stopped answering."""
 
 
+class RunGoneError(ClusterError):
+    """The scheduler answers, but does not know the run."""
+
+
 class Connection:
     def __init__(
         self, client: Client, *, is_notebook: bool = True, warm_up: WarmUp | None = None
     ) -> None:
         """A terminal only looks. Joining would make every worker start a fork server."""
-        self.client, self._warm_up = client, warm_up
-        self.kernel: str = client.id
+        self._warm_up, self._is_notebook = warm_up, is_notebook
         self.address = scheduler_address(client)
-        preflight.check(client, is_notebook=is_notebook)
+        # False if the scheduler is this kernel's own, so that nobody else would restart it.
+        self.may_come_back = False
+        # Makes a new client, unless the user has made this one.
+        self.redial: Callable[[], Client] | None = None
+        self.reconnections, self._reconnecting = 0, threading.Lock()
+        self._greet(client)
+
+    def _greet(self, client: Client) -> None:
+        self.client = client
+        self.kernel: str = client.id
+        preflight.check(client, is_notebook=self._is_notebook)
         try:
             in_time(client, lambda: client.register_plugin(OldClientNotice()))
             in_time(client, lambda: client.register_plugin(RunScheduler()))
@@ -54,8 +68,23 @@ class Connection:
         with contextlib.suppress(TimeoutError):
             supervisor = ReleaseGuard(TrainerSupervisor())
             in_time(client, lambda: client.register_plugin(supervisor), "stall-timeout")
-        if is_notebook:
+        if self._is_notebook:
             self.join()
+
+    def reconnect(self) -> bool:
+        """Whether a scheduler answers at its address, be it the same or a new one."""
+        with self._reconnecting, contextlib.suppress(ClusterError, OSError):
+            # For a while, Dask's client tries by itself.
+            is_given_up = self.client.status == "closed"
+            if self.redial and is_given_up:
+                self._greet(self.redial())
+            elif self._call("refusals") is None:
+                self._greet(self.client)
+            else:
+                self.join()
+            self.reconnections += 1
+            return True
+        return False
 
     def join(self) -> None:
         self._call("join", kernel=self.kernel, warm_up=encode(self._warm_up))
@@ -77,8 +106,11 @@ class Connection:
         """Why some of Dask's workers are not among `workers`."""
         return list(self._ask("refusals"))
 
-    def submit(self, spec: RunSpec, variables: Variables) -> None:
-        if refusal := self._call("submit", spec=encode(spec), variables=encode(variables)):
+    def submit(
+        self, spec: RunSpec, variables: Variables, checkpoint: Checkpoint | None = None
+    ) -> None:
+        given = {"spec": spec, "variables": variables, "checkpoint": checkpoint}
+        if refusal := self._call("submit", **{key: encode(given[key]) for key in given}):
             raise ClusterError(refusal)
 
     def lacking(self, needs: Needs) -> list[str]:
@@ -122,9 +154,9 @@ class Connection:
         head: RecordHead = decode(_held(self._call("head", run=run)), RecordHead)
         return head
 
-    def events(self, run: str, since: int) -> tuple[int, list[Event], bool]:
+    def events(self, run: str, since: int, *, wait: bool = True) -> tuple[int, list[Event], bool]:
         """A new cursor, the events since the old one, and whether those have been thinned."""
-        cursor, added, is_thinned = _held(self._call("events", run=run, since=since))
+        cursor, added, is_thinned = _held(self._call("events", run=run, since=since, wait=wait))
         return cursor, [decode(event, Event) for event in added], is_thinned
 
     def curves(self, cursors: dict[str, int]) -> dict[str, tuple[int, list[Scalars]]]:
@@ -139,6 +171,27 @@ class Connection:
         answer = self._ask("checkpoint", run=run, kernel=self.kernel, hold=hold)
         latest: Checkpoint | None = decode(answer, Checkpoint | None)
         return latest
+
+    def can_store(self, folder: str, probe: str) -> bool:
+        return bool(self._ask("can_store", folder=folder, probe=probe))
+
+    def next_checkpoint(self, run: str) -> Checkpoint | None:
+        """Of those yet to be stored. The scheduler keeps it until the next call."""
+        found: Checkpoint | None = decode(self._ask("next_checkpoint", run=run), Checkpoint | None)
+        return found
+
+    def stored(self, run: str, seconds: float) -> tuple[bool, list[str]]:
+        """Whether the scheduler's writer has caught up within that time, and its problems."""
+        is_done, problems = self._ask("stored", run=run, seconds=seconds)
+        return is_done, list(problems)
+
+    def holds(self, blobs: list[Blob]) -> bool:
+        """If it does, it goes on holding them as if they had just been sent."""
+        missing = self._ask("missing", sender=self.kernel, blobs=encode(blobs))
+        return not decode(missing, list[Blob])
+
+    def read(self, spans: list[Span]) -> bytes:
+        return bytes(self._ask("read", spans=encode(spans)))
 
     def claimed(self, run: str) -> None:
         self._call("claimed", run=run)
@@ -206,7 +259,7 @@ class Connection:
 
 def _held(answer: Any) -> Any:
     if answer is None:
-        raise ClusterError(
+        raise RunGoneError(
             "The scheduler no longer holds this run: it has restarted, or the run is older than "
             "its settings nbcluster.runs-kept, runs-kept-size and runs-kept-for allow."
         )

@@ -85,6 +85,7 @@ def reuse_logdir(spec: RunSpec, taken: Collection[Path]) -> Path | None:
     files = (
         list(folder.rglob("events.out.tfevents.*")) if folder.is_relative_to(Path.cwd()) else None
     )
-    if files is None or folder in taken or (files and not any(spec.id in f.name for f in files)):
+    own = spec.storage.id if spec.storage else spec.id
+    if files is None or folder in taken or (files and not any(own in f.name for f in files)):
         return None
     return folder

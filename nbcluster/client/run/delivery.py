@@ -87,6 +87,7 @@ class FileDelivery:
         if contents := {file: file.content for file in files if file.content}:
             drafts_in = partial(tempfile.TemporaryDirectory, None, DRAFTS)
             try:
+                self._folder.mkdir(parents=True, exist_ok=True)
                 drafts = drafts_in(self._folder)
             except OSError:
                 # The folders inside it may still be writable.

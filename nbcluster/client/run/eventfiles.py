@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from nbcluster.client.filenames import local_path
 from nbcluster.protocol.events import Ended, Scalars
 from nbcluster.protocol.media import Media, Spread
+from nbcluster.store.folder import LocalFolder
 
 
 class EventFiles(ExitStack):
@@ -37,6 +38,16 @@ class EventFiles(ExitStack):
             case Ended():
                 while self._held:
                     self._write_media(self._held.popitem()[1])
+
+    def go_back_to(self, history: list[Scalars]) -> None:
+        """Before all else: earlier files lose the points that a resumed run will make again."""
+        kept = {(step, time) for s in history for p in s.points.values() for step, _, time in p}
+        for file in list(self._logdir.rglob(f"events.out.tfevents.*.{self._run}*")):
+            if not all(_is_within(event, kept) for event in events_in(file)):
+                records = (e.SerializeToString() for e in events_in(file) if _is_within(e, kept))
+                LocalFolder(file.parent).write(file.name, map(_framed, records))
+        for scalars in history:
+            self._write_scalars(scalars)
 
     def _take_media(self, media: Media) -> None:
         """Only a spread, or a large image at every step would fill the disk."""
@@ -114,8 +125,12 @@ class _RecordWriter:
         self._stream, self.flush = stream, stream.flush
 
     def write(self, data: bytes) -> None:
-        length = struct.pack("<Q", len(data))
-        self._stream.write(length + _checksum(length) + data + _checksum(data))
+        self._stream.write(_framed(data))
+
+
+def _framed(data: bytes) -> bytes:
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
 
 
 def _checksum(data: bytes) -> bytes:
@@ -132,16 +147,26 @@ def _event(**fields: Any) -> bytes:
     return bytes(Event(**fields).SerializeToString())
 
 
+def _is_within(event: Any, points: set[tuple[int, float]]) -> bool:
+    is_point = any(value.HasField("simple_value") for value in event.summary.value)
+    return not is_point or (event.step, event.wall_time) in points
+
+
 def _points_in(file: Path) -> Iterator[tuple[str, int, float]]:
-    """Each one's tag, step and time. TensorBoard's own reader is slow, or imports TensorFlow."""
+    """Each one's tag, step and time."""
+    for event in events_in(file):
+        yield from ((value.tag, event.step, event.wall_time) for value in event.summary.value)
+
+
+def events_in(file: Path) -> Iterator[Any]:
+    """TensorBoard's own reader is slow, or imports TensorFlow."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     left = file.stat().st_size
     with file.open("rb") as stream:
         # A record is its length in 8 bytes, a checksum in 4, the event, and another checksum.
         while (left := left - 16 - (length := int.from_bytes(stream.read(12)[:8], "little"))) >= 0:
-            event = Event.FromString(stream.read(length + 4)[:length])
-            yield from ((value.tag, event.step, event.wall_time) for value in event.summary.value)
+            yield Event.FromString(stream.read(length + 4)[:length])
 
 
 def write_hparams(logdir: Path, run: str, values: Mapping[str, bool | float | str]) -> None:

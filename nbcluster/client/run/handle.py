@@ -7,10 +7,12 @@ from typing import Any
 from nbcluster.client import options
 from nbcluster.client.flags import suggestion, whole_number
 from nbcluster.client.handles import one_for_each
+from nbcluster.client.run.record import printed_by
+from nbcluster.client.run.stored_model import stored_model
 from nbcluster.client.run.tracker import RunTracker
 from nbcluster.protocol import controls, events
 from nbcluster.protocol.errors import ClusterError, ClusterWarning
-from nbcluster.protocol.events import Event, State
+from nbcluster.protocol.events import State
 
 
 class Run:
@@ -30,7 +32,7 @@ class Run:
 
     @property
     def logdir(self) -> Path:
-        """The folder of its TensorBoard event files."""
+        """The folder of its TensorBoard event files, in which it is also stored."""
         return self._tracker.logdir
 
     @property
@@ -48,10 +50,7 @@ class Run:
     def scalars(self) -> dict[str, list[tuple[int, float]]]:
         """Every point so far, as `{"train/epoch_loss": [(step, value), ...], ...}`."""
         with self._tracker.changed:
-            return {
-                key: list(zip(series.steps, series.values, strict=True))
-                for key, series in self._tracker.record.series.items()
-            }
+            return self._tracker.record.points()
 
     def logs(self, rank: int = 0) -> str:
         """Return what one rank has printed so far.
@@ -60,7 +59,7 @@ class Run:
             rank: From 0. `ClusterError` is raised for one that the run has never had.
         """
         whole_number("rank", rank, lowest=0, highest=self._tracker.most_ranks - 1)
-        return "".join(_text_of(event, rank) for event in self._tracker.events_from(0))
+        return printed_by(rank, self._tracker.events_from(0))
 
     def pause(self) -> None:
         """Hold all ranks after the current step."""
@@ -149,8 +148,12 @@ class Run:
         Raises:
             ClusterError: If no checkpoint has been saved, or none can be reached.
         """
-        mirror = self._tracker.mirror
+        mirror, storing = self._tracker.mirror, self._tracker.storing
         mirror.refresh()
+        if not mirror.is_current and storing.latest_checkpoint() and storing.is_well:
+            stored = storing.open()
+            assert stored
+            return stored_model(stored, self._tracker.namespace)[1]
         if mirror.position is None:
             raise ClusterError(
                 f"No checkpoint of {self.name} can be reached. The first is saved when an epoch of "
@@ -158,16 +161,34 @@ class Run:
             )
         return mirror.open(self._tracker.namespace)
 
+    def fork(
+        self,
+        epoch: int,
+        *,
+        name: str | None = None,
+        epochs: int | None = None,
+        learning_rate: float | None = None,
+    ) -> "Run":
+        """Start a new run that shares this one's first epochs, and then goes its own way.
+
+        This run and the notebook's variables stay as they are. The fork's values are in its
+        `result`, and the files that it writes are in `files` in its log folder.
+
+        Args:
+            epoch: How many completed epochs they share.
+            name: By default this run's, followed by `-fork`.
+            epochs: The new total, with those that are shared. By default this run's.
+            learning_rate: From then on. By default it stays as it was.
+
+        Raises:
+            ClusterError: If a value is out of range, or the epoch cannot be reached. The message
+                then names the nearest that can.
+        """
+        changes = {"name": name, "epochs": epochs, "learning_rate": learning_rate}
+        return run_handle(self._tracker.fork(epoch, **changes))
+
     def __repr__(self) -> str:
         return f"<Run {self.name}: {self._tracker.record.shown_state}, {self.epoch} epochs>"
 
 
 run_handle = one_for_each(Run)
-
-
-def _text_of(event: Event, rank: int) -> str:
-    if isinstance(event, events.Output) and event.rank == rank:
-        return event.text
-    if isinstance(event, events.Display) and rank == 0:
-        return str(event.data.get("text/plain", "")).removesuffix("\n") + "\n"
-    return ""

@@ -28,14 +28,19 @@ class CheckpointMirror:
         self._thread: threading.Thread | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._held: Checkpoint | None = None
+        self._has_any = False
+        # Whether the last `refresh` reached the scheduler's latest.
+        self.is_current = False
 
     @property
     def position(self) -> Position | None:
         return self._held.position if self._held else None
 
-    def note_new(self) -> None:
+    def note_new(self, *, is_stored: bool) -> None:
+        """A stored one outlasts the cluster anyway, and is copied only if the run fails."""
         self._is_stale.set()
-        if self._thread is None:
+        self._has_any = True
+        if self._thread is None and not is_stored:
             self._thread = threading.Thread(target=self._follow, name="nbcluster", daemon=True)
             self._thread.start()
 
@@ -45,7 +50,7 @@ class CheckpointMirror:
             return
         self._is_closed.set()
         self._is_stale.set()
-        if keep and self._thread:
+        if keep and self._has_any:
             self.refresh()
         elif not keep:
             self.drop()
@@ -59,6 +64,7 @@ class CheckpointMirror:
     def refresh(self) -> None:
         """If the newest cannot be had, the one that is here stays."""
         with self._lock, contextlib.suppress(ClusterError, OSError):
+            self.is_current = False
             try:
                 self._copy(self._connection.checkpoint(self._run, hold=True))
             finally:
@@ -75,7 +81,7 @@ class CheckpointMirror:
             return
         store, blobs = self._store(), latest.model.blobs
         self._connection.download(store.missing(blobs), partial(store.write, "scheduler"))
-        self._held = latest
+        self._held, self.is_current = latest, True
         store.trim(0, blobs)
 
     def _store(self) -> BlobStore:

@@ -1,15 +1,14 @@
 """Following one run: its events, its event files and its results."""
 
 import math
-import re
 import shlex
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -17,30 +16,42 @@ from nbcluster.client.connect.connection import Connection, SchedulerLostError
 from nbcluster.client.dask_client import POLL_SECONDS
 from nbcluster.client.run.album import Album
 from nbcluster.client.run.delivery import FileDelivery, OpenBlob, download_files, fetch_values
-from nbcluster.client.run.eventfiles import EventFiles
+from nbcluster.client.run.hints import with_hint
 from nbcluster.client.run.mirror import CheckpointMirror
 from nbcluster.client.run.permit import Permit
 from nbcluster.client.run.record import Detached, RunRecord
+from nbcluster.client.run.storing import RunStoring
+from nbcluster.client.run.stream import EventStream
+from nbcluster.client.run.tensorboard_log import TensorBoardLog
 from nbcluster.cluster.scheduler.displays import DisplayBudget
 from nbcluster.protocol import controls, events
 from nbcluster.protocol.errors import ClusterError, RemoteError
 from nbcluster.protocol.events import Event, State
 from nbcluster.protocol.media import Media
-from nbcluster.protocol.spec import Failure, File, Outcome, Parcel, RunSpec
+from nbcluster.protocol.spec import Failure, Outcome, Parcel, RunSpec
 from nbcluster.protocol.summary import RunSummary
 from nbcluster.shipping import random_state
 from nbcluster.shipping.inputs import open_inputs
-from nbcluster.shipping.paths import is_anchored
 from nbcluster.shipping.results import Results
+from nbcluster.store.journal import Line, curves_and_marks
 
 # A sweep takes a trial's files and values itself.
 TakeOutcome = Callable[[Outcome, Permit], OpenBlob]
-# Sends packages that a worker waits for, and may say something of them.
-Supply = Callable[[RunSpec, list[str], Callable[[str], None]], None]
-_THINNED = (
-    "The scheduler has thinned this long run's older points, and kept each curve's highs and lows. "
-    "Event files that a notebook wrote as it trained have them all."
-)
+# A run's end waits this long for it to be stored. The rest is stored meanwhile.
+_STORING_SECONDS = 2
+
+
+class Host(Protocol):
+    """The session that a run goes through."""
+
+    connection: Connection
+
+    def supply(self, spec: RunSpec, names: list[str], say: Callable[[str], None]) -> None:
+        """Send packages that a worker waits for."""
+
+    def fork(self, parent: "RunTracker", epoch: int, **changes: Any) -> "RunTracker": ...
+
+    def submit_again(self, run: "RunTracker", send_inputs: Callable[[], None]) -> RunSpec: ...
 
 
 class RunTracker:
@@ -48,38 +59,44 @@ class RunTracker:
 
     def __init__(
         self,
-        connection: Connection,
+        host: Host,
         spec: RunSpec,
         folder: Path,
         logdir: Path,
         namespace: dict[str, Any],
         anchors: list[object] | None,
+        *,
         take_outcome: TakeOutcome | None = None,
         in_place: bool | None = None,
         summary: RunSummary | None = None,
-        *,
-        supply: Supply,
+        history: Sequence[Line] = (),
+        send_inputs: Callable[[], None] | None = None,
     ) -> None:
-        """With no `anchors`, another kernel has submitted it, and `summary` says when."""
-        self._take_outcome = take_outcome
-        self._connection, self._supply = connection, partial(supply, spec)
-        self.id, self.name, self.seed = spec.id, spec.name, spec.seed
+        """With no `anchors`, its results are copies: it is a fork, or another kernel has submitted
+        it, and `summary` says when. `history` is what it shares with a stored run."""
+        self._take_outcome, self._send_inputs = take_outcome, send_inputs
+        self._host, self._connection = host, host.connection
+        self.name, self.seed = spec.name, spec.seed
+        self.parent = spec.origin.parent if spec.origin else None
+        self.forked_at = spec.origin.shared_epochs if spec.origin else 0
+        self.forks: list[RunTracker] = []
         self.is_trial = take_outcome is not None
         self.workers = self.most_ranks = spec.workers[1] if spec.workers else 1
         self._inputs = spec.inputs if anchors is None else None
         self._fetched_inputs: OpenBlob | None = None
-        self.mirror = CheckpointMirror(connection, spec.id)
         self._folder, self.logdir = folder, logdir
         self.namespace, self._anchors = namespace, anchors or []
         self.in_place = spec.in_place if in_place is None else in_place
-        self._delivery = FileDelivery(folder, spec.files, logdir)
+        # A fork's files would take the place of its parent's.
+        home, sent = (logdir / "files", []) if self.parent else (folder, spec.files)
+        self._delivery = FileDelivery(home, sent, logdir)
         self._permit = Permit()
         self.record = RunRecord(spec.name)
         self.album = Album()
         self._events: list[Event] = []
         self._states: list[State] = []
         # It has been told to go on, so the pause that it is still in does not count.
-        self._is_unpausing = False
+        self._is_unpausing = self._is_stopping = False
         self._displays = DisplayBudget()
         self.changed = threading.Condition()
         self._opening = threading.Lock()
@@ -98,12 +115,29 @@ class RunTracker:
                 self._ended_earlier = self.started_at = time.time() - summary.seconds_since_end
             self.started_at -= summary.seconds_waited + (summary.seconds_run or 0)
         self.ended_at: float | None = None
-        self._files: EventFiles | None = EventFiles(logdir, spec.id)
+        # Until it has reached its checkpoint, and so is known to fit, it changes nothing here.
+        self._is_unproven = bool(spec.origin and not summary)
+        shared = curves_and_marks(history)
+        self._log = TensorBoardLog(
+            logdir, (spec.storage or spec).id, shared if self._is_unproven else None, self.notice
+        )
+        for event in shared:
+            self._publish(event)
+        if spec.origin:
+            self._publish(events.Progress(spec.origin.counts.moment.epochs))
+        self._take_spec(spec)
         threading.Thread(target=self._follow, name=f"nbcluster {spec.name}", daemon=True).start()
 
     @property
     def state(self) -> State:
         return self.record.state
+
+    def is_wanted(self) -> bool:
+        return not (self._is_stopping or self.state.ended or self._permit.is_withdrawn)
+
+    def fork(self, epoch: int, **changes: Any) -> "RunTracker":
+        self.forks.append(fork := self._host.fork(self, epoch, **changes))
+        return fork
 
     def control(self, control: controls.Control) -> None:
         if self.state.ended:
@@ -114,7 +148,7 @@ class RunTracker:
 
     def stop(self) -> None:
         if not self.state.ended:
-            self._is_unpausing = self.state is State.PAUSED
+            self._is_unpausing, self._is_stopping = self.state is State.PAUSED, True
             self._connection.control(self.id, controls.Stop())
 
     def kill(self) -> None:
@@ -187,15 +221,26 @@ class RunTracker:
             namespace.update(results.values)
         return results
 
+    def _take_spec(self, spec: RunSpec) -> None:
+        self.spec, self.id = spec, spec.id
+        self.mirror = CheckpointMirror(self._connection, spec.id)
+        self.storing = RunStoring(self._connection, spec, self.notice)
+
+    def _submit_again(self) -> str:
+        assert self._send_inputs
+        was_paused = self._states[-2:-1] == [State.PAUSED]
+        self.storing.flush(close=True)
+        self._take_spec(self._host.submit_again(self, self._send_inputs))
+        if was_paused:
+            self._connection.control(self.id, controls.Pause())
+        return self.id
+
     def _follow(self) -> None:
-        cursor, was_thinned = 0, False
+        again = self._submit_again if self._send_inputs else None
+        stream = EventStream(self._connection, self.spec, again, self.is_wanted)
         try:
             while not self.state.ended:
-                cursor, added, is_thinned = self._connection.events(self.id, cursor)
-                if is_thinned and not was_thinned:
-                    was_thinned = True
-                    self.notice(_THINNED)
-                for event in added:
+                for event in stream.read():
                     self._take(event)
             if not self.is_abandoned:
                 self._connection.claimed(self.id)
@@ -208,44 +253,34 @@ class RunTracker:
         finally:
             self.mirror.close(keep=self.state is State.FAILED)
             self.album.close()
-            if self._files:
-                self._files.close()
+            self._send_inputs = None
+            self._log.close()
 
     def _take(self, event: Event) -> None:
+        self.storing.note(event)
+        if self.state.ended:
+            return
+        if not self._permit.is_withdrawn:
+            self._log.take(event)
         match event:
-            case _ if self.state.ended:
-                return
-            case events.Scalars():
-                self._write_event_files(event)
             case Media():
-                self._write_event_files(event)
                 self.album.add(event)
                 return
+            case events.StateChanged(State.RUNNING):
+                self._is_unproven = False
             case events.Checkpointed():
-                self.mirror.note_new()
+                self.mirror.note_new(is_stored=self.storing.is_well)
             case events.PackagesWanted():
-                self._supply(event.names, self.notice)
+                self._host.supply(self.spec, event.names, self.notice)
             case events.Formed():
                 self.workers = event.workers
                 self.most_ranks = max(self.most_ranks, event.ranks)
             case events.Ended():
-                self._write_event_files(event)
-                self._end(event)
+                self.storing.copy_event_files(self.logdir)
+                files = [] if self._is_unproven else event.outcome.files
+                self._end(replace(event, outcome=replace(event.outcome, files=files)))
                 return
         self._publish(event)
-
-    def _write_event_files(self, event: events.Scalars | Media | events.Ended) -> None:
-        if self._files is None or self._permit.is_withdrawn:
-            return
-        try:
-            if self._files.restore():
-                text = f"The log folder {self.logdir} was deleted while the run was using it."
-                self._publish(events.Notice(f"{text} This run's curves have been written again."))
-            self._files.write(event)
-        except OSError as error:
-            self._files = None
-            advice = "Training goes on; --logdir chooses another folder."
-            self._publish(events.Notice(f"The event files cannot be written: {error}. {advice}"))
 
     def _end(self, ended: events.Ended) -> None:
         """Fetch the results first, so that a run that has ended no longer needs the cluster."""
@@ -253,6 +288,8 @@ class RunTracker:
         if not (outcome.values or outcome.files):
             self._publish(self._collect(ended))
             return
+        if self.parent and outcome.files:
+            self.notice(f"The files that the fork wrote are in {self.logdir / 'files'}.")
         with closing(self._delivery):
             if not self._take_outcome and not self._permit.is_withdrawn:
                 fetch = partial(download_files, self._connection, self._permit)
@@ -281,10 +318,11 @@ class RunTracker:
             self._fetched = fetch_values(self._connection, outcome.values)
         if outcome.values and self._inputs:
             self._fetched_inputs = fetch_values(self._connection, self._inputs)
+        self.storing.flush(_STORING_SECONDS)
         if outcome.failure:
             self._anchors = []
             self.mirror.close(keep=True)
-            failure = _with_hint(outcome.failure, outcome.files, self.namespace, self._folder)
+            failure = with_hint(outcome.failure, outcome.files, self.namespace, self._folder)
             return replace(ended, outcome=replace(outcome, failure=self._with_offer(failure)))
         return ended
 
@@ -300,10 +338,14 @@ class RunTracker:
         self._publish(kind(State.FAILED, Outcome(failure=failure)))
 
     def _with_offer(self, failure: Failure) -> Failure:
-        if (position := self.mirror.position) is None:
-            return failure
-        call = f"nbcluster.current().attach({self.name!r}).checkpoint()"
-        return replace(failure, advice=f"`{call}` gives the model as it was {position}.")
+        stored = None if self._is_unproven else self.storing.latest_checkpoint()
+        offers = []
+        if where := self.mirror.position or (stored and stored.where):
+            call = f"nbcluster.current().attach({self.name!r}).checkpoint()"
+            offers.append(f"`{call}` gives the model as it was {where}.")
+        if stored and not failure.kind and not self.is_trial:
+            offers.append(f"`%%cluster --resume {shlex.quote(self.name)}` goes on {stored.where}.")
+        return replace(failure, advice=" ".join(offers)) if offers else failure
 
     def _publish(self, event: Event) -> None:
         with self.changed:
@@ -319,32 +361,3 @@ class RunTracker:
                     self._is_unpausing = False
                 self.ended_at = (self._ended_earlier or time.time()) if self.state.ended else None
                 self.changed.notify_all()
-
-
-def _with_hint(
-    failure: Failure, written: list[File], namespace: dict[str, Any], folder: Path
-) -> Failure:
-    """Name the flag for a variable or file that exists here but was not sent."""
-    missing, hint = failure.missing, ""
-    if missing and failure.kind == "NameError" and missing in namespace:
-        hint = f"The notebook has `{missing}`, but the cell does not name it: add `-i {missing}`."
-    elif _lacks_rank_zeros_file(failure, written):
-        hint = (
-            "Rank 0 alone wrote it, and each rank has its own folder. Write it on every rank, read "
-            "it in a later cell, or under PyTorch call `barrier()` in between."
-        )
-    elif missing and failure.kind != "NameError" and (folder / missing).exists():
-        hint = f"The notebook has it, but it was not sent: add `--upload {shlex.quote(missing)}`."
-        if is_anchored(missing):
-            hint = "An absolute path is looked up on the worker. A relative one is sent from here."
-    elif missing and failure.kind != "NameError" and not is_anchored(missing):
-        hint = f"It is not in the notebook's folder, {folder}, either."
-    return replace(failure, message=f"{failure.message}\n{hint}") if hint else failure
-
-
-def _lacks_rank_zeros_file(failure: Failure, written: list[File]) -> bool:
-    """By the message, since h5py, Keras and TensorFlow put the path nowhere else."""
-    if 0 in failure.ranks or not re.search("(?i)no such file|not found", failure.message):
-        return False
-    names = (file.path for file in written if file.content and file.path in failure.message)
-    return any(re.search(rf"\b{re.escape(name)}\b", failure.message) for name in names)

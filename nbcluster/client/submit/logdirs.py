@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nbcluster.client.filenames import folder_name
 from nbcluster.client.options import RunOptions
+from nbcluster.store.folder import is_url
 
 LOG_ROOT = Path("logs", "nbcluster")
 
@@ -20,26 +21,31 @@ def next_name(kind: str, taken: Collection[str]) -> str:
 
 def for_run(name: str, options: RunOptions, taken: Collection[Path]) -> Path:
     """A run in line has not made its folder yet, so those of known runs are `taken`."""
-    if given := _given(options):
-        return given
-    return next(folder for folder in _defaults(name) if not (folder in taken or folder.exists()))
+    return given(options) or unused(Path.cwd() / LOG_ROOT, name, taken)
+
+
+def unused(root: Path, name: str, taken: Collection[Path]) -> Path:
+    return next(f for f in _candidates(root, name) if not (f in taken or f.exists()))
 
 
 def for_sweep(name: str, options: RunOptions, taken: Collection[Path]) -> Path:
     """Never one that holds trials of this name: their values and files would be mixed up."""
     first_trial = f"{folder_name(name)}.1"
-    if given := _given(options):
-        folders = itertools.chain([given], _numbered(given, name))
+    if named := given(options):
+        folders = itertools.chain([named], _numbered(named, name))
         return next(folder for folder in folders if not (folder / first_trial).exists())
-    return next(f for f in _defaults(name) if not (f / first_trial in taken or f.exists()))
+    defaults = _candidates(Path.cwd() / LOG_ROOT, name)
+    return next(f for f in defaults if not (f / first_trial in taken or f.exists()))
 
 
-def _given(options: RunOptions) -> Path | None:
-    return None if options.logdir is None else Path(options.logdir).expanduser().absolute()
+def given(options: RunOptions) -> Path | None:
+    """A URL is only where the run is stored. Event files are written here, and then copied."""
+    if options.logdir is None or is_url(options.logdir):
+        return None
+    return Path(options.logdir).expanduser().absolute()
 
 
-def _defaults(name: str) -> Iterator[Path]:
-    root = Path.cwd() / LOG_ROOT
+def _candidates(root: Path, name: str) -> Iterator[Path]:
     return itertools.chain([root / folder_name(name)], _numbered(root, name))
 
 

@@ -32,10 +32,12 @@ class Shipment:
         uploads: Sequence[str],
         limit: int,
         generators: State | None = None,
+        *,
+        resumes: bool = False,
     ) -> None:
         self.folder = Path.cwd()
         self._sources: dict[Blob, memoryview | Path] = {}
-        packer = InputPacker(tree, namespace, inputs, limit, generators or {})
+        packer = InputPacker(tree, namespace, inputs, limit, generators or {}, resumes=resumes)
         self.anchors = list(packer.anchors.values())
         self.sent, self.reached = packer.sent, packer.reached
         self._limit, self._size = limit, packer.size

@@ -19,6 +19,7 @@ from nbcluster.client.run.record import RunRecord
 from nbcluster.client.session import Session
 from nbcluster.client.submit import logdirs
 from nbcluster.client.submit.shipment import Shipment
+from nbcluster.client.submitting.cell_runs import Trial
 from nbcluster.client.sweep.definition import Definition
 from nbcluster.client.sweep.plans import Grid, Search
 from nbcluster.client.sweep.result_store import ResultStore, Shelf, deliver_files
@@ -103,9 +104,7 @@ class Driver:
             replace(self._options, name=trial.record.name, logdir=trial.store.logdir),
             in_place=self._in_place,
             on_progress=on_progress,
-            shipment=self._shipment,
-            take_outcome=trial.store.take,
-            sweep=self._id,
+            trial=Trial(self._id, self._shipment, trial.store.take),
         )
         space = self._definition.space
         hparams = {n: v if _is_plain(space[n]) else repr(v) for n, v in trial.params.items()}

@@ -33,7 +33,7 @@ class Attempt:
     # By snapshot, then by rank.
     saved: dict[int, dict[int, orders.Saved]] = field(default_factory=dict)
     # Why it has been asked for a last checkpoint.
-    regrouping: Literal["growth", "notice"] | None = None
+    regrouping: Literal["growth", "notice", "loan"] | None = None
     # Its end uses no restart: it has saved that checkpoint, or a worker has given notice.
     is_excused: bool = False
     # When to end the ranks that are still going.

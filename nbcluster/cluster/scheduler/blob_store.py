@@ -86,6 +86,10 @@ class SchedulerBlobs:
     async def read(self, spans: bytes) -> bytes:
         return await asyncio.to_thread(self._blobs.read, decode(spans, list[Span]))
 
+    def read_here(self, spans: list[Span]) -> bytes:
+        """For a thread of the scheduler's own."""
+        return self._blobs.read(spans)
+
     async def write(self, sender: str, spans: bytes, data: Bytes) -> None:
         try:
             await asyncio.to_thread(self._blobs.write, sender, decode(spans, list[Span]), data)

@@ -41,6 +41,8 @@ class LiveRun:
     lost_at: float = 0
     # Its size before growing, until the larger gang has reached the checkpoint.
     grown_from: int | None = None
+    # Its forks have its workers.
+    has_lent: bool = False
     # Workers that others could not reach.
     avoided: set[str] = field(default_factory=set)
     checkpoint: Checkpoint | None = None
@@ -66,6 +68,11 @@ class LiveRun:
     @property
     def is_short_of_workers(self) -> bool:
         return self.state is State.RECOVERING and not self.attempt and len(self.gang) < self.fewest
+
+    def begin_at(self, checkpoint: Checkpoint | None) -> None:
+        """A stored run's, whose points so far it does not make again."""
+        self.checkpoint = checkpoint
+        self.points.update(checkpoint.counts.points if checkpoint else {})
 
     def log(self, message: str, *arguments: object) -> None:
         logger.info(f"Run %s {message}", logs.label(self.spec), *arguments)
@@ -124,7 +131,9 @@ class LiveRun:
         kept = [*(earlier for earlier in old if earlier.position.loop < loop), snapshot]
         while len(kept) > 1 and _size(kept) > self.spec.limits.checkpoint_bytes:
             del kept[0]
-        self.checkpoint = Checkpoint(kept, leader.model, leader.controls)
+        self.checkpoint = Checkpoint(
+            kept, leader.model, leader.controls, counts=leader.counts, weights=leader.weights
+        )
 
     def wants(self, now: float) -> int:
         """How many workers it needs in order to go on now."""

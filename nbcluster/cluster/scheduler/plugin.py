@@ -19,7 +19,9 @@ from nbcluster.cluster.scheduler.quotas import Quotas
 from nbcluster.cluster.scheduler.records import Record, expired
 from nbcluster.cluster.scheduler.registration import Registrations
 from nbcluster.cluster.scheduler.state import ClusterState
+from nbcluster.cluster.scheduler.storing import Storing
 from nbcluster.protocol import events, orders
+from nbcluster.protocol.checkpoint import Checkpoint
 from nbcluster.protocol.controls import Control, Kill, Stop
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.message import Message, decode, encode
@@ -61,6 +63,7 @@ class RunScheduler(SchedulerPlugin):
             raise ClusterError(f"On the scheduler: {error} Then restart the scheduler.") from None
         self._records: dict[str, Record] = {}
         self._blobs = blobs = SchedulerBlobs(self._needed_blobs)
+        self._storing = storing = Storing(self._records, blobs)
         self._packages = packages = PackageExchange(scheduler, self._state, blobs, self._do)
         # For each busy worker: when it was last seen, and for how many ticks that has stood.
         self._silence: dict[str, tuple[float, int]] = {}
@@ -77,6 +80,7 @@ class RunScheduler(SchedulerPlugin):
             *(self.enlist, registrations.refusals),
             *(packages.lacking, packages.unarchived, packages.wanted, packages.offer),
             packages.archives,
+            *(storing.can_store, storing.next_checkpoint, storing.stored),
             *(debugging.prompt, debugging.answer, debugging.stacks, debugging.examine),
             *(blobs.missing, self.undertake, blobs.read, blobs.write),
         ):
@@ -87,6 +91,7 @@ class RunScheduler(SchedulerPlugin):
 
     async def close(self) -> None:
         self._ticker.stop()
+        await self._storing.close()
         self._blobs.close()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
@@ -134,12 +139,14 @@ class RunScheduler(SchedulerPlugin):
         record = self._records.get(run)
         return encode(RecordHead(record.run.spec)) if record else None
 
-    def submit(self, spec: bytes, variables: bytes) -> str | None:
+    def submit(self, spec: bytes, variables: bytes, checkpoint: bytes) -> str | None:
         """Queue a run, or return the reason not to."""
         run: RunSpec = decode(spec, RunSpec)
         self._blobs.hold(run.kernel, [])
+        self._blobs.hold(f"{run.kernel} checkpoint", [])
+        begins_at = decode(checkpoint, Checkpoint | None)
         try:
-            todo = self._state.submit(run, decode(variables, Variables))
+            todo = self._state.submit(run, decode(variables, Variables), begins_at)
         except ClusterError as error:
             return str(error)
         self._records[run.id] = Record(self._state.runs[run.id])
@@ -188,15 +195,17 @@ class RunScheduler(SchedulerPlugin):
 
         return await self._blobs.undertake(run, number, blobs, is_current)
 
-    async def events(self, run: str, since: int) -> tuple[int, list[bytes], bool] | None:
+    async def events(
+        self, run: str, since: int, wait: bool = True
+    ) -> tuple[int, list[bytes], bool] | None:
         """A new cursor, the events since the old one, and whether those have been thinned.
 
-        It waits a while for one if there is none yet.
+        With `wait`, it waits a while for one if there is none yet.
         """
         record = self._records.get(run)
         if record is None:
             return None
-        if record.log.end <= since:
+        if wait and record.log.end <= since:
             record.grew.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(record.grew.wait(), POLL_SECONDS)
@@ -229,6 +238,7 @@ class RunScheduler(SchedulerPlugin):
         for record in self._records.values():
             yield from record.needed_blobs
         yield from self._packages.needed_blobs()
+        yield from self._storing.needed_blobs()
 
     def _tick(self) -> None:
         self._drop_silent_workers()
@@ -239,6 +249,7 @@ class RunScheduler(SchedulerPlugin):
         if keys := expired(self._records):
             for key in keys:
                 del self._records[key]
+                self._storing.forget(key)
             self._start(self._blobs.trim())
 
     def _drop_silent_workers(self) -> None:
@@ -274,5 +285,7 @@ class RunScheduler(SchedulerPlugin):
                         self._scheduler.worker_send(worker, message)
                 case Publish(run, event):
                     self._records[run].add(event)
+                    if passed_over := self._storing.note(self._records[run], event):
+                        self._start(self._blobs.discard(passed_over))
                     if isinstance(event, events.Ended | events.Formed):
                         self._start(self._blobs.discard(self._blobs.forget_drafts(run)))

@@ -131,6 +131,8 @@ def begin(run: LiveRun, attempt: Attempt, now: float) -> list[Instruction]:
     elif attempt.is_excused and attempt.regrouping == "growth":
         run.loss, run.grown_from = None, len(attempt.workers)
         text = "More workers are free."
+    elif attempt.is_excused and attempt.regrouping == "loan":
+        run.loss, text = None, "It was about to lend its workers to its fork."
     else:
         run.loss = loss = cause_of_loss(run, attempt)
         assert loss

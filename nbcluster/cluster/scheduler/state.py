@@ -7,7 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from nbcluster.cluster import logs
-from nbcluster.cluster.scheduler import recovery
+from nbcluster.cluster.scheduler import loans, recovery
 from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.failures import cut_off
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish, Send
@@ -16,6 +16,7 @@ from nbcluster.cluster.scheduler.placement import place_ranks
 from nbcluster.cluster.scheduler.queue import FairQueue, Request
 from nbcluster.cluster.scheduler.quotas import WIND_DOWN_SECONDS, Quotas
 from nbcluster.protocol import events, orders
+from nbcluster.protocol.checkpoint import Checkpoint
 from nbcluster.protocol.controls import Control, Kill, Stop
 from nbcluster.protocol.debugging import Asking, Located
 from nbcluster.protocol.errors import ClusterError, too_few_workers
@@ -82,7 +83,12 @@ class ClusterState:
                     todo += self._finished(run, attempt, place.rank, lost)
         return todo + self._schedule()
 
-    def submit(self, spec: RunSpec, variables: Variables | None = None) -> list[Instruction]:
+    def submit(
+        self,
+        spec: RunSpec,
+        variables: Variables | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> list[Instruction]:
         if by := self._halted.get(spec.kernel, {}).get(spec.sweep or ""):
             raise ClusterError(f"{by} stopped this sweep.")
         fewest, most = spec.workers or (1, _ANY_NUMBER)
@@ -94,6 +100,7 @@ class ClusterState:
         if fewest > len(self.workers):
             raise ClusterError(too_few_workers(fewest, len(self.workers)))
         self.runs[spec.id] = run = LiveRun(spec, self._clock(), fewest, min(most, limit))
+        run.begin_at(checkpoint)
         self._variables[spec.id] = variables or Variables()
         takes_share, is_trial = spec.workers is None, spec.sweep is not None
         request = Request(spec.id, spec.user, spec.kernel, fewest, run.most, takes_share, is_trial)
@@ -115,6 +122,7 @@ class ClusterState:
         if isinstance(control, Kill):
             return self._overrule(run, _failed("The run was killed."))
         todo = run.take_control(control, self._clock())
+        todo += loans.recall(run, self._clock())
         if isinstance(control, Stop) and control.by:
             run.limited_at = run.limited_at or self._clock()
             todo += run.say(f"{control.by} stopped this run.")
@@ -207,6 +215,9 @@ class ClusterState:
         tallies = {report.tally for report in attempt.finished.values()}
         if len(tallies) > 1 or None in tallies or attempt.finished[0].is_worn:
             todo += [Send(w, orders.Retire(run.spec.kernel, attempt.key, run.id)) for w in run.gang]
+        if not run.verdict and loans.is_due(run, attempt):
+            self._queue.resize(run.id, 0, self._clock())
+            return todo + loans.lend(run)
         if recovery.goes_on(run, attempt):
             if (isolated := cut_off(attempt.finished)) is not None:
                 run.avoided.add(attempt.placements[isolated].worker)
@@ -234,30 +245,34 @@ class ClusterState:
             if run.spec.workers is None:
                 # PyTorch's batch is per rank, so another number of ranks is another result.
                 run.most, run.fewest = size, size if run.spec.framework == "torch" else 1
-            todo += run.publish(events.StateChanged(State.STARTING), now) + self._form(run, None)
+            todo += run.publish(events.StateChanged(State.STARTING), now) + self._form(run)
         line = self._queue.line(now)
         for place, run_id in enumerate(line, 1):
             todo += self._wait_in_line(self.runs[run_id], events.Queued(place, len(line)), now)
-        return todo if line else todo + self._grow(free)
+        return todo + (loans.ask(self.runs.values()) if line else self._grow(free))
 
     def _free(self) -> list[str]:
         taken = self._leaving.union(*(run.gang for run in self.runs.values()))
         return [worker for worker in self.workers if worker not in taken]
 
-    def _form(self, run: LiveRun, resumption: orders.Resumption | None) -> list[Instruction]:
+    def _form(self, run: LiveRun) -> list[Instruction]:
         taken = (
             s for other in self.runs.values() if other.attempt for s in other.attempt.placements
         )
         placements = place_ranks(run.gang, run.spec.framework, self.workers, taken)
+        is_new = not (run.attempts or run.spec.origin)
+        resumption = None if is_new else orders.Resumption(run.checkpoint, dict(run.points))
         run.attempts += 1
         run.log("starts attempt %d on %s", run.attempts, ", ".join(run.gang))
         run.attempt = Attempt(
             run.spec, run.attempts, placements, resumption, self._variables[run.id]
         )
         formed = Publish(run.id, events.Formed(len(placements), len(run.gang)))
-        return [formed, *run.attempt.prepare(fresh=resumption is not None)]
+        return [formed, *run.attempt.prepare(fresh=run.attempts > 1)]
 
     def _regroup(self, run: LiveRun, now: float) -> list[Instruction]:
+        if loans.is_out(run, self.runs.values()):
+            return run.say("Waiting for the workers that its fork has.", topic=run.attempts)
         usable = [worker for worker in run.gang if worker not in self._leaving] + self._free()
         usable += self._take_from_the_stuck(run, run.fewest - len(usable), now)
         # An avoided worker is a last resort: its link may have come back.
@@ -266,7 +281,7 @@ class ClusterState:
         run.gang = chosen[: run.most]
         self._queue.resize(run.id, len(run.gang), now)
         if len(run.gang) >= run.wants(now):
-            return self._form(run, orders.Resumption(run.checkpoint, dict(run.points)))
+            return self._form(run)
         # Workers that other runs hold will come free, however long that takes.
         is_hopeless = len(self.workers.keys() - self._leaving) < run.fewest
         if is_hopeless and now - max(run.lost_at, self._shrank) > run.spec.limits.wait_seconds:

@@ -90,6 +90,8 @@ def _reading(flag: Flag) -> dict[str, Any]:
     if flag.positional:
         nargs = ("+" if flag.many else None) if flag.required else ("*" if flag.many else "?")
         return value | {"nargs": nargs}
+    if flag.alone is not None:
+        return value | {"nargs": "?", "const": flag.alone}
     if flag.many:
         return value | {"action": "extend", "nargs": "+"}
     return value | {"action": "append" if flag.repeats else "store"}

@@ -11,9 +11,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbcluster.client.connecting import current_session
 from nbcluster.client.flags import Flag
 from nbcluster.client.run.all_runs import labels
+from nbcluster.client.stored import finding
 from nbcluster.launch.starting import KINDS
 from nbcluster.notebook.magics.arguments import Parser, cell_parser
 from nbcluster.notebook.magics.controls import SETTABLE
+from nbcluster.notebook.magics.forking import FORKABLE
 from nbcluster.notebook.magics.launching import KindParser
 from nbcluster.notebook.magics.subcommands import SUBCOMMANDS, parser_of
 
@@ -81,9 +83,11 @@ def _subcommand_choices(before: list[str], typed: str) -> list[str]:
         return _variables()
     takes_run = any("RUN" in str(flag.metavar) for flag in parser.declared.values())
     runs = _run_names(name) if takes_run else []
+    if name in ("compare", "fork", "logs"):
+        runs = list(dict.fromkeys([*runs, *_stored_names()]))
     if name == "compare":
         return [run for run in runs if run not in before]
-    settable = [f"{key}=" for key in SETTABLE] if name == "set" else []
+    settable = [f"{key}=" for key in {"set": SETTABLE, "fork": FORKABLE}.get(name, ())]
     return settable + (runs if len(before) == 1 else [])
 
 
@@ -93,7 +97,7 @@ def _flag_choices(parser: Parser, before: list[str], typed: str) -> list[str]:
         return [spelling for spelling in parser.spellings if spelling.startswith("--")]
     if flag in (parser.spellings.get("--input"), parser.spellings.get("--output")):
         return _variables()
-    return list(flag.choices)
+    return _stored_names() if flag is parser.spellings.get("--resume") else list(flag.choices)
 
 
 def _awaiting_value(parser: Parser, before: list[str], typed: str) -> Flag | None:
@@ -109,6 +113,11 @@ def _variables() -> _Variables:
     shell = get_ipython()
     names = (name for name in shell.user_ns if name not in shell.user_ns_hidden) if shell else ()
     return _Variables(names)
+
+
+def _stored_names() -> list[str]:
+    names = (run.record.name for run in finding.in_notebooks_folder())
+    return [shlex.quote(name) for name in dict.fromkeys(names)]
 
 
 def _run_names(subcommand: str) -> list[str]:

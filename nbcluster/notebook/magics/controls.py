@@ -1,12 +1,13 @@
 """The subcommands that give a run a control."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbcluster.client.connecting import current_session
 from nbcluster.client.flags import flag, suggestion
 from nbcluster.client.run import all_runs
 from nbcluster.client.run.handle import run_handle
@@ -17,7 +18,7 @@ from nbcluster.notebook.magics.clusters import connected
 from nbcluster.notebook.magics.runs import RUN
 from nbcluster.protocol.events import State
 
-SETTABLE = {"epochs": int, "learning_rate": float}
+SETTABLE: dict[str, Callable[[str], Any]] = {"epochs": int, "learning_rate": float}
 
 
 def pause(shell: InteractiveShell, run: str | None = RUN) -> None:
@@ -78,17 +79,26 @@ def set_(
     ),
 ) -> None:
     """Change a run's total epochs or learning rate."""
+    name, values = run_and_values(words, SETTABLE)
+    found = connected().find_run(name)
+    report_answer(found, lambda: run_handle(found).set(**values), marks=len(values))
+
+
+def run_and_values(
+    words: Sequence[str], kinds: Mapping[str, Callable[[str], Any]]
+) -> tuple[str | None, dict[str, Any]]:
+    """From "[RUN] KEY=VALUE ...", with any spaces around "=" and commas between."""
     words = [word.rstrip(",") for word in re.sub(r"\0?=\0?", "=", "\0".join(words)).split("\0")]
-    is_run = "=" not in words[0] or any(run.name == words[0] for run in connected().runs)
+    runs = session.runs if (session := current_session()) else []
+    is_run = "=" not in words[0] or any(run.name == words[0] for run in runs)
     name = words.pop(0) if is_run else None
     values: dict[str, Any] = {}
     for key, _, text in (word.partition("=") for word in words):
-        if (setting := key.replace("-", "_")) not in SETTABLE:
-            raise UsageError(f"{key!r} cannot be set. {suggestion(key, SETTABLE)}")
+        if (setting := key.replace("-", "_")) not in kinds:
+            raise UsageError(f"{key!r} cannot be set. {suggestion(key, kinds)}")
         try:
-            values[setting] = SETTABLE[setting](text)
+            values[setting] = kinds[setting](text)
         except ValueError:
-            example = "epochs=20" if setting == "epochs" else "learning_rate=1e-3"
+            example = f"{setting}={20 if kinds[setting] is int else '1e-3'}"
             raise UsageError(f"{text!r} is not a value for {key}. Write, say, {example}") from None
-    found = connected().find_run(name)
-    report_answer(found, lambda: run_handle(found).set(**values), marks=len(values))
+    return name, values

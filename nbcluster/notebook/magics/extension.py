@@ -34,7 +34,9 @@ from nbcluster.shipping import random_state
 from nbcluster.shipping.kinds import hooks
 
 _BLOCKING_CALL = "get_ipython().run_cell_magic('cluster', "
-_ATTACH_CALL = re.compile(r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"]attach\b.*)\)$")
+_ATTACH_CALL = re.compile(
+    r"^get_ipython\(\)\.run_line_magic\('cluster', (['\"](?:attach|fork)\b.*)\)$"
+)
 _AWAITED = "await get_ipython().magics_manager.registry['ClusterMagics']."
 
 
@@ -71,8 +73,9 @@ class ClusterMagics(Magics):
           %cluster doctor [TARGET]            check versions, devices, disks and the network
           %cluster status                     workers and runs in progress; also bare %cluster
           %cluster status --all               everyone's runs and curves
-          %cluster runs                       your runs
+          %cluster runs                       your runs, also those that are stored
           %cluster attach [RUN]               rejoin a run that an earlier kernel started
+          %cluster fork [RUN] epoch=5 learning_rate=1e-4    go back, and train on from there
           %cluster logs [RUN] [--rank R]      what a rank printed
           %cluster stack [RUN]                where each rank is now
           %cluster debug [RUN] [--rank R]     a debugger in a cell that has failed
@@ -131,6 +134,7 @@ class ClusterMagics(Magics):
 
           %%cluster -n 2 --name digits        on two workers, under this name
           %%cluster -n 2:4 --background       on two to four, while you go on working
+          %%cluster --resume digits           go on from its last stored checkpoint
           %%cluster -o table --upload data    bring back a large value; send a folder
           %%cluster --sweep lr=1e-3,1e-2      once for each value of `lr`; the best comes back
         """

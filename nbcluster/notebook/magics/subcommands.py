@@ -12,14 +12,14 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbcluster.client.flags import flags_of, suggestion
 from nbcluster.client.run.tracker import RunTracker
-from nbcluster.notebook.magics import clusters, controls, debugging, launching, runs
+from nbcluster.notebook.magics import clusters, controls, debugging, forking, launching, runs
 from nbcluster.notebook.magics.arguments import Parser
 
 SUBCOMMANDS: dict[str, Callable[..., RunTracker | None]] = {
     handler.__name__.rstrip("_"): handler
     for handler in (
         *(clusters.connect, clusters.disconnect, clusters.status, clusters.doctor),
-        *(runs.runs, runs.attach, runs.logs, runs.compare, runs.pull),
+        *(runs.runs, runs.attach, runs.logs, runs.compare, runs.pull, forking.fork),
         *(controls.pause, controls.resume, controls.step, controls.stop, controls.set_),
         *(debugging.stack, debugging.debug),
         *(launching.start, launching.scale),

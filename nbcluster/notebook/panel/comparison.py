@@ -7,6 +7,7 @@ from typing import Any
 
 from nbcluster.client.run.record import RunRecord, Series
 from nbcluster.client.run.tracker import RunTracker
+from nbcluster.client.stored.handle import Recollection
 from nbcluster.client.tables import Table
 from nbcluster.notebook.panel import curves, saved
 from nbcluster.notebook.panel.channel import channels
@@ -23,7 +24,7 @@ class Comparison(LivePanel):
 
     kind = "comparison"
 
-    def __init__(self, runs: Sequence[RunTracker]) -> None:
+    def __init__(self, runs: Sequence[RunTracker | Recollection]) -> None:
         # Records of its own, since the runs' go on changing in other threads.
         self._runs = dict(zip(_labels(runs), runs, strict=True))
         self._records = {label: RunRecord(run.name) for label, run in self._runs.items()}
@@ -119,7 +120,7 @@ def overlay(
     return charts, series
 
 
-def _labels(runs: Sequence[RunTracker]) -> list[str]:
+def _labels(runs: Sequence[RunTracker | Recollection]) -> list[str]:
     """The runs' names, numbered where a name was used again."""
     labels: list[str] = []
     for run in runs:

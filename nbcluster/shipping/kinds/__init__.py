@@ -38,6 +38,8 @@ class Kind:
     weight_bytes: Callable[[Any], int] | None = None
     # A model or optimizer, though not a deferred one.
     is_model: bool = False
+    # Like `reduce`, but as it was before anything read it. A checkpoint can only wind it forward.
+    reduce_unread: Callable[[Any], Reduction] | None = None
 
 
 def constant(reduce: Callable[[Any], Reduction] | None = None, **more: Any) -> Kind:

@@ -95,6 +95,11 @@ def reduce_dataset(dataset: Any) -> Reduction:
     return _dataset, (*parts, attributes, passes(dataset))
 
 
+def reduce_unread(dataset: Any) -> Reduction:
+    build, (*parts, _) = reduce_dataset(dataset)
+    return build, (*parts, 0)
+
+
 def passes(dataset: Any) -> int:
     """How often it has been gone through, if its order changes from pass to pass."""
     shuffles = filter(hooks.draws_an_order, hooks.stages(dataset))

@@ -212,13 +212,16 @@ _VARIABLE = Kind(
     refill=lambda variable, value: variable.assign(value),
     weight_bytes=lambda variable: (variable.shape.num_elements() or 0) * variable.dtype.size,
 )
+_DATASET = Kind(
+    datasets.reduce_dataset, datasets.passes, datasets.advance, reduce_unread=datasets.reduce_unread
+)
 _KINDS: list[tuple[Any, Kind]] = [
     (tf.Variable, _VARIABLE),
     (tf.__internal__.EagerTensor, constant(_reduce_tensor, strings=_tensor_strings)),
     # Left on an object by a trace, and of no use outside it.
     (tf.__internal__.SymbolicTensor, Kind(lambda tensor: (_nothing, ()))),
     (tf.__internal__.function.Function, constant(_reduce_function)),
-    (tf.data.Dataset, Kind(datasets.reduce_dataset, datasets.passes, datasets.advance)),
+    (tf.data.Dataset, _DATASET),
     (datasets.Graph, Kind(strings=datasets.Graph.strings)),
     (dataset_ops.DatasetV2._GeneratorState, Kind(datasets.reduce_generator_state)),
     # The run's strategy on the way out; the default one on the way back.

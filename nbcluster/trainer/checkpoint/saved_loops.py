@@ -1,7 +1,6 @@
 """Saving a cell's training loops as they go, and skipping to that point in a later pass."""
 
 import errno
-import pickle
 import random
 import shutil
 import socket
@@ -9,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,11 +19,15 @@ from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Part, Position, Sna
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Notice, State, StateChanged
 from nbcluster.protocol.frames import checkpoint_folder
+from nbcluster.protocol.history import Counts
 from nbcluster.protocol.orders import Execute, Finished, Saved, Unsaved
-from nbcluster.protocol.spec import Failure, Outcome, Parcel
+from nbcluster.protocol.spec import Failure, File, Outcome, Parcel
+from nbcluster.shipping import stable_names
 from nbcluster.shipping.standalone import pack_alone
+from nbcluster.trainer.checkpoint import differences
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.checkpoint.snapshot import CheckpointState, Snapshotter
+from nbcluster.trainer.checkpoint.stored_loop import StoredLoop
 from nbcluster.trainer.core.channel import Channel
 from nbcluster.trainer.core.controls import Controls, Loop
 from nbcluster.trainer.core.reporting import Reporter
@@ -56,6 +60,9 @@ class Checkpoints:
         self.last_loop = max(self._earlier, default=None)
         controls.is_catching_up = checkpoint is not None
         self._loops = self.saves = 0
+        self.inputs: dict[str, Any] = {}
+        # The lines from which loops have begun.
+        self.callers: set[tuple[int, ...]] = set()
 
     def begin(self, loop: Loop, state: object, model: object) -> "SavedLoop | None":
         if self.controls.is_in_saved_loop or self.checkpoint_state is None:
@@ -83,13 +90,25 @@ class SavedLoop:
         self._files_before = cell.workspace.stamps()
         # The loop's own state: its steps into the epoch, and anything else as plain data.
         self.describe: Callable[[], tuple[int, object]] = lambda: (0, None)
-        loop.save = self._save
+        loop.save, spec = self._save, cell.order.spec
+        # Many short loops from one line would spend their time on it.
+        is_new = tuple(self._lines) not in cell.callers
+        loop.saves_its_end = bool(spec.storage and spec.limits.checkpoint_share and is_new)
+        cell.callers.add(tuple(self._lines))
+        # As the cell has them, before any control.
+        self._asked = loop.epochs, loop.learning_rate()
+        # Set if the checkpoint is that of another run, whose cell and inputs may have differed.
+        self._stored: StoredLoop | None = None
         self.resumes_at = earlier.position if earlier else None
         self.earlier_ranks = len(earlier.parts) if earlier else None
         if earlier:
             self._part = earlier.parts[cell.order.rank % len(earlier.parts)]
-            self._extras = pickle.loads(cell.blobs.open(self._part.extras))
-            if self._extras["lines"] != self._lines:
+            self._extras = stable_names.loads(cell.blobs.open(self._part.extras))
+            if self._extras["run"] != spec.id:
+                ranks = len(cell.order.peers)
+                arrays = partial(self._arrays, ranks if ranks == self.earlier_ranks else 0)
+                self._stored = StoredLoop(self._extras, self._snapshotter, arrays)
+            elif self._extras["lines"] != self._lines:
                 raise self.refusal("the cell reached its training loops in another order")
 
     @property
@@ -98,6 +117,8 @@ class SavedLoop:
         return self._extras["own"]
 
     def refusal(self, difference: str) -> ClusterError:
+        if self._stored:
+            return self._stored.refusal(difference)
         return ClusterError(
             f"The run cannot go on from its checkpoint: on running the cell again, {difference}. "
             "Keep what comes before a training loop free of the time, the machine and the number "
@@ -107,6 +128,8 @@ class SavedLoop:
     def restore(self, spared: Collection[int] = ()) -> bool:
         """False if a model or optimizer must first be used, so that it has its variables."""
         cell, extras = self._cell, self._extras
+        if self._stored:
+            self._stored.check_models(self._loop.learning_rate())
         try:
             if not self._snapshotter.restore(self._part.state, cell.blobs.open, spared):
                 return False
@@ -119,6 +142,10 @@ class SavedLoop:
             cell.workspace.received.update(file.path for file in self._part.files)
         cell.reporter.load(extras["reporter"])
         self._loop.begun, total = extras["loop"]
+        if self._stored:
+            self._stored.check_data()
+            total = self._stored.total(self._asked[0], is_last=self._number == cell.last_loop)
+            cell.reporter.set_epochs(total)
         if total != self._loop.epochs:
             self._loop.epochs = total
             self._loop.on_new_total(total)
@@ -139,9 +166,15 @@ class SavedLoop:
                 f"The checkpoint could not hold {names}, which is as it was when the loop began. "
                 "If the loop depends on it, the result will differ from an undisturbed run's."
             )
+        origin = cell.order.spec.origin
+        is_fork = bool(origin and origin.parent)
+        if self._stored and not is_fork and (text := self._stored.overruled()):
+            cell.reporter.outbox.notice(text)
         if self._number == cell.last_loop:
             cell.reporter.outbox.add(StateChanged(State.RUNNING))
-            cell.controls.catch_up(self._extras["controls"])
+            own = None if self._stored else self._extras["controls"]
+            label = "recovered" if own else None if is_fork else "resumed"
+            cell.controls.catch_up(own, self._extras["changes"], label)
 
     def _save(self, is_last: bool) -> None:
         cell, began = self._cell, time.monotonic()
@@ -165,6 +198,7 @@ class SavedLoop:
         steps, own = self.describe()
         entropy = _entropy()
         extras = {
+            "run": cell.order.spec.id,
             "lines": self._lines,
             "own": own,
             "received": cell.workspace.received,
@@ -172,21 +206,54 @@ class SavedLoop:
             # This also sends the scalars so far, which a later pass will not make again.
             "reporter": cell.reporter.save(),
             "controls": cell.controls.save(),
+            "changes": cell.controls.changes,
             "random": (random.getstate(), np.random.get_state(), entropy and entropy.getstate()),
         }
+        is_stored = cell.order.spec.storage is not None
+        if is_stored:
+            extras |= {
+                "asked": self._asked,
+                "rate": loop.learning_rate(),
+                "outlines": self._snapshotter.outlines(),
+                "arrays": self._arrays(len(cell.order.peers)),
+            }
         store = BlobStore(checkpoint_folder(cell.workspace.scratch, cell.saves))
         state = self._snapshotter.pack(store.add)
         extras["unsaved"] = self._snapshotter.unsaved
         files = cell.workspace.save_changes(self._files_before, store)
+        reporter, points = cell.reporter, cell.reporter.outbox.counts
         return Saved(
             cell.order.spec.id,
             cell.saves,
             Position(self._number, loop.begun - bool(steps), steps),
-            Part(state, store.add(pickle.dumps(extras)), files),
+            Part(state, store.add(stable_names.dumps(extras)), files),
             self._pack_model(store) if cell.order.rank == 0 else None,
             cell.controls.controls_taken,
             is_last,
+            Counts(reporter.moment, dict(points), cell.controls.changes, reporter.position),
+            self._export(store) if is_stored and cell.order.rank == 0 else [],
         )
+
+    def _arrays(self, ranks: int) -> differences.Arrays:
+        return differences.arrays_in(self._cell.namespace, self._cell.inputs, ranks)
+
+    def _export(self, store: BlobStore) -> list[File]:
+        """Each file's name is what follows the epoch in the stored one's."""
+        framework, files = self._cell.checkpoint_state, []
+        assert framework
+        for index, model in enumerate(models := framework.models_in(self._model)):
+            try:
+                path = framework.export(model, store.folder / "weights")
+            except OSError:
+                raise
+            except Exception as error:
+                why = f"Its checkpoints are stored without a file of weights: {error!r}"
+                self._cell.reporter.outbox.notice(f"A model could not be saved. {why}")
+                continue
+            if path:
+                name = "" if len(models) == 1 else f"-{self._snapshotter.name_of(model) or index}"
+                files.append(File(name + "".join(path.suffixes), store.take_file(path)))
+        return files
 
     def _pack_model(self, store: BlobStore) -> Parcel | None:
         try:

@@ -12,8 +12,9 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypedDict
 
 import numpy as np
 import xxhash
@@ -41,6 +42,15 @@ _ABSENT = object()
 _IS_DISPOSABLE = re.compile("Tape|tqdm|_io\\.|Progbar")
 
 
+class Outline(TypedDict):
+    """A model or an optimizer, as far as its user would say that it has changed."""
+
+    # Such as "Dense (relu) with weights (64, 32), (32,)". A checkpoint fits only the same.
+    parts: list[str]
+    # Such as a dropout rate. A checkpoint puts its own in their place.
+    settings: dict[str, float]
+
+
 class CheckpointState(Protocol):
     """A framework's part in checkpoints."""
 
@@ -57,6 +67,12 @@ class CheckpointState(Protocol):
         ids of what the loop has wound forward by itself."""
 
     def models_in(self, state: object) -> list[object]: ...
+
+    def outline(self, holder: Any) -> Outline | None:
+        """None if it is neither a model nor an optimizer, or has yet to be built."""
+
+    def export(self, model: Any, stem: Path) -> Path | None:
+        """Write its weights so that the framework alone can open them. The suffix is added."""
 
 
 @dataclass
@@ -131,6 +147,18 @@ class Snapshotter:
                 self._scopes[way].bind(name, value)
         settle(unpacker.filled)
         return True
+
+    def outlines(self) -> dict[Way, tuple[str, Outline]]:
+        """Each with the name that the cell has for it."""
+        found = {way: self._checkpoint_state.outline(each) for way, each in self._holders.items()}
+        return {
+            way: (f"`{name}`" if (name := self.name_of(self._holders[way])) else "the model", each)
+            for way, each in found.items()
+            if each
+        }
+
+    def name_of(self, value: object) -> str | None:
+        return self._names.get(id(value))
 
     def _changes(self, changed: list[Way], replaced: set[int]) -> Iterator[tuple[Way, Any, Any]]:
         for way in changed:
@@ -216,6 +244,8 @@ class Snapshotter:
                     self._walk((*way, key), item)
 
     def _fingerprint(self, value: object) -> bytes:
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            return fingerprint_of_array(value)
         digest = _Digest()
         # What cannot be pickled, or is long, counts by as much of it as was seen.
         with contextlib.suppress(Exception):
@@ -237,6 +267,13 @@ class _Sampler(Reducer):
         if isinstance(value, np.ndarray) and value.nbytes > _WHOLE_BUFFER:
             return np.asarray, (_sample(value),)
         return super().reducer_override(value)
+
+
+def fingerprint_of_array(array: np.ndarray) -> bytes:
+    """The same in any process. A large array counts by a sample."""
+    digest = xxhash.xxh3_128(f"{array.dtype} {array.shape}".encode())
+    digest.update(np.ascontiguousarray(_sample(array)).reshape(-1).view(np.uint8).data)
+    return digest.digest()
 
 
 def _sample(array: np.ndarray) -> np.ndarray:

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from queue import Empty
 from typing import Any
 
+from msgspec.structs import replace
+
 from nbcluster.protocol import controls
 from nbcluster.protocol.controls import Control
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import Applied, Refused, State, StateChanged
+from nbcluster.protocol.history import Change
 from nbcluster.protocol.orders import Regroup
 from nbcluster.trainer.core.channel import Inbox
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.reporting import Reporter
+from nbcluster.trainer.core.script import Script
 
 # Returns rank 0's argument on every rank.
 Broadcast = Callable[[list[float]], list[float]]
@@ -48,6 +53,10 @@ class Loop:
     begun: int = 0
     # Saves a checkpoint, given whether it is this gang's last. None if the loop has none.
     save: Callable[[bool], None] | None = None
+    # Whether it saves as it ends or is stopped, whatever that costs.
+    saves_its_end: bool = False
+    # A callback has ended it.
+    is_over: bool = False
 
 
 def found_in(state: object, kind: Any) -> list[Any]:
@@ -68,6 +77,7 @@ class Controls:
         *,
         leads: bool,
         step: bool,
+        script: list[Change],
     ) -> None:
         self._inbox = inbox
         self._broadcast = broadcast
@@ -79,9 +89,12 @@ class Controls:
         self._paused = False
         self._loops: list[Loop] = []
         self._regroup: Regroup | None = None
+        self._script = Script(script)
+        # It waits for the checkpoint from which the run can be resumed.
+        self._held_stop: Control | None = None
         # A control must not be applied at another step in a later pass.
         self._owes_checkpoint = False
-        self.controls_taken = 0
+        self.controls_taken = self.changes = 0
         self.stopped = False
         # Until a later pass reaches the checkpoint, controls wait and nothing is saved.
         self.is_catching_up = False
@@ -90,6 +103,11 @@ class Controls:
     def is_pending(self) -> bool:
         """Whether to call `exchange`. It rides in each step's collective, so all ranks know."""
         return self._leads and not self.is_catching_up and not self._inbox.empty()
+
+    @property
+    def has_change_due(self) -> bool:
+        """Also a reason to call `exchange`. All ranks know of it without a collective."""
+        return self._due_change() is not None
 
     @property
     def is_in_saved_loop(self) -> bool:
@@ -127,6 +145,8 @@ class Controls:
         `saving` is a loop that is between two steps, and so can save a checkpoint.
         """
         has_saved = False
+        while change := self._due_change():
+            self._follow(change)
         while not self.is_catching_up:
             began = time.perf_counter()
             mine = self._decide(saving, at_epoch_end, has_saved) if self._leads else None
@@ -143,17 +163,24 @@ class Controls:
                 self.controls_taken += 1
                 self._apply(control)
 
-    def save(self) -> tuple[int, bool, bool]:
-        return self.controls_taken, self._paused, self._pause_each_epoch
+    def save(self) -> tuple[int, int, bool, bool]:
+        return self.controls_taken, self._script.done, self._paused, self._pause_each_epoch
 
-    def catch_up(self, saved: tuple[int, bool, bool]) -> None:
-        self.controls_taken, paused, self._pause_each_epoch = saved
-        self.is_catching_up = False
-        self._mark("recovered")
+    def catch_up(
+        self, saved: tuple[int, int, bool, bool] | None, changes: int, label: str | None
+    ) -> None:
+        """With nothing `saved`, the checkpoint is another run's, whose pauses do not bind this."""
+        paused, self.changes, self.is_catching_up = False, changes, False
+        if saved:
+            self.controls_taken, self._script.done, paused, self._pause_each_epoch = saved
+        if label:
+            self._mark(label)
         self._set_paused(paused, None)
         self._owes_checkpoint = False
 
     def refuse_leftovers(self) -> None:
+        if not self.stopped and any(change.moment.loops is None for change in self._script.left):
+            self._outbox.add(Refused("The fork changed nothing: training had ended by its epoch."))
         while self._leads and not self._inbox.empty():
             control = self._inbox.get()
             if not isinstance(control, controls.Stop | controls.Resume | Regroup):
@@ -165,12 +192,19 @@ class Controls:
     def _decide(
         self, saving: Loop | None, at_epoch_end: bool, has_saved: bool
     ) -> Control | _Save | None:
+        if stop := self._held_stop:
+            self._held_stop = None
+            return stop
         while True:
             save = self._save_due(saving, at_epoch_end, by_the_clock=not has_saved)
             try:
                 message = self._inbox.get(block=self._paused and not save)
             except Empty:
                 return save
+            is_unsaved = saving and saving.saves_its_end and not (has_saved or self.stopped)
+            if isinstance(message, controls.Stop) and is_unsaved:
+                self._held_stop = message
+                return _Save()
             if not isinstance(message, Regroup):
                 return message
             self._regroup = message
@@ -183,7 +217,8 @@ class Controls:
         can_grow = at_epoch_end and loop.begun < loop.epochs
         if self._regroup and (self._regroup.at_once or can_grow):
             return _SaveLast()
-        is_time = by_the_clock and self._is_checkpoint_due(at_epoch_end=at_epoch_end)
+        is_end = at_epoch_end and loop.saves_its_end and (loop.is_over or not can_grow)
+        is_time = by_the_clock and (is_end or self._is_checkpoint_due(at_epoch_end=at_epoch_end))
         return _Save() if self._owes_checkpoint or is_time else None
 
     def _apply(self, control: Control) -> None:
@@ -201,12 +236,23 @@ class Controls:
                 self._outbox.add(
                     Refused("No training loop is running, so there is nothing to set.")
                 )
-            case controls.Set(epochs, learning_rate):
-                self._owes_checkpoint = True
-                if epochs is not None:
-                    self._set_epochs(self._loops[-1], epochs)
-                if learning_rate is not None:
-                    self._set_learning_rate(self._loops[-1], learning_rate)
+            case controls.Set(epochs, rate):
+                for single in (controls.Set(epochs=epochs), controls.Set(learning_rate=rate)):
+                    if reason := self._change(Change(self._reporter.moment, single)):
+                        self._outbox.add(Refused(reason))
+
+    def _due_change(self) -> Change | None:
+        if not self._script.left or not self._loops or self.is_catching_up or self.stopped:
+            return None
+        loop = self._loops[-1]
+        return self._script.due(self._reporter.moment, has_epochs_left=loop.begun < loop.epochs)
+
+    def _follow(self, change: Change) -> None:
+        self._script.done += 1
+        is_the_forks = change.moment.loops is None
+        # A fork that went on unchanged would pass for the experiment that was asked for.
+        if (reason := self._change(change)) and is_the_forks:
+            raise ClusterError(reason)
 
     def _set_paused(self, paused: bool, label: str | None) -> None:
         if paused != self._paused:
@@ -218,26 +264,30 @@ class Controls:
                 self._mark(label)
             self._outbox.add(StateChanged(State.PAUSED if paused else State.RUNNING))
 
-    def _set_epochs(self, loop: Loop, epochs: int) -> None:
-        if epochs < loop.begun:
-            reason = f"Epoch {loop.begun} has begun, so the total cannot be {epochs}."
-            self._outbox.add(Refused(f"{reason} Use {loop.begun} or more, or Stop."))
-            return
-        loop.epochs = epochs
-        loop.on_new_total(epochs)
-        self._reporter.set_epochs(epochs)
-        self._mark(f"epochs = {epochs}")
+    def _change(self, change: Change) -> str | None:
+        """Of one setting. Returns why not, if it cannot be made."""
+        loop, epochs, rate = self._loops[-1], change.control.epochs, change.control.learning_rate
+        if epochs is not None:
+            if epochs < loop.begun:
+                reason = f"Epoch {loop.begun} has begun, so the total cannot be {epochs}."
+                return f"{reason} Use {loop.begun} or more, or Stop."
+            loop.epochs, label = epochs, f"epochs = {epochs}"
+            loop.on_new_total(epochs)
+            self._reporter.set_epochs(epochs)
+        elif rate is not None:
+            if loop.why_rate_is_fixed:
+                return f"The learning rate cannot be set: {loop.why_rate_is_fixed}."
+            loop.set_learning_rate(rate)
+            self._reporter.set_learning_rate(rate)
+            label = f"learning rate = {rate:g}"
+        else:
+            return None
+        self._mark(label, replace(change, number=self.changes))
+        self._owes_checkpoint, self.changes = True, self.changes + 1
+        return None
 
-    def _set_learning_rate(self, loop: Loop, learning_rate: float) -> None:
-        if reason := loop.why_rate_is_fixed:
-            self._outbox.add(Refused(f"The learning rate cannot be set: {reason}."))
-            return
-        loop.set_learning_rate(learning_rate)
-        self._reporter.set_learning_rate(learning_rate)
-        self._mark(f"learning rate = {learning_rate:g}")
-
-    def _mark(self, label: str) -> None:
-        self._outbox.add(Applied(label, *self._reporter.position))
+    def _mark(self, label: str, change: Change | None = None) -> None:
+        self._outbox.add(Applied(label, *self._reporter.position, change))
 
 
 def _to_numbers(control: Control | _Save | None) -> list[float]:

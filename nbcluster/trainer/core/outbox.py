@@ -33,6 +33,7 @@ class Outbox:
         self._points: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
         self._folders: dict[str, str] = {}
         self._media = MediaQueue()
+        self._before: dict[str, int] = {}
         # Of each series: the points made so far, and those that earlier gangs have sent.
         self.counts: Counter[str] = Counter()
         self._sent = order.resumption.points if order.resumption else {}
@@ -69,6 +70,7 @@ class Outbox:
                 self.counts[key] += 1
                 if self.counts[key] > self._sent.get(key, 0):
                     self._folders[key] = folder
+                    self._before.setdefault(key, self.counts[key] - 1)
                     self._points[key].append((step, value, time.time()))
 
     def media(self, folder: str, step: int, value: Any) -> None:
@@ -116,7 +118,8 @@ class Outbox:
             if self._points:
                 folders = {key: self._folders[key] for key in self._points}
                 # First, so that whoever sees an epoch end already has its scalars.
-                events.insert(0, Scalars(dict(self._points), folders))
+                events.insert(0, Scalars(dict(self._points), folders, self._before))
                 self._points.clear()
+                self._before = {}
         if events:
             self._channel.send(Emitted(self._run, events))

@@ -9,6 +9,7 @@ import psutil
 from msgspec.structs import replace
 
 from nbcluster.protocol.events import Progress, RankStatus, TimeSplit
+from nbcluster.protocol.history import Moment
 from nbcluster.trainer.core.outbox import Outbox
 
 STATUS_SECONDS = 1.0
@@ -28,6 +29,9 @@ class Reporter:
         # Steps on the scalars' axes. They go on counting through a cell's later loops.
         self._batches = 0
         self._epoch_axis = 0
+        self._loops = 0
+        # Of training, since the last epoch ended. Unlike `_step`, also outside `fit`.
+        self.steps_taken = 0
         self._samples = self._own_samples = 0
         self._compute = self._input = self._network = 0.0
         self._clock: tuple[float, float] | None = None
@@ -40,6 +44,10 @@ class Reporter:
         steps = self._progress.steps
         return self._epoch_axis + (self._step / steps if steps else 0), self._batches
 
+    @property
+    def moment(self) -> Moment:
+        return Moment(self._progress.completed_epochs, self.steps_taken, self._loops)
+
     def begin_epoch(self, epoch: int, epochs: int, steps: int | None, rate: float | None) -> None:
         self._epoch_axis = max(self._epoch_axis, epoch)
         self._step = 0
@@ -49,14 +57,17 @@ class Reporter:
 
     def save(self) -> Any:
         self.outbox.flush()
-        return self._progress, self._step, self._batches, self._epoch_axis, +self.outbox.counts
+        steps = self._step, self._batches, self._epoch_axis, self.steps_taken, self._loops
+        return self._progress, steps, +self.outbox.counts
 
     def load(self, saved: Any) -> None:
         self.outbox.flush()
-        self._progress, self._step, self._batches, self._epoch_axis, counts = saved
+        self._progress, steps, counts = saved
+        self._step, self._batches, self._epoch_axis, self.steps_taken, self._loops = steps
         self.outbox.counts = +counts
 
     def begin_loop(self) -> None:
+        self._loops += 1
         self._clock = self._seconds_left = None
 
     def note_pause(self, paused: bool) -> None:
@@ -87,7 +98,7 @@ class Reporter:
             progress, completed_epochs=progress.completed_epochs + 1, epoch=progress.epoch + 1
         )
         self._epoch_axis += 1
-        self._step = 0
+        self._step = self.steps_taken = 0
         self._estimate()
 
     def time_step(self, samples: int, own: int, fetch: float, call: float, wait: float) -> None:

@@ -34,6 +34,12 @@ class ArraySource(Source):
                 indices = self._random.permutation(indices)
             yield Batch(end - start, partial(self._rows, indices), partial(self._sums, indices))
 
+    def save(self) -> Any:
+        return self._random.bit_generator.state
+
+    def load(self, saved: Any) -> None:
+        self._random.bit_generator.state = saved
+
     def _rows(self, indices: np.ndarray, start: int, end: int) -> Any:
         leaves = [column and column(indices[start:end]) for column in self._columns]
         return keras.tree.pack_sequence_as(self._inputs, leaves)

@@ -1,15 +1,18 @@
 """Keras's part in checkpoints: the variables of its layers, optimizers and metrics."""
 
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
 
-from nbcluster.trainer.checkpoint.snapshot import Role, Way
+from nbcluster.keras_compat import save_weights
+from nbcluster.trainer.checkpoint.snapshot import Outline, Role, Way
 from nbcluster.trainer.core.controls import found_in
 from nbcluster.trainer.keras.seam import Seam
 
 _HOLDERS = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric, keras.random.SeedGenerator)
+_INPUT = keras.layers.InputLayer
 _INERT = (keras.callbacks.ProgbarLogger, keras.KerasTensor, keras.utils.PyDataset)
 
 
@@ -35,6 +38,30 @@ class KerasState:
 
     def models_in(self, state: object) -> list[object]:
         return found_in(state, keras.Model)
+
+    def outline(self, holder: Any) -> Outline | None:
+        if isinstance(holder, keras.Optimizer):
+            return Outline(parts=[_optimizer_line(holder)], settings={})
+        if not isinstance(holder, keras.Model) or not holder.built:
+            return None
+        layers = [each for each in holder._flatten_layers() if not isinstance(each, _INPUT)]
+        # By place, since a layer's own name depends on how many the notebook has made.
+        settings = {
+            f"{name} of layer {index}": float(value)
+            for index, layer in enumerate(layers)
+            for name, value in _switches(layer).items()
+        }
+        parts = [_layer_line(layer) for layer in layers]
+        if getattr(holder, "compiled", False):
+            parts[:0] = [_optimizer_line(holder.optimizer), f"the loss {_name(holder.loss)}"]
+        return Outline(parts=parts, settings=settings)
+
+    def export(self, model: Any, stem: Path) -> Path | None:
+        if not model.built:
+            return None
+        optimizers = [o for _, o in _owners(self._seam, model) if isinstance(o, keras.Optimizer)]
+        save_weights(model, path := stem.with_suffix(".weights.h5"), without=optimizers)
+        return path
 
     def save(self, holders: Mapping[Way, Any]) -> dict[str, Any]:
         groups = _groups(self._seam, holders)
@@ -81,6 +108,25 @@ class KerasState:
 
     def _is_spared(self, variable: Any, spared: Collection[int]) -> bool:
         return id(variable) in spared
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, list | tuple | dict):
+        return ", ".join(map(_name, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
+
+
+def _optimizer_line(optimizer: Any) -> str:
+    return f"the optimizer {_name(getattr(optimizer, 'inner_optimizer', optimizer))}"
+
+
+def _layer_line(layer: Any) -> str:
+    line = type(layer).__name__
+    if activation := vars(layer).get("activation"):
+        line += f" ({_name(activation)})"
+    own = (*layer._trainable_variables, *layer._non_trainable_variables)
+    shapes = ", ".join(str(tuple(variable.shape)) for variable in own)
+    return f"{line} with weights {shapes}" if shapes else line
 
 
 def _layers(holders: Mapping[Way, Any]) -> Iterator[tuple[Way, list[Any]]]:

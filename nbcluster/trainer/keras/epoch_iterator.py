@@ -34,6 +34,8 @@ class Place:
     checksums: list[float]
     # Python's and NumPy's generators, as that epoch began.
     chance: int
+    # The pipeline's state before its first epoch.
+    origin: Any
 
 
 class EpochIterator(keras_compat.EpochIterator):
@@ -58,6 +60,7 @@ class EpochIterator(keras_compat.EpochIterator):
         self._first: tuple[int, list[float]] | None = None
         self._sample: Batch | None = None
         self._at_epoch_start: Any = None
+        self._origin: Any = None
 
     def _get_iterator(self) -> Iterator[Batch]:
         return self._checked(self.source.epoch())
@@ -77,6 +80,8 @@ class EpochIterator(keras_compat.EpochIterator):
             return self
         self._epochs_begun += 1
         self._at_epoch_start = self.source.save(), _chance()
+        if self._epochs_begun == 1:
+            self._origin = self._at_epoch_start[0]
         super().__iter__()
         return self
 
@@ -91,6 +96,7 @@ class EpochIterator(keras_compat.EpochIterator):
             (self.data_adapter.num_batches, rows),
             sums,
             chance,
+            self._origin,
         )
 
     def wind_to(self, place: Place, deadline: float, validate: Callable[[int], bool]) -> Batch:
@@ -99,6 +105,9 @@ class EpochIterator(keras_compat.EpochIterator):
         `validate` reads what `fit` would after an epoch, and says whether there was time to.
         """
         chance = _chance()
+        # A resumed run's inputs are the notebook's of today, which has read or seeded them anew.
+        self._origin = place.origin
+        self.source.load(place.origin)
         if self.source.can_jump() and not self.steps_per_epoch and place.epochs:
             self._sample = next(self._get_iterator())
             self.source.load(place.pipeline)
@@ -134,7 +143,7 @@ class EpochIterator(keras_compat.EpochIterator):
         differs = [a != b for a, b in zip(first.checksums(), place.checksums, strict=True)]
         # Random augmentation in Python may change the inputs alone, or the targets alone.
         is_other = any(differs) if self.is_in_memory else all(differs)
-        return "`fit` got other data" if is_other else None
+        return "`fit` got other data, or the same in another order" if is_other else None
 
     def read(self, steps: int | None, deadline: float, *, reads: bool = True) -> bool:
         """Go through an epoch, or its first steps, as Keras does. False if time ran out."""

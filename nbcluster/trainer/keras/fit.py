@@ -253,6 +253,7 @@ class _Fit:
         self._agree_on_stopping()
         if self._model.stop_training:
             # No further epoch will be asked for, which is when the others are saved.
+            self._loop.is_over = True
             self._cell.controls.exchange(self._loop, at_epoch_end=True)
 
     def _agree_on_stopping(self) -> None:

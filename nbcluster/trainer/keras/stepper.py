@@ -34,9 +34,11 @@ class Stepper:
             if self._trains and result.seconds:
                 fetch = time.perf_counter() - began - result.seconds[0]
                 cell.reporter.time_step(batch.total, result.own_rows, fetch, *result.seconds)
+            cell.reporter.steps_taken += self._trains
+            has_control = result.has_control or cell.controls.has_change_due
             if owner:
-                owner.after_step(has_control=result.has_control)
-            elif result.has_control:
+                owner.after_step(has_control=has_control)
+            elif has_control:
                 cell.controls.exchange()
             began = time.perf_counter()
         if result is None:

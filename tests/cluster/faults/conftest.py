@@ -14,12 +14,6 @@ def every_step():
         yield
 
 
-@pytest.fixture
-def every_epoch():
-    with dask.config.set({"nbcluster.checkpoint.share": 1}):
-        yield
-
-
 @pytest.fixture(scope="package")
 def shared_bed(tmp_path_factory):
     with Bed(tmp_path_factory.mktemp("bed"), workers=2) as started:

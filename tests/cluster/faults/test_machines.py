@@ -6,6 +6,7 @@ import signal
 import dask.config
 import pytest
 
+import nbcluster
 from nbcluster import RemoteError
 from tests.cluster.faults.bed import Bed
 from tests.cluster.faults.cells import Trials, assert_same, gangs, gated, result, said, saved_at
@@ -240,7 +241,8 @@ def test_the_checkpoint_outlasts_the_scheduler(folder, tmp_path, every_epoch):
     with Bed(tmp_path, workers=1) as bed:
         hosts = Trials(bed.cluster, tmp_path / "faults")
         run = held(hosts, "epoch-2", workers=1, name="long")
-        wait_until(lambda: getattr(run._tracker.mirror.position, "epochs_done", 0) == 2)
+        wait_until(lambda: saved_at(run) == (2, 0))
+        assert nbcluster.load("long").checkpoint().optimizer.iterations.numpy() == 12
         bed.scheduler.kill()
         with pytest.raises(RemoteError, match=r"(?s)not answering.*as it was after epoch 2"):
             result(run)

@@ -47,7 +47,8 @@ def test_no_port_of_a_local_cluster_is_open_to_another_host(bed, folder, tmp_pat
 
 def test_the_collective_port_admits_the_gangs_hosts_alone(bed, hosts, every_epoch):
     run = hosts.start(gated(), "epoch-1")
-    wait_until(lambda: saved_at(run) and run._tracker.mirror.position and "trainer" in run.logs(1))
+    wait_until(lambda: saved_at(run) and "trainer" in run.logs(1))
+    run.checkpoint()
     (first, trainer), (second, _) = (bed.trainer_of(run, rank) for rank in (0, 1))
     with bed.network.on(first):
         (port,) = listening([trainer])

@@ -3,11 +3,12 @@
 import contextlib
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from nbcluster.trainer.backend import Cell, Context
 from nbcluster.trainer.backends.plain.gang import RankLostError, form_gang
-from nbcluster.trainer.checkpoint.snapshot import Role, Way
+from nbcluster.trainer.checkpoint.snapshot import Outline, Role, Way
 from nbcluster.trainer.core.controls import NO_OPTIMIZER, Loop
 from nbcluster.trainer.core.seeds import seed_python
 
@@ -31,6 +32,12 @@ class CheckpointState:
 
     def models_in(self, state: object) -> list[object]:
         return []
+
+    def outline(self, holder: Any) -> Outline | None:
+        return None
+
+    def export(self, model: Any, stem: Path) -> Path | None:
+        return None
 
 
 class Backend:

@@ -1,6 +1,7 @@
 """PyTorch's part in checkpoints: modules, optimizers, tensors and random generators."""
 
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,7 @@ from nbcluster.shipping.unpacking import refill
 from nbcluster.trainer.backends.torch import parallel, randomness
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.summaries import Summaries
-from nbcluster.trainer.checkpoint.snapshot import Role, Way
+from nbcluster.trainer.checkpoint.snapshot import Outline, Role, Way
 from nbcluster.trainer.core.controls import found_in
 
 _BY_CONTENTS = (
@@ -70,6 +71,24 @@ class CheckpointState:
     def models_in(self, state: object) -> list[object]:
         return list({id(m): m for m in map(unwrapped, found_in(state, Module))}.values())
 
+    def outline(self, holder: Any) -> Outline | None:
+        if isinstance(holder, Optimizer):
+            first = holder.param_groups[0]
+            numbers = {k: v for k, v in first.items() if type(v) is float and not k.endswith("lr")}
+            return Outline(parts=[f"the optimizer {type(holder).__name__}"], settings=numbers)
+        if not isinstance(holder, Module) or any(map(is_lazy, holder.parameters())):
+            return None
+        modules = list(_own_modules(unwrapped(holder)))
+        rates = {f"{n}.p": m.p for n, m in modules if type(getattr(m, "p", None)) is float}
+        return Outline(parts=[_line(module) for _, module in modules], settings=rates)
+
+    def export(self, model: Any, stem: Path) -> Path | None:
+        weights = model.state_dict()
+        for name, value in weights.items():
+            weights[name] = value.cpu() if isinstance(value, torch.Tensor) else value
+        torch.save(weights, path := stem.with_suffix(".pt"))
+        return path
+
     def save(self, holders: Mapping[Way, Any]) -> object:
         self._summaries.flush()
         # By identity, so that a tensor that several holders share is pickled once.
@@ -103,6 +122,11 @@ class CheckpointState:
         ):
             generator.set_state(state)
         return True
+
+
+def _line(module: Any) -> str:
+    shapes = ", ".join(str(tuple(weight.shape)) for weight in module.parameters(recurse=False))
+    return type(module).__name__ + (f" with weights {shapes}" if shapes else "")
 
 
 def _tensors(module: Any) -> dict[str, Any]:

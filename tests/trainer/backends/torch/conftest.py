@@ -1,4 +1,3 @@
-import dask.config
 import pytest
 
 IMPORTS = """
@@ -19,9 +18,3 @@ def cells(cells):
     """A notebook that has imported PyTorch."""
     cells.local(IMPORTS)
     return cells
-
-
-@pytest.fixture
-def every_epoch():
-    with dask.config.set({"nbcluster.checkpoint.share": 1}):
-        yield

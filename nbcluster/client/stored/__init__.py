@@ -1,0 +1,1 @@
+"""Stored runs, for the notebook: finding them, and going on from them."""

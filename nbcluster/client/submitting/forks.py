@@ -1,0 +1,137 @@
+"""A fork: a new run of a stored run's cell, which shares its first epochs."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from nbcluster.client import options
+from nbcluster.client.filenames import folder_name
+from nbcluster.client.flags import whole_number
+from nbcluster.client.run.tracker import Host, RunTracker
+from nbcluster.client.stored import origins
+from nbcluster.client.submit import logdirs
+from nbcluster.client.submit.cells import Cell, generators_of, limits
+from nbcluster.client.submitting.submitter import Submitter
+from nbcluster.protocol.controls import Set
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import RunSpec, blobs_of
+from nbcluster.store.folder import LocalFolder
+from nbcluster.store.reading import Stored
+
+_LONGEST_STEM = 80
+
+
+@dataclass
+class Fork:
+    epoch: int
+    name: str | None = None
+    epochs: int | None = None
+    learning_rate: float | None = None
+    in_place: bool = False
+
+    def __post_init__(self) -> None:
+        self.epoch = whole_number("epoch", self.epoch, lowest=0)
+        if self.name is not None:
+            self.name = options.run_name("name", self.name)
+        if self.epochs is not None:
+            self.epochs = whole_number("epochs", self.epochs)
+        if self.learning_rate is not None:
+            self.learning_rate = options.learning_rate(self.learning_rate)
+
+    def submit(
+        self, submitter: Submitter, host: Host, parent: Stored, namespace: dict[str, Any]
+    ) -> RunTracker:
+        submitter.make_ready()
+        connection, earlier = submitter.connection, parent.spec()
+        workers = connection.workers()
+        present = [worker.address for worker in workers]
+        # Dropout, and under PyTorch the batch itself, depend on their number.
+        size = max(1, min(parent.record.workers or 1, len(present)))
+        name = self.name or _unused_name(parent.record.name, submitter.names_in_use())
+        # A resumed run was sent what the notebook had by then, and not what it began with.
+        has_inputs = connection.holds(blobs_of(earlier.inputs, earlier.files))
+        are_first = has_inputs and not (earlier.origin and earlier.origin.checkpoint)
+        wanted, sender = Set(self.epochs, self.learning_rate), origins.Sender(connection)
+        start = origins.to_fork(parent, self.epoch, wanted, sender, has_inputs=are_first)
+
+        run = uuid.uuid4().hex
+        if has_inputs:
+            needs = submitter.cells.send_packages_again(earlier, present)
+            spec = replace(earlier, id=run, name=name, needs=needs, limits=limits())
+        else:
+            cell = _from_the_notebook(earlier, namespace)
+            spec, _ = submitter.cells.send(run, name, cell, present, None)
+        logdir, place = _places(parent, name, submitter.logdirs())
+        spec = replace(
+            submitter.placed(spec, logdir, namespace),
+            workers=(size, size),
+            step=False,
+            sweep=None,
+            origin=start.origin,
+            storage=submitter.places.new(run, place, at_once=True),
+        )
+        if spec.storage:
+            origins.store_fork(start, spec)
+
+        def track() -> RunTracker:
+            given = host, spec, Path.cwd(), logdir, namespace, None
+            return RunTracker(*given, in_place=self.in_place, history=start.history)
+
+        free = sum(worker.run is None for worker in workers)
+        is_holding = any(w.run == parent.record.name and w.user == spec.user for w in workers)
+        waits = [_waits_for(parent.record.name)] if free < size and is_holding else []
+        return submitter.start(spec, start, track, waits)
+
+
+def _waits_for(parent: str) -> str:
+    return (
+        f"The fork needs workers that {parent} holds. It starts when {parent} is paused, stopped "
+        "or finished, or when more workers join."
+    )
+
+
+def _from_the_notebook(earlier: RunSpec, namespace: dict[str, Any]) -> Cell:
+    if missing := [f"`{name}`" for name in earlier.input_names if name not in namespace]:
+        raise ClusterError(
+            f"The cell of {earlier.name} uses {', '.join(missing)}, which this notebook does not "
+            "have. Run the cells before it, and fork again."
+        )
+    flags = options.RunOptions(
+        seed=earlier.seed,
+        strategy=earlier.strategy,
+        output=earlier.outputs,
+        input=earlier.input_names,
+        upload=earlier.uploads,
+        max_restarts=earlier.max_restarts,
+        sync_every=earlier.sync_every,
+        compress=earlier.compress,
+        sync_batchnorm=earlier.sync_batchnorm,
+    )
+    return Cell(earlier.source, namespace, flags, generators_of(earlier), resumes=True)
+
+
+def _unused_name(parent: str, taken: set[str]) -> str:
+    def names() -> Iterator[str]:
+        yield (stem := f"{parent[:_LONGEST_STEM]}-fork")
+        yield from (f"{stem}-{number}" for number in count(2))
+
+    free = (name for name in names() if name not in taken)
+    return next(name for name in free if not (logdirs.LOG_ROOT / folder_name(name)).exists())
+
+
+def _places(parent: Stored, name: str, taken: set[Path]) -> tuple[Path, Path | str]:
+    """For its event files, and to store it in: beside a parent that had a --logdir."""
+    default = logdirs.for_run(name, options.RunOptions(), taken)
+    if not isinstance(parent.folder, LocalFolder):
+        logs = parent.folder.place.rpartition("/")[0]
+        return default, f"{logs}-{folder_name(name)}"
+    logs_here = parent.folder.path.parent
+    if logs_here.is_relative_to(default.parent):
+        return default, default
+    beside = logdirs.unused(logs_here.parent, name, taken)
+    return beside, beside
