@@ -113,7 +113,8 @@ class CellRun:
         generators: random_state.State | None,
         notices: list[str],
     ) -> RunTracker:
-        spec = replace(self.submitter.placed(spec, logdir, self.namespace), in_place=self.in_place)
+        spec = self.submitter.placed(spec, logdir, self.namespace)
+        spec = replace(spec, in_place=self.in_place, can_prompt=self.in_place)
 
         def track() -> RunTracker:
             run = RunTracker(

@@ -71,6 +71,7 @@ class Fork:
             submitter.placed(spec, logdir, namespace),
             workers=(size, size),
             step=False,
+            can_prompt=self.in_place,
             sweep=None,
             origin=start.origin,
             storage=submitter.places.new(run, place, at_once=True),
