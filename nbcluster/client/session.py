@@ -120,8 +120,8 @@ class Session:
 
     def fork(self, parent: RunTracker, epoch: int, **changes: Any) -> RunTracker:
         fork = Fork(epoch, **changes)
-        parent.storing.flush()
-        if not (stored := parent.storing.open()):
+        reached = min(fork.epoch, parent.record.progress.completed_epochs)
+        if not (stored := parent.storing.open_with(reached)):
             raise ClusterError(
                 f"{parent.name} is not stored, so it cannot be forked. A run is stored once it has "
                 "trained, if its log folder can be written and nbcluster.store.runs is on."

@@ -43,8 +43,8 @@ class Origin(Message, frozen=True):
     script: list[Change]
     # The id of the run that has written to it last.
     run: str
-    # The hash of the stored checkpoint. None means the cell's start.
-    checkpoint: str | None = None
+    # Whether its inputs are those that the stored run began with, and not the notebook's of today.
+    has_first_inputs: bool = False
     # For a fork: its parent's name, and how many epochs they share.
     parent: str | None = None
     shared_epochs: int = 0

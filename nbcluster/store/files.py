@@ -17,7 +17,16 @@ from nbcluster.store import pruning
 from nbcluster.store.folder import DRAFT, Folder
 from nbcluster.store.journal import Pages
 from nbcluster.store.reading import DamageError, Stored
-from nbcluster.store.record import BLOBS, DIGEST, WEIGHTS, Entry, Record, blob_name, write_record
+from nbcluster.store.record import (
+    BLOBS,
+    DIGEST,
+    RECORD,
+    WEIGHTS,
+    Entry,
+    Record,
+    blob_name,
+    write_record,
+)
 
 Read = Callable[[list[Span]], bytes]
 
@@ -105,6 +114,15 @@ class RunFiles:
                 with contextlib.suppress(OSError):
                     self.folder.remove(name)
             raise
+
+    def remove_all(self) -> None:
+        for name in (RECORD, *self._written):
+            with contextlib.suppress(OSError):
+                self.folder.remove(name)
+
+    def has(self, checkpoint: Checkpoint) -> bool:
+        place = checkpoint.counts.moment, checkpoint.counts.changes
+        return any((entry.moment, entry.changes) == place for entry in self.record.checkpoints)
 
     def remove_leftovers(self) -> None:
         """Of a writer that was cut off. A blob is ours if its name is the hash of its contents."""

@@ -23,8 +23,8 @@ def folder_at(place: str | Path) -> "Folder":
     return RemoteFolder(str(place)) if is_url(place) else LocalFolder(Path(place))
 
 
-def _draft_beside(name: str) -> str:
-    return posixpath.join(posixpath.dirname(name), f".draft-{uuid.uuid4().hex}")
+def draft_name(beside: str = "") -> str:
+    return posixpath.join(posixpath.dirname(beside), f".draft-{uuid.uuid4().hex}")
 
 
 class LocalFolder:
@@ -47,7 +47,7 @@ class LocalFolder:
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
         """On return it would outlast a power cut. Until then, the name means what it did."""
-        target, draft = self.path / name, self.path / _draft_beside(name)
+        target, draft = self.path / name, self.path / draft_name(name)
         _make_folder(target.parent)
         try:
             with draft.open("wb") as file:
@@ -132,7 +132,7 @@ class RemoteFolder:
             return bytes(self._disk.cat_file(f"{self._root}/{name}", start=offset, end=end))
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> None:
-        target, draft = f"{self._root}/{name}", f"{self._root}/{_draft_beside(name)}"
+        target, draft = f"{self._root}/{name}", f"{self._root}/{draft_name(name)}"
         try:
             with _as_os_error():
                 self._disk.makedirs(posixpath.dirname(target), exist_ok=True)

@@ -28,7 +28,7 @@ DIGEST = re.compile("[0-9a-f]{32}")
 # Its writer went away before it ended.
 INTERRUPTED = "interrupted"
 # A live run's record is written at least this often.
-HEARTBEAT_SECONDS = 30
+HEARTBEAT_SECONDS, STALE_SECONDS = 10, 40
 
 # A record may come from anyone, and must not lead out of its folder.
 _FileName = Annotated[str, Meta(pattern=r"^epoch-[^/\\:]+$")]
@@ -105,9 +105,13 @@ class Record(Struct, kw_only=True):
 
     @property
     def shown_state(self) -> str:
-        is_stale = time.time() - self.updated > 4 * HEARTBEAT_SECONDS
+        is_stale = abs(time.time() - self.updated) > STALE_SECONDS
         is_cut_off = not self.has_ended and (is_stale or self.writer.has_died)
         return INTERRUPTED if is_cut_off else str(self.state)
+
+    @property
+    def is_live(self) -> bool:
+        return not self.has_ended and self.shown_state != INTERRUPTED
 
     @property
     def was_cut_short(self) -> bool:
@@ -118,7 +122,7 @@ class _Format(Struct):
     format: int
 
 
-def folder_name(run: str) -> str:
+def own_folder(run: str) -> str:
     return f"nbcluster-{run[:12]}"
 
 

@@ -28,6 +28,7 @@ COMMIT_SECONDS = 2.0
 CANNOT_STORE = "The run cannot be stored"
 # After a checkpoint that took longer, it rests, so as to leave a slow link mostly free.
 _SLOW_SECONDS, _REST = 1.0, 4
+_RETRY_SECONDS = 10
 
 
 class SourceLostError(BaseException):
@@ -41,8 +42,8 @@ class Source(Protocol):
     def events(self, since: int) -> tuple[int, list[Event]]:
         """It does not wait."""
 
-    def next_checkpoint(self) -> Checkpoint | None:
-        """Its blobs stay until the next call."""
+    def next_checkpoint(self, *, or_latest: bool) -> Checkpoint | None:
+        """Of those that wait, `or_latest` if none does. Its blobs stay until the next call."""
 
     def read(self, spans: list[Span]) -> bytes: ...
 
@@ -73,19 +74,20 @@ def new_record(spec: RunSpec) -> Record:
 
 def _rewound(files: RunFiles, new: Record, origin: Origin) -> RunFiles:
     """Back to where the run that resumes it goes on."""
-    old, indexes = files.record, [entry.index.digest for entry in files.record.checkpoints]
-    kept = indexes.index(origin.checkpoint) + 1 if origin.checkpoint in indexes else 0
+    old, counts = files.record, origin.counts
+    limit = counts.moment.epochs, counts.moment.steps, counts.changes
+    kept = [e for e in old.checkpoints if (e.moment.epochs, e.moment.steps, e.changes) <= limit]
     files.record = replace(
         new,
         began=old.began,
         parent=old.parent,
         shared_epochs=old.shared_epochs,
-        epoch=origin.counts.moment.epochs,
+        epoch=counts.moment.epochs,
         ranks=old.ranks,
         journal=old.journal,
-        checkpoints=old.checkpoints[:kept],
+        checkpoints=kept,
     )
-    files.pages.add(journal.Rewound(origin.counts))
+    files.pages.add(journal.Rewound(counts))
     return files
 
 
@@ -102,6 +104,8 @@ class RunWriter:
         self._cursor, self._events = 0, list[Event]()
         self._is_running = self._has_ended = self._is_changed = False
         self._rests_until = 0.0
+        # An earlier writer may have taken the latest checkpoint and not stored it, or this one.
+        self._lacks_latest = True
         # What has gone wrong, for a notebook that has missed it.
         self.problems: list[str] = []
         self._woken, self._progress = threading.Event(), threading.Condition()
@@ -155,14 +159,19 @@ class RunWriter:
 
     def _catch_up(self, *, is_urgent: bool) -> None:
         while True:
-            # First, so that the events read next include its points.
             is_resting = time.monotonic() < self._rests_until and not is_urgent
-            checkpoint = None if is_resting else self._source.next_checkpoint()
+            # First, so that the events read next include its points.
+            asks_again = self._lacks_latest
+            checkpoint = None if is_resting else self._source.next_checkpoint(or_latest=asks_again)
             try:
                 self._store(checkpoint)
             except OSError as error:
                 is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 self._report("its disk is full" if is_full else str(error))
+                if checkpoint:
+                    self._lacks_latest, self._rests_until = True, time.monotonic() + _RETRY_SECONDS
+                return
+            self._lacks_latest &= is_resting
             if checkpoint is None:
                 return
 
@@ -173,12 +182,12 @@ class RunWriter:
         for event in self._events:
             self._apply(files, event)
         files.record.cursor, self._events = self._cursor, []
-        self._check_folder(files)
         try:
-            if checkpoint:
-                self._add_checkpoint(self._files or files, checkpoint)
+            if checkpoint and not files.has(checkpoint):
+                self._add_checkpoint(files := self._checked(files), checkpoint)
         finally:
-            self._commit(self._files or files)
+            if self._files:
+                self._commit(files)
 
     def _read_events(self) -> None:
         while True:
@@ -233,7 +242,8 @@ class RunWriter:
                 record.exception = outcome.failure.kind if outcome.failure else ""
         self._is_changed |= before != (record.state, record.epoch)
 
-    def _check_folder(self, files: RunFiles) -> None:
+    def _checked(self, files: RunFiles) -> RunFiles:
+        """Before each change: the folder may have been taken over, or deleted."""
         found = read_record(files.folder)
         if found and found.writer != files.record.writer:
             self._files = None
@@ -247,7 +257,8 @@ class RunWriter:
             again.pages = files.pages
             again.add_spec(self._spec)
             again.commit()
-            self._files = again
+            self._files = files = again
+        return files
 
     def _add_checkpoint(self, files: RunFiles, checkpoint: Checkpoint) -> None:
         began, losses = time.monotonic(), self._losses.at(checkpoint.counts)
@@ -260,7 +271,7 @@ class RunWriter:
     def _commit(self, files: RunFiles) -> None:
         is_due = time.time() - files.record.updated > HEARTBEAT_SECONDS
         if self._is_changed or files.pages.has_news or is_due:
-            files.commit()
+            self._checked(files).commit()
             self._is_changed = False
 
     def _report(self, reason: str) -> None:

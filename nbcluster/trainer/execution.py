@@ -183,6 +183,7 @@ class Executor:
                 last = self._shell.run(spec.source, spec.filename, outbox, share)
             moved = random_state.moved(by_the_run, before)
         self._backend.context.running = None
+        cell.checkpoints.check_reach(has_ended=True)
         self._was_stopped = cell.controls.stopped
         cell.controls.refuse_leftovers()
         cell.reporter.advise(len(order.peers), spec.sync_every)

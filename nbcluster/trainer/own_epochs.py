@@ -50,6 +50,8 @@ def _epochs(
         models = backend.checkpoint_state.models_in(state)
         saved = cell.checkpoints.begin(loop, state, models[0] if len(models) == 1 else state)
     reporter.begin_loop()
+    if not saved:
+        cell.checkpoints.check_reach(has_ended=False)
     with cell.controls.within(loop):
         if saved and saved.resumes_at:
             if not saved.restore():

@@ -11,7 +11,7 @@ from nbcluster.protocol.history import Counts, Moment
 from nbcluster.protocol.spec import File, Limits, Outcome, Parcel, RunSpec, Storage
 from nbcluster.store.folder import folder_at
 from nbcluster.store.reading import Stored
-from nbcluster.store.record import folder_name
+from nbcluster.store.record import own_folder
 from nbcluster.store.writer import RunWriter
 from tests.support import PATIENCE
 
@@ -27,8 +27,9 @@ class Played:
     def __init__(self, logdir, keep=10**9, *, origin=None, storage=None):
         self._blobs, self._events, self._checkpoints = {}, [], deque()
         self.said, self.epoch = [], origin.counts.moment.epochs if origin else 0
+        self._latest = None
         run = uuid.uuid4().hex
-        storage = storage or Storage(run, f"{logdir}/{folder_name(run)}", keep)
+        storage = storage or Storage(run, f"{logdir}/{own_folder(run)}", keep)
         self.spec = RunSpec(
             *(run, "played", "user", "kernel", "fit()", "<cell>", Parcel(self._add(b""), [])),
             *([], [], [], [], None, "auto", 7, Limits(1, 1, 1)),
@@ -67,8 +68,11 @@ class Played:
         added = self._events[since:]
         return since + len(added), added
 
-    def next_checkpoint(self):
-        return self._checkpoints.popleft() if self._checkpoints else None
+    def next_checkpoint(self, *, or_latest):
+        if not self._checkpoints:
+            return self._latest if or_latest else None
+        self._latest = self._checkpoints.popleft()
+        return self._latest
 
     def read(self, spans):
         return b"".join(self._blobs[s.blob][s.offset : s.offset + s.length] for s in spans)

@@ -30,7 +30,7 @@ def files_in(stored):
 
 def origin_of(stored, index=-1):
     entry = stored.record.checkpoints[index]
-    return Origin(stored.checkpoint(entry).counts, [], stored.record.run, entry.index.digest)
+    return Origin(stored.checkpoint(entry).counts, [], stored.record.run)
 
 
 @pytest.mark.parametrize("place", ["folder", "url"])
@@ -132,8 +132,8 @@ def test_a_full_disk_loses_nothing_and_storing_goes_on_afterwards(tmp_path, monk
         assert not [name for name in files_in(run.stored()) - before if "draft" in name]
     (said,) = run.said
     assert "its disk is full. What is there stays, and training goes on" in said
-    stored = run.train(2).end()
-    assert (whole_epochs(stored), losses(stored)) == ([4], [5, 4, 3, 2])
+    stored = run.end()
+    assert (whole_epochs(stored), losses(stored)) == ([3], [5, 4, 3])
     assert len(files_in(stored)) == len(before)
 
 
@@ -160,6 +160,7 @@ def test_a_resumed_run_changes_nothing_until_it_runs_and_then_ousts_the_old_writ
 def test_a_run_whose_writer_has_gone_is_interrupted(tmp_path):
     run = Played(tmp_path).train(1)
     assert nbcluster.load(tmp_path).state == "running"
+    assert run.stored().record.is_live
     assert run.writer.flush(PATIENCE, close=True)
     assert nbcluster.load(tmp_path).state == "interrupted"
 

@@ -175,9 +175,10 @@ class Connection:
     def can_store(self, folder: str, probe: str) -> bool:
         return bool(self._ask("can_store", folder=folder, probe=probe))
 
-    def next_checkpoint(self, run: str) -> Checkpoint | None:
+    def next_checkpoint(self, run: str, *, or_latest: bool) -> Checkpoint | None:
         """Of those yet to be stored. The scheduler keeps it until the next call."""
-        found: Checkpoint | None = decode(self._ask("next_checkpoint", run=run), Checkpoint | None)
+        answer = self._ask("next_checkpoint", run=run, or_latest=or_latest)
+        found: Checkpoint | None = decode(answer, Checkpoint | None)
         return found
 
     def stored(self, run: str, seconds: float) -> tuple[bool, list[str]]:

@@ -20,14 +20,23 @@ from nbcluster.store.record import Entry
 from nbcluster.store.writer import CANNOT_STORE, RunWriter, SourceLostError, calls_for_storing
 
 # A live run's writer may be in the middle of a large checkpoint.
-_LIVE_SECONDS = 5
+_LIVE_SECONDS, _PATIENCE_SECONDS = 5, 120
 _all: WeakSet["RunStoring"] = WeakSet()
 
 
 class RunStoring:
-    def __init__(self, connection: Connection, spec: RunSpec, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        spec: RunSpec,
+        say: Callable[[str], None],
+        *,
+        writes: bool = True,
+    ) -> None:
+        """Without `writes`, another kernel does."""
         self._connection, self._spec, self._say = connection, spec, say
         self.storage = spec.storage
+        self._writes = writes and bool(spec.storage and not spec.storage.by_scheduler)
         self._writer: RunWriter | None = None
         self._said: set[str] = set()
         self.has_ended = False
@@ -46,7 +55,7 @@ class RunStoring:
         if not self.storage or self.has_ended:
             return
         self.is_busy = True
-        if not self.storage.by_scheduler and (not self._writer or self._writer.has_lost_source):
+        if self._writes and (not self._writer or self._writer.has_lost_source):
             self._writer = RunWriter(self._spec, _Source(self._connection, self._spec), self.say)
 
     def note(self, event: Event) -> None:
@@ -81,6 +90,21 @@ class RunStoring:
             return is_done
         return True
 
+    def open_with(self, epochs: int) -> Stored | None:
+        """Once that many are stored. A live run's writer may never quite catch up."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            self.catch_up()
+            stored = self.open()
+            if not stored or stored.record.epoch >= epochs or time.monotonic() > deadline:
+                return stored
+            if not (self.is_busy and self.is_well and stored.record.is_live):
+                return stored
+            time.sleep(POLL_SECONDS)
+
+    def catch_up(self) -> None:
+        self.flush(math.inf if self.has_ended else _LIVE_SECONDS)
+
     def open(self) -> Stored | None:
         return Stored.open(folder_at(self.storage.folder)) if self.storage else None
 
@@ -105,7 +129,7 @@ class RunStoring:
 def flush_all() -> None:
     """Before a folder is read, which should have all that this process has seen of its run."""
     for storing in list(_all):
-        storing.flush(math.inf if storing.has_ended else _LIVE_SECONDS)
+        storing.catch_up()
 
 
 @contextlib.contextmanager
@@ -125,8 +149,8 @@ class _Source:
         return self._connection.events(self._run, since, wait=False)[:2]
 
     @_as_loss()
-    def next_checkpoint(self) -> Checkpoint | None:
-        return self._connection.next_checkpoint(self._run)
+    def next_checkpoint(self, *, or_latest: bool) -> Checkpoint | None:
+        return self._connection.next_checkpoint(self._run, or_latest=or_latest)
 
     @_as_loss()
     def read(self, spans: list[Span]) -> bytes:

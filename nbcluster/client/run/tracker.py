@@ -125,7 +125,10 @@ class RunTracker:
             self._publish(event)
         if spec.origin:
             self._publish(events.Progress(spec.origin.counts.moment.epochs))
-        self._take_spec(spec)
+        is_anothers = (
+            summary and summary.kernel_is_connected and spec.kernel != host.connection.kernel
+        )
+        self._take_spec(spec, stores=not is_anothers)
         threading.Thread(target=self._follow, name=f"nbcluster {spec.name}", daemon=True).start()
 
     @property
@@ -221,15 +224,16 @@ class RunTracker:
             namespace.update(results.values)
         return results
 
-    def _take_spec(self, spec: RunSpec) -> None:
+    def _take_spec(self, spec: RunSpec, *, stores: bool = True) -> None:
         self.spec, self.id = spec, spec.id
         self.mirror = CheckpointMirror(self._connection, spec.id)
-        self.storing = RunStoring(self._connection, spec, self.notice)
+        self.storing = RunStoring(self._connection, spec, self.notice, writes=stores)
 
     def _submit_again(self) -> str:
         assert self._send_inputs
         was_paused = self._states[-2:-1] == [State.PAUSED]
         self.storing.flush(close=True)
+        self.mirror.close(keep=False)
         self._take_spec(self._host.submit_again(self, self._send_inputs))
         if was_paused:
             self._connection.control(self.id, controls.Pause())

@@ -20,7 +20,7 @@ from nbcluster.protocol.spec import STORED_RUN, RunSpec
 from nbcluster.store.folder import LocalFolder, folder_at, is_url
 from nbcluster.store.journal import Line, shared_history
 from nbcluster.store.reading import Stored
-from nbcluster.store.record import RECORD, Record, folder_name
+from nbcluster.store.record import RECORD, Record, own_folder
 
 Found = Stored | OldFolder
 AnyFound = TypeVar("AnyFound", bound=Found)
@@ -106,7 +106,7 @@ def for_attaching(spec: RunSpec, logdir: Path) -> tuple[RunSpec, list[Line]]:
         if stored := Stored.open(folder_at(storage.folder)):
             return spec, shared_history(stored.lines(), spec.origin.counts) if spec.origin else []
     if not storage.by_scheduler and not is_url(storage.folder):
-        storage = replace(storage, folder=str(logdir / folder_name(storage.id)))
+        storage = replace(storage, folder=str(logdir / own_folder(storage.id)))
     return replace(spec, storage=storage), []
 
 
@@ -130,7 +130,7 @@ def with_checkpoints(run: Found) -> Stored:
     return run
 
 
-def to_resume(
+def meant_by_resume(
     given: bool | str | os.PathLike[str], source: str, name: str | None, logdir: str | Path | None
 ) -> Stored:
     near = in_folder(logdir) if logdir else in_notebooks_folder()

@@ -18,6 +18,7 @@ from nbcluster.protocol.spec import RunSpec
 from nbcluster.store import journal
 from nbcluster.store.files import RunFiles
 from nbcluster.store.folder import folder_at
+from nbcluster.store.journal import Line
 from nbcluster.store.reading import DamageError, Stored
 from nbcluster.store.record import Entry
 from nbcluster.store.writer import new_record
@@ -32,7 +33,7 @@ class Start:
     entry: Entry | None
     checkpoint: Checkpoint | None
     # Curves and marks, up to the checkpoint.
-    history: list[journal.Line]
+    history: list[Line]
     notices: list[str] = field(default_factory=list)
 
 
@@ -40,7 +41,7 @@ class Sender:
     def __init__(self, connection: Connection, on_progress: OnProgress | None = None) -> None:
         self._connection, self._on_progress = connection, on_progress
 
-    def latest_of(self, stored: Stored, entries: Sequence[Entry]) -> Start:
+    def latest_of(self, stored: Stored, entries: Sequence[Entry], lines: list[Line]) -> Start:
         """The last that is whole, or else the cell's start."""
         notices: list[str] = []
         for entry in reversed(entries):
@@ -54,8 +55,8 @@ class Sender:
                 if entry is entries[0]:
                     raise error from None
             else:
-                return _start(stored, entry, checkpoint, notices)
-        return _start(stored, None, None, notices)
+                return _start(stored, entry, checkpoint, lines, notices)
+        return _start(stored, None, None, lines, notices)
 
     def _send(self, stored: Stored, entry: Entry) -> Checkpoint:
         # The run's controls are counted anew.
@@ -66,12 +67,16 @@ class Sender:
 
 
 def _start(
-    stored: Stored, entry: Entry | None, checkpoint: Checkpoint | None, notices: list[str]
+    stored: Stored,
+    entry: Entry | None,
+    checkpoint: Checkpoint | None,
+    lines: list[Line],
+    notices: list[str],
 ) -> Start:
-    counts, lines = checkpoint.counts if checkpoint else Counts(), stored.lines()
+    counts = checkpoint.counts if checkpoint else Counts()
     history = journal.shared_history(lines, counts)
     script = still_to_make(journal.changes_in(lines), stored.record.script, counts)
-    origin = Origin(counts, script, stored.record.run, entry.index.digest if entry else None)
+    origin = Origin(counts, script, stored.record.run, has_first_inputs=entry is None)
     return Start(stored, origin, entry, checkpoint, history, notices)
 
 
@@ -83,7 +88,8 @@ def still_to_make(made: list[Change], planned: list[Change], counts: Counts) -> 
 
 
 def to_resume(stored: Stored, sender: Sender) -> Start:
-    start, name = sender.latest_of(stored, stored.record.checkpoints), stored.record.name
+    lines, name = stored.lines(), stored.record.name
+    start = sender.latest_of(stored, stored.record.checkpoints, lines)
     where = f"from its checkpoint {start.entry.where}" if start.entry else "from the start"
     why = "" if start.entry else ", as it has no checkpoint"
     start.notices.append(f"{name} goes on {where}{why}.")
@@ -94,13 +100,14 @@ def to_fork(stored: Stored, epoch: int, wanted: Set, sender: Sender, *, has_inpu
     """Without the inputs as they were sent, the cell cannot be run again from its start."""
     record = stored.record
     _check_reach(stored, epoch, wanted)
-    shared = sum(change.moment.epochs < epoch for change in journal.changes_in(stored.lines()))
+    lines = stored.lines()
+    shared = sum(change.moment.epochs < epoch for change in journal.changes_in(lines))
     usable = [
         entry
         for entry in record.checkpoints
         if (entry.moment.epochs, entry.moment.steps) <= (epoch, 0) and entry.changes <= shared
     ]
-    start = sender.latest_of(stored, usable) if usable or has_inputs else None
+    start = sender.latest_of(stored, usable, lines) if usable or has_inputs else None
     if start is None or not (start.entry or has_inputs):
         raise _out_of_reach(stored, epoch)
     earlier = [change for change in start.origin.script if change.moment.epochs < epoch]
@@ -110,7 +117,13 @@ def to_fork(stored: Stored, epoch: int, wanted: Set, sender: Sender, *, has_inpu
     totals = [c for c in start.origin.script[len(earlier) :] if c.control.epochs is not None]
     later = [] if wanted.epochs else totals
     script = sorted([*earlier, *later, *own], key=lambda c: (c.moment.epochs, c.moment.steps))
-    start.origin = replace(start.origin, script=script, parent=record.name, shared_epochs=epoch)
+    start.origin = replace(
+        start.origin,
+        script=script,
+        has_first_inputs=has_inputs,
+        parent=record.name,
+        shared_epochs=epoch,
+    )
     if (reached := start.origin.counts.moment.epochs) < epoch:
         since = f"epoch {reached}" if reached else "the start"
         start.notices.append(
@@ -152,7 +165,7 @@ def _out_of_reach(stored: Stored, epoch: int) -> ClusterError:
     )
 
 
-def store_fork(start: Start, spec: RunSpec) -> None:
+def store_fork(start: Start, spec: RunSpec) -> RunFiles:
     """Its own copy of all that it shares, so that either can be deleted or pruned."""
     assert spec.storage
     record = new_record(spec)
@@ -166,4 +179,6 @@ def store_fork(start: Start, spec: RunSpec) -> None:
             files.pages.add(line)
         files.commit()
     except OSError as error:
+        files.remove_all()
         raise ClusterError(f"The fork cannot be stored in {files.folder.place}: {error}") from None
+    return files

@@ -1,15 +1,14 @@
 """Where a run is stored, and whether the scheduler can write there."""
 
 import contextlib
-import uuid
 from pathlib import Path
 
 from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Storage
-from nbcluster.store.folder import Folder, LocalFolder, folder_at
-from nbcluster.store.record import folder_name
+from nbcluster.store.folder import Folder, LocalFolder, draft_name, folder_at
+from nbcluster.store.record import own_folder
 
 
 class Places:
@@ -24,7 +23,7 @@ class Places:
         if not settings.switch("store.runs"):
             return None
         try:
-            folder = folder_at(logdir).at(folder_name(run))
+            folder = folder_at(logdir).at(own_folder(run))
         except OSError as error:
             raise ClusterError(f"--logdir {logdir} cannot be used: {error}") from None
         return self.existing(run, folder, at_once=at_once, is_trial=is_trial)
@@ -39,7 +38,7 @@ class Places:
     def _is_shared(self, folder: Folder) -> bool:
         if isinstance(folder, LocalFolder):
             # It makes no folder, since the run may have nothing to store.
-            there = folder_at(next(path for path in folder.path.parents if path.is_dir()))
+            there = folder_at(next((p for p in folder.path.parents if p.is_dir()), folder.path))
         else:
             there = folder_at(folder.place.rpartition("/")[0])
         if (key := (self._connection.reconnections, there.place)) not in self._shared:
@@ -47,7 +46,7 @@ class Places:
         return self._shared[key]
 
     def _probe(self, folder: Folder) -> bool:
-        probe = f".draft-{uuid.uuid4().hex}"
+        probe = draft_name()
         try:
             folder.write(probe, [b"nbcluster"])
         except OSError as error:

@@ -26,6 +26,9 @@ from nbcluster.protocol.spec import RunSpec
 from nbcluster.shipping import random_state
 from nbcluster.store.folder import LocalFolder, is_url
 from nbcluster.store.reading import Stored
+from nbcluster.store.record import STALE_SECONDS
+
+_CATCHING_UP_SECONDS, _MOST_NAMED = 30, 5
 
 
 @dataclass
@@ -83,7 +86,7 @@ class CellRun:
         submitter, options = self.submitter, self.options
         assert options.resume
         flush_all()
-        stored = finding.to_resume(options.resume, self.source, options.name, self._place())
+        stored = finding.meant_by_resume(options.resume, self.source, options.name, self._place())
         _check_flags(stored, options)
         self._take_what_the_scheduler_has(stored)
         record, earlier = stored.record, stored.spec()
@@ -100,7 +103,7 @@ class CellRun:
             logdir = attaching.reuse_logdir(earlier, ()) or logdirs.for_run(
                 record.name, options, submitter.logdirs()
             )
-        notices = list(_changed_flags(earlier, spec))
+        notices = [*_changed_flags(earlier, spec), *_changed_files(earlier, spec, start)]
         generators = random_state.capture() if earlier.generators else None
         return self._start(spec, shipment, logdir, start, generators, notices)
 
@@ -169,14 +172,24 @@ class CellRun:
                 f"{held.name} is still {held.state} on this cluster. `%cluster attach {name}` "
                 f"rejoins it, and `%cluster stop {name}` ends it."
             )
-        if held and record.state != held.state:
+        if held:
+            connection.stored(held.id, _CATCHING_UP_SECONDS)
+            stored.refresh()
+            latest, entries = connection.checkpoint(held.id, hold=False), stored.record.checkpoints
+            lacks_one = latest and latest.counts.moment not in [each.moment for each in entries]
             spec = attaching.spec_of(connection, held.id)
-            if spec.storage:
+            if spec.storage and (lacks_one or stored.record.state != held.state):
                 here = replace(spec.storage, folder=stored.folder.place, by_scheduler=False)
                 storing = RunStoring(connection, replace(spec, storage=here), lambda text: None)
                 storing.begin()
                 storing.flush(close=True)
                 stored.refresh()
+        elif record.is_live:
+            raise ClusterError(
+                f"{record.name} is still being stored, from {record.writer.host}: it is "
+                f"{record.state} on another cluster. Stop it there. If that cluster has just "
+                f"gone, try again in {STALE_SECONDS} s."
+            )
 
 
 def _check_flags(stored: Stored, options: RunOptions) -> None:
@@ -199,3 +212,17 @@ def _changed_flags(earlier: RunSpec, spec: RunSpec) -> Iterator[str]:
                 f"--{flag.replace('_', '-')} was {old} and is now {new}, so the weights will "
                 "differ from an unbroken run's."
             )
+
+
+def _changed_files(earlier: RunSpec, spec: RunSpec, start: origins.Start) -> Iterator[str]:
+    """Other than code, and those that the training writes."""
+    snapshots = start.checkpoint.snapshots if start.checkpoint else []
+    written = {file.path for each in snapshots for part in each.parts for file in part.files}
+    before = {file.path: file.content for file in earlier.files if file.path not in written}
+    paths = [f.path for f in spec.files if before.get(f.path, f.content) != f.content]
+    if paths := [path for path in paths if not path.endswith(".py")]:
+        more = " and others" if paths[_MOST_NAMED:] else ""
+        yield (
+            f"Files have changed since {spec.name} was last started: "
+            f"{', '.join(paths[:_MOST_NAMED])}{more}. If it trains on them, it now has other data."
+        )

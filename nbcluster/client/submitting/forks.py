@@ -50,16 +50,13 @@ class Fork:
         connection, earlier = submitter.connection, parent.spec()
         workers = connection.workers()
         present = [worker.address for worker in workers]
-        # Dropout, and under PyTorch the batch itself, depend on their number.
-        size = max(1, min(parent.record.workers or 1, len(present)))
         name = self.name or _unused_name(parent.record.name, submitter.names_in_use())
-        # A resumed run was sent what the notebook had by then, and not what it began with.
         has_inputs = connection.holds(blobs_of(earlier.inputs, earlier.files))
-        are_first = has_inputs and not (earlier.origin and earlier.origin.checkpoint)
+        are_first = has_inputs and (earlier.origin is None or earlier.origin.has_first_inputs)
         wanted, sender = Set(self.epochs, self.learning_rate), origins.Sender(connection)
         start = origins.to_fork(parent, self.epoch, wanted, sender, has_inputs=are_first)
 
-        run = uuid.uuid4().hex
+        run, size = uuid.uuid4().hex, _size(parent, earlier, start, len(present))
         if has_inputs:
             needs = submitter.cells.send_packages_again(earlier, present)
             spec = replace(earlier, id=run, name=name, needs=needs, limits=limits())
@@ -76,8 +73,7 @@ class Fork:
             origin=start.origin,
             storage=submitter.places.new(run, place, at_once=True),
         )
-        if spec.storage:
-            origins.store_fork(start, spec)
+        files = origins.store_fork(start, spec) if spec.storage else None
 
         def track() -> RunTracker:
             given = host, spec, Path.cwd(), logdir, namespace, None
@@ -86,13 +82,31 @@ class Fork:
         free = sum(worker.run is None for worker in workers)
         is_holding = any(w.run == parent.record.name and w.user == spec.user for w in workers)
         waits = [_waits_for(parent.record.name)] if free < size and is_holding else []
-        return submitter.start(spec, start, track, waits)
+        try:
+            return submitter.start(spec, start, track, waits)
+        except ClusterError:
+            if files:
+                files.remove_all()
+            raise
+
+
+def _size(parent: Stored, spec: RunSpec, start: origins.Start, present: int) -> int:
+    """As many workers as the parent had at that point, if the cluster has them."""
+    had = parent.record.workers or 1
+    if start.checkpoint and spec.framework != "torch":
+        had = len(start.checkpoint.snapshots[-1].parts)
+    if 0 < present < had:
+        start.notices.append(
+            f"{spec.name} had {had} workers, and the fork has only {present}. Dropout, batch "
+            "normalization and PyTorch's batch size depend on their number."
+        )
+    return max(1, min(had, present))
 
 
 def _waits_for(parent: str) -> str:
     return (
-        f"The fork needs workers that {parent} holds. It starts when {parent} is paused, stopped "
-        "or finished, or when more workers join."
+        f"The fork needs workers that {parent} holds. It starts when {parent} has ended or is "
+        "paused (in your own loop, between epochs), or when more workers join."
     )
 
 
@@ -126,13 +140,10 @@ def _unused_name(parent: str, taken: set[str]) -> str:
 
 
 def _places(parent: Stored, name: str, taken: set[Path]) -> tuple[Path, Path | str]:
-    """For its event files, and to store it in: beside a parent that had a --logdir."""
+    """For its event files, and to store it in: inside the folder of a parent that had --logdir."""
     default = logdirs.for_run(name, options.RunOptions(), taken)
     if not isinstance(parent.folder, LocalFolder):
-        logs = parent.folder.place.rpartition("/")[0]
-        return default, f"{logs}-{folder_name(name)}"
-    logs_here = parent.folder.path.parent
-    if logs_here.is_relative_to(default.parent):
-        return default, default
-    beside = logdirs.unused(logs_here.parent, name, taken)
-    return beside, beside
+        return default, f"{parent.folder.place.rpartition('/')[0]}/{folder_name(name)}"
+    logs = parent.folder.path.parent
+    own = default if logs.is_relative_to(default.parent) else logdirs.unused(logs, name, taken)
+    return own, own

@@ -121,7 +121,8 @@ def _thin(entries: Sequence[_Entry]) -> bool:
         }
         left = {key: points for key, points in left.items() if points}
         folders = {key: folder for key, folder in scalars.folders.items() if key in left}
-        entry.data = encode(Scalars(left, folders)) if left else b""
+        before = {key: count for key, count in scalars.before.items() if key in left}
+        entry.data = encode(Scalars(left, folders, before)) if left else b""
     return bool(kept)
 
 

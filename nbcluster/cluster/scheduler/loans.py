@@ -22,11 +22,14 @@ def ask(runs: Collection[LiveRun]) -> list[Instruction]:
     todo: list[Instruction] = []
     for run in runs:
         attempt = run.attempt
-        # Values that earlier cells left on its workers would be lost.
-        can_lend = run.state is State.PAUSED and run.checkpoint and not run.spec.kept
-        if not can_lend or not attempt or attempt.regrouping or attempt.finished:
+        if run.state is not State.PAUSED or not attempt or attempt.regrouping or attempt.finished:
             continue
-        if any(fork.admitted is None for fork in forks_of(run, runs)):
+        waiting = [fork for fork in forks_of(run, runs) if fork.admitted is None]
+        if waiting and run.spec.kept:
+            why = "values that earlier cells left on them would be lost"
+            text = f"{run.spec.name} cannot lend its workers: {why}. Stop it, or let it finish."
+            todo += [instruction for fork in waiting for instruction in fork.say(text)]
+        elif waiting:
             attempt.regrouping = "loan"
             todo += attempt.tell_leader(orders.Regroup(run.id, at_once=True))
     return todo

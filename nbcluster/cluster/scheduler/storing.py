@@ -73,9 +73,10 @@ class Storing:
         """Whether it finds the kernel's file there, as its own user's, and can remove it."""
         return bool(DRAFT.fullmatch(probe)) and await asyncio.to_thread(_take, folder, probe)
 
-    async def next_checkpoint(self, run: str) -> bytes:
+    async def next_checkpoint(self, run: str, or_latest: bool) -> bytes:
         backlog, record = self._runs.get(run, _Backlog()), self._records.get(run)
-        done, backlog.taken = backlog.taken, backlog.waiting.popleft() if backlog.waiting else None
+        done, latest = backlog.taken, record.run.checkpoint if record and or_latest else None
+        backlog.taken = backlog.waiting.popleft() if backlog.waiting else latest
         answer = encode(backlog.taken)
         if done and record and done is not record.run.checkpoint:
             await self._blobs.discard(done.blobs)
@@ -118,8 +119,8 @@ class _Source:
         cursor, added = self._storing.call(read())
         return cursor, [decode(event, Event) for event in added]
 
-    def next_checkpoint(self) -> Checkpoint | None:
-        answer = self._storing.call(self._storing.next_checkpoint(self._record.run.id))
+    def next_checkpoint(self, *, or_latest: bool) -> Checkpoint | None:
+        answer = self._storing.call(self._storing.next_checkpoint(self._record.run.id, or_latest))
         found: Checkpoint | None = decode(answer, Checkpoint | None)
         return found
 

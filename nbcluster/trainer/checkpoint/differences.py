@@ -16,17 +16,25 @@ _FEWEST_ITEMS, _MOST_PARTS = 64, 8
 Arrays = dict[str, tuple[tuple[int, ...], bytes | None]]
 
 
-def arrays_in(namespace: Mapping[str, Any], inputs: Mapping[str, Any], ranks: int) -> Arrays:
-    """What the cell has computed may differ in its last digits, so only its shape counts. With no
-    `ranks`, that is left out too: it may be one rank's share."""
+def arrays_in(
+    namespace: Mapping[str, Any], inputs: Mapping[str, Any], *, with_shares: bool
+) -> Arrays:
+    """What the cell has computed may differ in its last digits, so only its shape counts, and
+    only `with_shares`: it may be one rank's share of the data."""
     found: Arrays = {}
     for name, value in list(namespace.items()):
         is_input = name in inputs and inputs[name] is value
-        for label, array in _arrays(name, value) if is_input or ranks else ():
+        for label, array in _arrays(name, value) if is_input or with_shares else ():
             with contextlib.suppress(Exception):
                 if np.prod(shape := tuple(map(int, array.shape))) >= _FEWEST_ITEMS:
                     found[label] = shape, _hash(array) if is_input else None
     return found
+
+
+def numbers_in(namespace: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, float]:
+    """The notebook's own, that the cell has left as they were."""
+    numbers = {name: value for name, value in inputs.items() if type(value) in (bool, int, float)}
+    return {f"`{name}`": numbers[name] for name in numbers if namespace.get(name) is numbers[name]}
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -62,7 +70,16 @@ def of_model(name: str, before: Outline, now: Outline) -> Iterator[str]:
 
 
 def of_settings(name: str, before: Outline, now: Outline) -> Iterator[str]:
-    old, new = before["settings"], now["settings"]
-    for key in sorted(old.keys() & new.keys()):
-        if old[key] != new[key]:
-            yield f"{key} in {name} at {old[key]:g}, not {new[key]:g}"
+    for key, old, new in of_numbers(before["settings"], now["settings"]):
+        yield f"{key} in {name} at {old:g}, not {new:g}"
+
+
+def of_options(name: str, before: Outline, now: Outline) -> Iterator[str]:
+    for key, old, new in of_numbers(before["options"], now["options"]):
+        yield f"{key} in {name} from {old:g} to {new:g}"
+
+
+def of_numbers(old: dict[str, float], new: dict[str, float]) -> Iterator[tuple[str, float, float]]:
+    pairs = ((key, old[key], new[key]) for key in sorted(old.keys() & new.keys()))
+    # By their text, so that NaN equals itself.
+    return (pair for pair in pairs if pair[1] != pair[2] and repr(pair[1]) != repr(pair[2]))

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Part, Position, Snapshot
+from nbcluster.protocol.controls import Set
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Notice, State, StateChanged
 from nbcluster.protocol.frames import checkpoint_folder
@@ -27,7 +27,7 @@ from nbcluster.shipping.standalone import pack_alone
 from nbcluster.trainer.checkpoint import differences
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.checkpoint.snapshot import CheckpointState, Snapshotter
-from nbcluster.trainer.checkpoint.stored_loop import StoredLoop
+from nbcluster.trainer.checkpoint.stored_loop import StoredLoop, refusal
 from nbcluster.trainer.core.channel import Channel
 from nbcluster.trainer.core.controls import Controls, Loop
 from nbcluster.trainer.core.reporting import Reporter
@@ -61,6 +61,9 @@ class Checkpoints:
         controls.is_catching_up = checkpoint is not None
         self._loops = self.saves = 0
         self.inputs: dict[str, Any] = {}
+        # As the first loop began.
+        self._arrays: differences.Arrays | None = None
+        self._loops_to_reach = (checkpoint and checkpoint.counts.moment.loops) or 0
         # The lines from which loops have begun.
         self.callers: set[tuple[int, ...]] = set()
 
@@ -68,7 +71,24 @@ class Checkpoints:
         if self.controls.is_in_saved_loop or self.checkpoint_state is None:
             return None
         number, self._loops = self._loops, self._loops + 1
+        if self._arrays is None and self.order.spec.storage:
+            self._arrays = self.arrays()
         return SavedLoop(self, number, loop, state, model, self._earlier.get(number))
+
+    def arrays(self, *, with_shares: bool = True) -> differences.Arrays:
+        return differences.arrays_in(self.namespace, self.inputs, with_shares=with_shares)
+
+    def unchanged_arrays(self) -> differences.Arrays:
+        """The others are no data, but what the training has made."""
+        return dict(self.arrays().items() & (self._arrays or {}).items())
+
+    def check_reach(self, *, has_ended: bool) -> None:
+        """At the cell's end, or at a loop that saves nothing. An edited cell may have lost the loop
+        that the stored checkpoint is in."""
+        is_past = has_ended or (self.reporter.moment.loops or 0) >= self._loops_to_reach
+        is_inner = self.controls.is_in_saved_loop
+        if self.order.spec.origin and self.controls.is_catching_up and is_past and not is_inner:
+            raise refusal(["it no longer has the training loop that was saved"])
 
 
 class SavedLoop:
@@ -105,9 +125,12 @@ class SavedLoop:
             self._part = earlier.parts[cell.order.rank % len(earlier.parts)]
             self._extras = stable_names.loads(cell.blobs.open(self._part.extras))
             if self._extras["run"] != spec.id:
-                ranks = len(cell.order.peers)
-                arrays = partial(self._arrays, ranks if ranks == self.earlier_ranks else 0)
-                self._stored = StoredLoop(self._extras, self._snapshotter, arrays)
+                self._stored = StoredLoop(
+                    *(self._extras, self._snapshotter),
+                    cell.arrays(with_shares=len(cell.order.peers) == self.earlier_ranks),
+                    differences.numbers_in(cell.namespace, cell.inputs),
+                    self._asked,
+                )
             elif self._extras["lines"] != self._lines:
                 raise self.refusal("the cell reached its training loops in another order")
 
@@ -129,7 +152,7 @@ class SavedLoop:
         """False if a model or optimizer must first be used, so that it has its variables."""
         cell, extras = self._cell, self._extras
         if self._stored:
-            self._stored.check_models(self._loop.learning_rate())
+            self._stored.check()
         try:
             if not self._snapshotter.restore(self._part.state, cell.blobs.open, spared):
                 return False
@@ -143,8 +166,7 @@ class SavedLoop:
         cell.reporter.load(extras["reporter"])
         self._loop.begun, total = extras["loop"]
         if self._stored:
-            self._stored.check_data()
-            total = self._stored.total(self._asked[0], is_last=self._number == cell.last_loop)
+            total = self._stored.total(is_last=self._number == cell.last_loop)
             cell.reporter.set_epochs(total)
         if total != self._loop.epochs:
             self._loop.epochs = total
@@ -168,13 +190,16 @@ class SavedLoop:
             )
         origin = cell.order.spec.origin
         is_fork = bool(origin and origin.parent)
-        if self._stored and not is_fork and (text := self._stored.overruled()):
+        for text in self._stored.notices(is_fork=is_fork) if self._stored else ():
             cell.reporter.outbox.notice(text)
         if self._number == cell.last_loop:
             cell.reporter.outbox.add(StateChanged(State.RUNNING))
             own = None if self._stored else self._extras["controls"]
             label = "recovered" if own else None if is_fork else "resumed"
             cell.controls.catch_up(own, self._extras["changes"], label)
+            if self._stored and self._stored.has_new_total and not is_fork:
+                # On record, so that it comes after any earlier total when a fork replays them.
+                cell.controls.apply(Set(epochs=self._loop.epochs))
 
     def _save(self, is_last: bool) -> None:
         cell, began = self._cell, time.monotonic()
@@ -215,7 +240,8 @@ class SavedLoop:
                 "asked": self._asked,
                 "rate": loop.learning_rate(),
                 "outlines": self._snapshotter.outlines(),
-                "arrays": self._arrays(len(cell.order.peers)),
+                "arrays": cell.unchanged_arrays(),
+                "numbers": differences.numbers_in(cell.namespace, cell.inputs),
             }
         store = BlobStore(checkpoint_folder(cell.workspace.scratch, cell.saves))
         state = self._snapshotter.pack(store.add)
@@ -233,9 +259,6 @@ class SavedLoop:
             Counts(reporter.moment, dict(points), cell.controls.changes, reporter.position),
             self._export(store) if is_stored and cell.order.rank == 0 else [],
         )
-
-    def _arrays(self, ranks: int) -> differences.Arrays:
-        return differences.arrays_in(self._cell.namespace, self._cell.inputs, ranks)
 
     def _export(self, store: BlobStore) -> list[File]:
         """Each file's name is what follows the epoch in the stored one's."""

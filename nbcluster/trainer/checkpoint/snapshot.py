@@ -49,6 +49,8 @@ class Outline(TypedDict):
     parts: list[str]
     # Such as a dropout rate. A checkpoint puts its own in their place.
     settings: dict[str, float]
+    # Such as a momentum. The cell's apply from the checkpoint on.
+    options: dict[str, float]
 
 
 class CheckpointState(Protocol):
@@ -98,6 +100,9 @@ class Snapshotter:
         self._scopes: dict[Way, _Scope] = {}
         self._watched: list[Way] = []
         self._unsaveable: set[tuple[Way, str | None]] = set()
+        # What a checkpoint has put back. A later one must hold it too, even where it is just as
+        # this pass found it: another pass may begin with other values.
+        self._restored: set[tuple[Way, str | None]] = set()
         # They cannot be wound forward.
         self.iterators: dict[str, object] = {}
         # What the loop has changed, and the latest snapshot lacks.
@@ -111,7 +116,10 @@ class Snapshotter:
     def pack(self, store: Callable[[Bytes], Blob]) -> Parcel:
         self._flush_files()
         changed = [
-            w for w in self._watched if self._fingerprint(self._objects[w]) != self._prints[w]
+            way
+            for way in self._watched
+            if (way, None) in self._restored
+            or self._fingerprint(self._objects[way]) != self._prints[way]
         ]
         # These can only be saved as new objects.
         replaced = {
@@ -141,6 +149,7 @@ class Snapshotter:
             return False
         self._flush_files()
         for _, way, name, value in changes:
+            self._restored.add((way, name))
             if name is None and way in self._objects:
                 refill(self._objects[way], value)
             elif way in self._scopes:
@@ -158,7 +167,10 @@ class Snapshotter:
         }
 
     def name_of(self, value: object) -> str | None:
-        return self._names.get(id(value))
+        """A variable's, before that of an attribute which also holds it."""
+        names = self._scopes[("globals",)].before.items()
+        own = (name for name, each in names if each is value and not is_machinery(name))
+        return next(own, self._names.get(id(value)))
 
     def _changes(self, changed: list[Way], replaced: set[int]) -> Iterator[tuple[Way, Any, Any]]:
         for way in changed:
@@ -168,7 +180,7 @@ class Snapshotter:
             for name, value in list(scope.read().items()):
                 old = scope.before.get(name, _ABSENT)
                 is_same = value is old and id(value) not in replaced
-                if not is_same and not is_machinery(name):
+                if (not is_same or (way, name) in self._restored) and not is_machinery(name):
                     yield way, name, value
 
     def _is_live(self, value: object) -> bool:

@@ -161,7 +161,7 @@ class Controls:
                 saving.save(isinstance(control, _SaveLast))
             else:
                 self.controls_taken += 1
-                self._apply(control)
+                self.apply(control)
 
     def save(self) -> tuple[int, int, bool, bool]:
         return self.controls_taken, self._script.done, self._paused, self._pause_each_epoch
@@ -221,7 +221,7 @@ class Controls:
         is_time = by_the_clock and (is_end or self._is_checkpoint_due(at_epoch_end=at_epoch_end))
         return _Save() if self._owes_checkpoint or is_time else None
 
-    def _apply(self, control: Control) -> None:
+    def apply(self, control: Control) -> None:
         match control:
             case controls.Pause():
                 self._set_paused(not self.stopped, "paused")
@@ -244,8 +244,8 @@ class Controls:
     def _due_change(self) -> Change | None:
         if not self._script.left or not self._loops or self.is_catching_up or self.stopped:
             return None
-        loop = self._loops[-1]
-        return self._script.due(self._reporter.moment, has_epochs_left=loop.begun < loop.epochs)
+        loop, now = self._loops[-1], self._reporter.moment
+        return self._script.due(now, has_epochs_left=loop.begun < loop.epochs, is_over=loop.is_over)
 
     def _follow(self, change: Change) -> None:
         self._script.done += 1

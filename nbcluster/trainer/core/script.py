@@ -12,7 +12,7 @@ class Script:
     def left(self) -> list[Change]:
         return self._changes[self.done :]
 
-    def due(self, now: Moment, *, has_epochs_left: bool) -> Change | None:
+    def due(self, now: Moment, *, has_epochs_left: bool, is_over: bool) -> Change | None:
         if self.done == len(self._changes):
             return None
         change = self._changes[self.done]
@@ -20,5 +20,6 @@ class Script:
         if (now.epochs, now.steps) < (then.epochs, then.steps):
             return None
         if then.loops is None:
-            return change if has_epochs_left or change.control.epochs is not None else None
+            goes_on = has_epochs_left or change.control.epochs is not None
+            return change if goes_on and not is_over else None
         return change if (now.loops or 0) >= then.loops else None

@@ -24,6 +24,9 @@ class Workspace:
         self._root = scratch.resolve() / "files"
         # Nested, so that a path such as ../data stays inside the root.
         self.folder = self._root.joinpath(*["parent"] * (MOST_LEVELS_UP - 1), "notebook")
+        # The folder and those above it, each with the way to it.
+        above = [self.folder, *self.folder.parents][: MOST_LEVELS_UP + 1]
+        self._ancestors = {str(path): "../" * level for level, path in enumerate(above)}
         self._blobs = blobs
         self._laid: dict[str, tuple[File, Stamp]] = {}
         self._copied: dict[tuple[Path, Stamp], Blob] = {}
@@ -128,13 +131,24 @@ class Workspace:
 
     def _entries(self) -> Iterator[tuple[str, Stamp]]:
         """Every path from the folder, parents first, with a stamp for all but folders."""
-        for parent, folders, names in os.walk(self._root):
-            prefix = os.path.relpath(parent, self.folder)
-            for name in (*folders, *names):
-                full = os.path.join(parent, name)
-                path = name if prefix == os.curdir else os.path.join(prefix, name)
-                if name not in folders or os.path.islink(full):
-                    status = os.lstat(full)
-                    yield path, (status.st_size, status.st_ctime_ns)
-                elif not self.folder.is_relative_to(full):
-                    yield path, None
+        waiting = [(str(self._root), self._ancestors[str(self._root)])]
+        while waiting:
+            parent, prefix = waiting.pop()
+            # Each training loop begins with this, so it does no more for a file than it must.
+            for entry in _listing(parent):
+                if not entry.is_dir(follow_symlinks=False):
+                    status = entry.stat(follow_symlinks=False)
+                    yield prefix + entry.name, (status.st_size, status.st_ctime_ns)
+                elif entry.path in self._ancestors:
+                    waiting.append((entry.path, self._ancestors[entry.path]))
+                else:
+                    waiting.append((entry.path, f"{prefix}{entry.name}/"))
+                    yield prefix + entry.name, None
+
+
+def _listing(folder: str) -> list[os.DirEntry[str]]:
+    """The cell may have just removed it, or made it unreadable."""
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []

@@ -12,7 +12,7 @@ from nbcluster.trainer.core.controls import found_in
 from nbcluster.trainer.keras.seam import Seam
 
 _HOLDERS = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric, keras.random.SeedGenerator)
-_INPUT = keras.layers.InputLayer
+_INPUT, _SCHEDULE = keras.layers.InputLayer, keras.optimizers.schedules.LearningRateSchedule
 _INERT = (keras.callbacks.ProgbarLogger, keras.KerasTensor, keras.utils.PyDataset)
 
 
@@ -41,7 +41,7 @@ class KerasState:
 
     def outline(self, holder: Any) -> Outline | None:
         if isinstance(holder, keras.Optimizer):
-            return Outline(parts=[_optimizer_line(holder)], settings={})
+            return Outline(parts=[_optimizer_line(holder)], settings={}, options=_options(holder))
         if not isinstance(holder, keras.Model) or not holder.built:
             return None
         layers = [each for each in holder._flatten_layers() if not isinstance(each, _INPUT)]
@@ -52,9 +52,10 @@ class KerasState:
             for name, value in _switches(layer).items()
         }
         parts = [_layer_line(layer) for layer in layers]
-        if getattr(holder, "compiled", False):
-            parts[:0] = [_optimizer_line(holder.optimizer), f"the loss {_name(holder.loss)}"]
-        return Outline(parts=parts, settings=settings)
+        if not getattr(holder, "compiled", False):
+            return Outline(parts=parts, settings=settings, options={})
+        parts[:0] = [_optimizer_line(holder.optimizer), f"the loss {_name(holder.loss)}"]
+        return Outline(parts=parts, settings=settings, options=_options(holder.optimizer))
 
     def export(self, model: Any, stem: Path) -> Path | None:
         if not model.built:
@@ -118,6 +119,19 @@ def _name(value: Any) -> str:
 
 def _optimizer_line(optimizer: Any) -> str:
     return f"the optimizer {_name(getattr(optimizer, 'inner_optimizer', optimizer))}"
+
+
+def _options(optimizer: Any) -> dict[str, float]:
+    """With those of its schedule. One that is switched off counts as 0."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    schedule = getattr(optimizer, "_learning_rate", None)
+    owners = [optimizer, *([schedule] if isinstance(schedule, _SCHEDULE) else [])]
+    return {
+        name: float(value or 0)
+        for owner in owners
+        for name, value in getattr(owner, "__dict__", {}).items()
+        if name[0] != "_" and name != "built" and type(value) in (type(None), bool, int, float)
+    }
 
 
 def _layer_line(layer: Any) -> str:

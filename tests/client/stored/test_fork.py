@@ -117,11 +117,30 @@ def test_an_own_loop_is_forked_while_its_parent_is_paused_on_all_workers(cluster
     assert_equal_weights(cells["model"], own_loop_here(cluster, 4, {1: 0.05}), 1e-4)
 
 
+COUNT = "import nbcluster\nfor epoch in nbcluster.epochs({}, state=[seen]): seen.append(epoch)"
+
+
 def test_a_rate_that_cannot_be_set_fails_the_fork(cluster, folder):
     cells = Cells(cluster)
-    source = "import nbcluster\nfor epoch in nbcluster.epochs(3, state=[seen]): seen.append(epoch)"
     cells["seen"] = []
-    parent = finish(cells, source, workers=1)
+    parent = finish(cells, COUNT.format(3), workers=1)
     with pytest.raises(nbcluster.RemoteError, match="learning rate cannot be set"):
         result(parent.fork(1, learning_rate=0.1))
     assert result(parent.fork(0, epochs=2))["seen"] == [0, 1]
+
+
+def test_a_fork_is_as_long_as_its_parent_came_to_be_and_forks_go_back_further(cluster, folder):
+    (cells := Cells(cluster))["seen"] = []
+    first = cells.start(COUNT.format(3), workers=1, step=True, logdir=".")
+    first.wait("paused", timeout=PATIENCE)
+    first.step()
+    first.wait("paused", timeout=PATIENCE)
+    first.set(epochs=4)
+    first.resume()
+    cells.finish(first)
+    assert result(fork := first.fork(3))["seen"] == [0, 1, 2, 3]
+    assert result(fork.fork(1, epochs=2))["seen"] == [0, 1]
+    assert fork.logdir.parent == folder
+
+    resumed = finish(cells, COUNT.format(6), workers=1, resume=True, logdir=".")
+    assert result(resumed.fork(1))["seen"] == list(range(6))

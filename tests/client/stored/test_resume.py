@@ -127,9 +127,12 @@ def test_what_no_longer_fits_is_named_and_nothing_is_harmed(cluster, folder):
     with pytest.raises(nbcluster.ClusterError, match="no stored run of this cell"):
         cells.start("print('something else')", resume=True)
 
-    (cells := notebook(cluster)).local("epochs = 3\nmodel.optimizer.learning_rate = 0.5")
+    (cells := notebook(cluster)).local(
+        "epochs = 3\nmodel.optimizer.learning_rate = 0.5\nmodel.optimizer.beta_1 = 0.8"
+    )
     run = finish(cells, source, resume=True)
     assert "with the learning rate at 0.01, not 0.5" in notices(run)
+    assert "you have changed beta_1 in `model` from 0.9 to 0.8. If" in notices(run)
     assert len((folder / "log.csv").read_text().splitlines()) == 4
 
 
@@ -184,13 +187,47 @@ def test_a_cell_whose_run_was_cut_short_mentions_resume(cluster, folder, monkeyp
     assert nbcluster.load(flags.get("logdir", cut.name)).checkpoint() == [whole["counts"]]
 
 
-def test_a_live_run_cannot_be_resumed_and_the_setting_turns_storing_off(cluster, folder):
+BEST = """
+pathlib.Path("data.txt").read_text()
+for epoch in nbcluster.epochs({}, state=[best]):
+    best["loss"] = min(best["loss"], abs(epoch - 1) + offset)
+"""
+
+
+def test_what_the_notebook_has_today_is_overruled_or_mentioned(cluster, folder):
+    def fresh(offset=0):
+        (cells := Cells(cluster)).local("import nbcluster, pathlib\nbest = {'loss': 9}")
+        cells["offset"] = offset
+        return cells
+
+    (folder / "data.txt").write_text("old")
+    finish(cells := fresh(), BEST.format(2), workers=1)
+    # It finds `best` just as its checkpoint has it, and never changes it.
+    assert notices(finish(cells, BEST.format(3), workers=1, resume=True)).count("\n") == 0
+    (folder / "data.txt").write_text("new")
+    run = finish(cells := fresh(offset=1), BEST.format(4), workers=1, resume=True)
+    assert cells["best"] == {"loss": 0}
+    assert "you have changed `offset` from 0 to 1" in notices(run)
+    assert "Files have changed since run-" in notices(run)
+
+    for source in ("print(best)", "for epoch in nbcluster.epochs(10**9): pass"):
+        with pytest.raises(nbcluster.RemoteError, match="no longer has the training loop"):
+            result(cells.start(source, workers=1, resume=run.name))
+
+
+def test_a_live_run_cannot_be_resumed_and_the_setting_turns_storing_off(
+    cluster, folder, monkeypatch
+):
     cells = counting(cluster, folder)
     run = cells.start(OWN_LOOP.format(3), step=True, workers=1, name="live")
     run.wait("paused", timeout=PATIENCE)
     assert repr(nbcluster.load("live")) == "<StoredRun live: paused, 1 epochs>"
     with pytest.raises(nbcluster.ClusterError, match="live is still paused on this cluster"):
         cells.start(OWN_LOOP.format(3), resume=True, workers=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster._session.connection, "summaries", list)
+        with pytest.raises(nbcluster.ClusterError, match="paused on another cluster"):
+            cells.start(OWN_LOOP.format(3), resume=True, workers=1)
     run.stop()
     result(run)
     with dask.config.set({"nbcluster.store.runs": False}):

@@ -1,5 +1,6 @@
 """PyTorch's part in checkpoints: modules, optimizers, tensors and random generators."""
 
+import inspect
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -75,12 +76,16 @@ class CheckpointState:
         if isinstance(holder, Optimizer):
             first = holder.param_groups[0]
             numbers = {k: v for k, v in first.items() if type(v) is float and not k.endswith("lr")}
-            return Outline(parts=[f"the optimizer {type(holder).__name__}"], settings=numbers)
+            return Outline(
+                parts=[f"the optimizer {type(holder).__name__}"], settings=numbers, options={}
+            )
+        if isinstance(holder, torch.optim.lr_scheduler.LRScheduler):
+            return Outline(parts=[_schedule_line(holder)], settings={}, options={})
         if not isinstance(holder, Module) or any(map(is_lazy, holder.parameters())):
             return None
         modules = list(_own_modules(unwrapped(holder)))
         rates = {f"{n}.p": m.p for n, m in modules if type(getattr(m, "p", None)) is float}
-        return Outline(parts=[_line(module) for _, module in modules], settings=rates)
+        return Outline(parts=[_line(module) for _, module in modules], settings=rates, options={})
 
     def export(self, model: Any, stem: Path) -> Path | None:
         weights = model.state_dict()
@@ -122,6 +127,13 @@ class CheckpointState:
         ):
             generator.set_state(state)
         return True
+
+
+def _schedule_line(scheduler: Any) -> str:
+    """Most go on from the last rate, so they cannot take on another length in mid-run."""
+    given = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
+    numbers = {k: v for k, v in vars(scheduler).items() if k in given and type(v) in (int, float)}
+    return f"{type(scheduler).__name__}({', '.join(f'{k}={v:g}' for k, v in numbers.items())})"
 
 
 def _line(module: Any) -> str:

@@ -46,3 +46,22 @@ def test_it_is_resumed_and_forked_exactly_and_opens_with_torch_alone(cells):
     fork = resumed.fork(1, learning_rate=0.1)
     assert_equal(result(fork)["model"].state_dict(), cells.start(loop(4, change=1), seed=1))
     assert modules_named_in(resumed.logdir) == set()
+
+
+SCHEDULED = """
+optimizer = torch.optim.SGD([weight := nn.Parameter(torch.ones(1))], 0.1)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max={0})
+for epoch in nbcluster.epochs({0}, state=[optimizer, scheduler]):
+    (weight * x).sum().backward()
+    optimizer.step()
+    scheduler.step()
+"""
+
+
+def test_another_schedule_and_other_small_tensors_are_refused(cells):
+    """The checkpoint has both, and would put its own in their place."""
+    cells.local("x = torch.ones(100)")
+    finish(cells, SCHEDULED.format(2))
+    cells["x"][-1] = 2
+    with pytest.raises(nbcluster.RemoteError, match=r"\(T_max=4.*T_max=2.*`x` has other values"):
+        result(cells.start(SCHEDULED.format(4), resume=True))
