@@ -55,6 +55,7 @@ nav:
       - guides/panel.md
       - guides/notebooks.md
       - guides/recovery.md
+      - guides/stored-runs.md
       - guides/sweeps.md
       - guides/pytorch.md
       - guides/accelerators.md

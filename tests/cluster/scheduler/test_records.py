@@ -21,8 +21,10 @@ from nbcluster.protocol.events import (
     RankStatus,
     Scalars,
 )
+from nbcluster.protocol.history import Counts
 from nbcluster.protocol.media import Media
 from nbcluster.protocol.message import decode
+from nbcluster.store import journal
 
 
 def events_in(log):
@@ -109,6 +111,15 @@ def test_a_long_runs_log_stops_growing_and_its_curves_keep_their_shape(small):
     assert {0, 777, 2500, 4000, round(3500 * math.pi), *range(19_970, 20_000)} <= set(steps)
     assert max(b - a for a, b in pairwise(steps)) <= 20_000 / 24
     assert held[-2:] == [Progress(step=19_999), RankStatus(1, "", [], 19_999)]
+
+
+def test_a_thinned_curve_can_still_be_cut_back_to_a_checkpoint(small):
+    log = EventLog()
+    for step in range(2000):
+        log.add(Scalars({"loss": [(step, loss(step), 0.0)]}, {}, {"loss": step}))
+    shared = journal.shared_history(events_in(log), Counts(points={"loss": 500}))
+    assert log.thinned_until > 500
+    assert 400 < max(step for line in shared for step, _, _ in line.points["loss"]) < 500
 
 
 @pytest.mark.parametrize(("most", "gets_all"), [(100, True), (7, False)])
