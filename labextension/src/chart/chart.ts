@@ -5,6 +5,7 @@ import { height, linearTicks, logTicks, padded, stepLabels, valueLabels } from "
 import { legend, legendEntry } from "./legend";
 import { type Appearance, type Line, type Mark, type Span, nearest, smooth } from "./lines";
 import { drawOverlay } from "./overlay";
+import { type Picking, listenForPicks } from "./picking";
 import { FONT_FAMILY, lineColor, onThemeChange, resolve } from "./theme";
 
 const HEIGHT = 170;
@@ -18,6 +19,7 @@ export interface ChartOptions {
   unit: string;
   /** The owner keeps the zoom, and passes it back to `draw`. */
   onZoom: (zoom: Span | null) => void;
+  pick: Picking;
   signal: AbortSignal;
 }
 
@@ -39,7 +41,7 @@ export class Chart {
   private smoothed: number[][] = [];
 
   constructor(private readonly options: ChartOptions) {
-    const { title, signal } = options;
+    const { title, pick, signal } = options;
     this.area = element(
       "div",
       { class: "nbc-plot", tabindex: "0", role: "group", "aria-label": `${title} chart. ${KEYS}` },
@@ -55,6 +57,11 @@ export class Chart {
     );
     this.area.addEventListener("keydown", (event) => this.onKey(event));
     this.area.addEventListener("dblclick", () => options.onZoom(null));
+    listenForPicks(this.area, pick, () => ({ plot: this.plot, scene: this.scene }));
+    this.area.addEventListener("focus", () => {
+      const enter = pick.isOffered() ? ` Press Enter to ${pick.action} at the cursor.` : "";
+      this.area.ariaLabel = `${title} chart. ${KEYS}${enter}`;
+    });
     this.area.addEventListener("blur", () => this.plot?.setCursor({ left: -10, top: -10 }));
 
     const resizes = new ResizeObserver(() => {
@@ -105,15 +112,19 @@ export class Chart {
       // uPlot draws no axis unless one of these gaps is wide enough; `splits` picks the real ticks.
       incrs: [1e305],
     };
-    const lineSeries = (line: string): uPlot.Series[] => [
-      { stroke: color(line), alpha: 0.25, width: 1, points: { show: false } },
-      { stroke: color(line), width: 1.5, points: { size: 4.5, space: 14, fill: color(line) } },
-    ];
+    const lineSeries = (line: Line): uPlot.Series[] => {
+      const stroke = color(lineColor(line.color));
+      const dash = line.dashed ? [4 * devicePixelRatio, 3 * devicePixelRatio] : [];
+      return [
+        { stroke, dash, alpha: 0.25, width: 1, points: { show: false } },
+        { stroke, dash, width: 1.5, points: { size: 4.5, space: 14, fill: stroke } },
+      ];
+    };
     return {
       ...this.size(),
       padding: [16, 16, 0, 0],
       legend: { show: false },
-      series: [{}, ...this.scene.lines.flatMap((line) => lineSeries(lineColor(line.color)))],
+      series: [{}, ...this.scene.lines.flatMap(lineSeries)],
       scales: {
         x: { time: false, range: () => this.scene.zoom ?? this.extent() },
         y: { range: (_, low, high) => padded(low, high, this.scene.logScale) },
@@ -162,11 +173,12 @@ export class Chart {
     const step = left < 0 ? undefined : plot.data[0][plot.posToIdx(left)];
     this.tooltip.hidden = step === undefined;
     if (step === undefined) return;
-    const values = this.scene.lines.flatMap(({ name, color, points }, line) => {
-      const index = nearest(points, step);
-      const point = points[index];
-      if (!point) return [];
-      const entry = legendEntry(color, name, point.value, this.smoothed[line]?.[index]);
+    const values = this.scene.lines.flatMap((line, at) => {
+      const index = nearest(line.points, step);
+      const point = line.points[index];
+      // A fork has no value before it begins.
+      if (!point || (line.run && index === 0 && point.step > step)) return [];
+      const entry = legendEntry(line, point.value, this.smoothed[at]?.[index]);
       if (point.step !== step) entry.append(` (${this.options.unit} ${formatCount(point.step)})`);
       return [entry];
     });
@@ -174,7 +186,9 @@ export class Chart {
       .filter((mark) => Math.abs(plot.valToPos(mark.step, "x") - left) <= MARK_REACH_PIXELS)
       .map((mark) => element("i", {}, mark.label));
     const heading = element("b", {}, `${this.options.unit} ${formatCount(step)}`);
-    this.tooltip.replaceChildren(heading, ...values, ...marks);
+    const { pick } = this.options;
+    const hint = element("span", { class: "nbc-hint" }, `Click or Enter: ${pick.action} here`);
+    this.tooltip.replaceChildren(heading, ...values, ...marks, pick.isOffered() ? hint : "");
     this.placeTooltip(plot.over.offsetLeft + plot.valToPos(step, "x"));
   }
 
@@ -233,5 +247,5 @@ export class Chart {
 }
 
 function colorsOf({ lines }: Scene): string {
-  return lines.map((line) => line.color).join();
+  return lines.map((line) => [line.color, line.dashed]).join();
 }

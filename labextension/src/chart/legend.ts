@@ -4,11 +4,18 @@ import type { Line } from "./lines";
 import { lineColor } from "./theme";
 
 /** A line's name and value, and its smoothed value where that is given and differs. */
-export function legendEntry(color: number, name: string, value: number, smoothed = value) {
+export function legendEntry(
+  { color, name, dashed }: Omit<Line, "points">,
+  value: number,
+  smoothed = value,
+) {
   const text = formatValue(value);
   const entry = element(
     "span",
-    { class: "nbc-entry", style: `--nbc-swatch: var(${lineColor(color)})` },
+    {
+      class: dashed ? "nbc-entry nbc-dashed" : "nbc-entry",
+      style: `--nbc-swatch: var(${lineColor(color)})`,
+    },
     name && element("span", { title: name }, `${name}: `),
     element("b", Number.isFinite(value) ? {} : { class: "nbc-bad" }, text),
   );
@@ -18,9 +25,9 @@ export function legendEntry(color: number, name: string, value: number, smoothed
 
 /** Each line's latest value, and the key to the flags if there are any. */
 export function legend(lines: Line[], logScale = false): HTMLElement[] {
-  const entries = lines.flatMap(({ name, color, points }) => {
-    const last = points.at(-1);
-    return last ? [legendEntry(color, name, last.value)] : [];
+  const entries = lines.flatMap((line) => {
+    const last = line.points.at(-1);
+    return last ? [legendEntry(line, last.value)] : [];
   });
   const values = lines.flatMap((line) => line.points).map(({ value }) => value);
   const odd = values.filter((value) => !Number.isFinite(value));

@@ -12,6 +12,9 @@ export interface Line {
   name: string;
   /** Its place in the palette. */
   color: number;
+  dashed?: boolean;
+  /** What it belongs to, where several lines share an owner. */
+  run?: string | null;
   /** Ordered by step. */
   points: Point[];
 }

@@ -1,4 +1,5 @@
 import { Chart } from "../chart/chart";
+import type { Picking } from "../chart/picking";
 import { type Line, type Span, withDetail } from "../chart/lines";
 import { element, setText } from "../dom";
 import { plural } from "../format";
@@ -18,6 +19,9 @@ interface Entry {
 /** A run's charts, with the settings that they share. */
 export class Board {
   readonly node: HTMLElement;
+  /** Set while a run can be forked: takes a clicked epoch, and the run of the nearest line. */
+  onEpoch: ((epoch: number, run?: string) => void) | null = null;
+  private forkEpoch: number | null = null;
   private readonly grid = element("div", { class: "nbc-charts" });
   private readonly leftOut = element("div", { class: "nbc-muted" });
   private readonly entries = new Map<string, Entry>();
@@ -61,6 +65,11 @@ export class Board {
     this.draw();
   }
 
+  setForkEpoch(epoch: number | null): void {
+    this.forkEpoch = epoch;
+    this.draw();
+  }
+
   setDetail(window: Span, charts: ChartIndex[], points: DataView): void {
     const entry = charts[0] && this.entries.get(charts[0].title);
     if (!entry || String(this.preferences.zooms.get(entry.index.title)) !== String(window)) return;
@@ -87,8 +96,13 @@ export class Board {
       const thinned = entry.index.lines.some((line) => line.length < line.total);
       if (window && thinned) this.send({ type: "detail", title, window });
     };
+    const pick: Picking = {
+      action: "fork",
+      isOffered: () => axis === "epoch" && this.onEpoch !== null,
+      onPick: (step, line) => this.onEpoch?.(step, line?.run ?? undefined),
+    };
     const entry: Entry = {
-      chart: new Chart({ title, unit: axis, onZoom, signal: this.signal }),
+      chart: new Chart({ title, unit: axis, onZoom, pick, signal: this.signal }),
       index,
       lines: [],
       detail: [],
@@ -101,18 +115,22 @@ export class Board {
   private drawChart({ chart, index: { title, axis }, lines, detail }: Entry): void {
     const { smoothing, logScale, zooms, hiddenLines } = this.preferences;
     const drawn = lines
-      .filter(({ name }) => !hiddenLines.has(name))
-      .map(({ name, color, points }) => ({
-        name,
-        color,
-        points: withDetail(points, detail.find((line) => line.name === name)?.points),
+      .filter(({ name, run }) => !hiddenLines.has(run ?? name))
+      .map((line) => ({
+        ...line,
+        points: withDetail(line.points, detail.find(({ name }) => name === line.name)?.points),
       }));
     chart.node.hidden = drawn.length === 0;
     if (drawn.length === 0) return;
+    // Nothing relates the steps of the cell's own scalars to epochs or batches.
+    const marks = axis === "step" ? [] : this.marks.map((m) => ({ step: m[axis], label: m.label }));
+    const step = axis === "epoch" ? this.forkEpoch : null;
+    if (step !== null && drawn.some(({ points }) => step <= (points.at(-1)?.step ?? 0))) {
+      marks.push({ step, label: "fork here" });
+    }
     chart.draw({
       lines: drawn,
-      // Nothing relates the steps of the cell's own scalars to epochs or batches.
-      marks: axis === "step" ? [] : this.marks.map((m) => ({ step: m[axis], label: m.label })),
+      marks,
       zoom: zooms.get(title) ?? null,
       smoothing,
       logScale,

@@ -1,5 +1,6 @@
 import { createComparison } from "./comparison";
 import type { Feed } from "./feed";
+import { Focus } from "./focus";
 import { forEachHost } from "./hosts";
 import { Preferences } from "./preferences";
 import { createSweep } from "./sweep";
@@ -10,6 +11,7 @@ const VIEWS = { run: createPanel, sweep: createSweep, comparison: createComparis
 /** Draws `feed` over its outputs, until `signal` aborts. Returns the same for one more host. */
 export function cover(feed: Feed, signal: AbortSignal) {
   const preferences = new Preferences();
+  const focus = new Focus();
 
   function mount(host: Element, hosted: AbortSignal): void {
     let view: AbortController | null = null;
@@ -20,6 +22,7 @@ export function cover(feed: Feed, signal: AbortSignal) {
       if (!snapshot || view || host.querySelector(":scope > .nbc-panel")) return;
       view = new AbortController();
       const panel = host.appendChild(VIEWS[snapshot.kind](feed, preferences, view.signal));
+      focus.follow(panel);
       view.signal.addEventListener("abort", () => panel.remove());
     };
     feed.listen({ status: update }, hosted);

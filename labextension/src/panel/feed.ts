@@ -4,6 +4,7 @@ import { Receipts } from "./receipts";
 const ROUND_MILLISECONDS = 1000;
 /** Rounds and not the clock, so that a page that wakes from sleep is in no doubt. */
 const [ROUNDS_TO_ASK, ROUNDS_TO_DOUBT, ROUNDS_TO_ASK_AGAIN] = [2, 10, 10];
+const CLICKS = ["control", "set", "stop", "draw", "fork", "pick", "stop_run"];
 const NO_POINTS = new DataView(new ArrayBuffer(0));
 
 /** "silent" may yet be heard from. */
@@ -35,7 +36,7 @@ export class Feed {
 
   readonly send = (request: Request): void => {
     if (this.contact === "gone") return;
-    if (["control", "set", "stop", "draw"].includes(request.type)) this.receipts.expect();
+    if (CLICKS.includes(request.type)) this.receipts.expect();
     this.post({ ...request, panel: this.id });
   };
 

@@ -1,5 +1,6 @@
 /** What crosses between this frontend and nbcluster/notebook/panel. */
 import type { Line, Point, Span } from "../chart/lines";
+import type { Family, ForkRequest, InForce } from "./forks/protocol";
 import type { Answer, MediaStatus, Question } from "./media/protocol";
 
 export const PROTOCOL = 1;
@@ -37,7 +38,7 @@ export interface Standing {
 }
 
 export interface Common {
-  /** The kernel will say no more. */
+  /** Its cell and its runs have ended, so the kernel's silence means nothing. */
   closed: boolean;
   /** The cell that gets back to the run from another kernel, or "" if it ends with this one. */
   rejoin: string;
@@ -52,8 +53,10 @@ export interface Status extends Standing, Common {
   /** What happened, while it recovers. */
   recovery: string;
   output_count: number;
-  /** A kernel of an earlier release sends none. */
+  /** A kernel of an earlier release sends none of these. */
+  prompt?: string;
   media?: MediaStatus | null;
+  family?: Family | null;
 }
 
 export interface ComparedRun {
@@ -102,7 +105,7 @@ export interface ChartIndex {
   title: string;
   axis: "epoch" | "batch" | "step";
   /** `length` points were sent, out of `total`. */
-  lines: { name: string; color: number; length: number; total: number }[];
+  lines: (Omit<Line, "points"> & { length: number; total: number })[];
 }
 
 export interface Curves {
@@ -120,6 +123,7 @@ export type Control =
 
 export type Request =
   | Control
+  | ForkRequest
   /** `number` is that of the curves that the page has. */
   | { type: "sync"; number: number }
   /** In a sweep, `rank` is a trial's number, here and in the reply. */
@@ -131,6 +135,7 @@ export type Request =
 
 export type Reply =
   | Answer
+  | InForce
   | { type: "logs"; rank: number; text: string }
   /** Its points come in the message's one buffer. */
   | { type: "detail"; window: Span; charts: ChartIndex[] };
@@ -160,9 +165,11 @@ export function unpack(charts: ChartIndex[], buffer: DataView): Line[][] {
   const next = () => buffer.getFloat64(8 * offset++, true);
   const point = (): Point => ({ step: next(), value: next(), mean: next(), count: next() });
   return charts.map((chart) =>
-    chart.lines.map(({ name, color, length }) => ({
+    chart.lines.map(({ name, color, run, dashed, length }) => ({
       name,
       color,
+      run,
+      dashed,
       points: Array.from({ length }, point),
     })),
   );

@@ -5,6 +5,7 @@ import { Board } from "./board";
 import { ContactNote, shownState } from "./contact";
 import { Controls } from "./controls";
 import type { Feed } from "./feed";
+import { Forks } from "./forks/forks";
 import { Gallery } from "./media/gallery";
 import { Output } from "./output";
 import type { Preferences } from "./preferences";
@@ -34,6 +35,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
   const settings = appearanceSettings(preferences, () => board.draw());
   const split = new TimeSplit();
   const footer = element("div", { class: "nbc-footer" }, settings, split.node);
+  const forks = new Forks(send, preferences, board);
   const gallery = new Gallery(send, preferences.media, signal);
   const ranks = new RankTable(toggleOutput);
   const output = new Output(send, preferences);
@@ -44,11 +46,11 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     element(
       "header",
       {},
-      element("div", { class: "nbc-title" }, name, state, summary, outputLink),
+      element("div", { class: "nbc-title" }, name, state, summary, outputLink, forks.link),
       controls.node,
     ),
-    ...[bar.node, contact.node, recovery, alert, board.node, footer, gallery.node],
-    ...[ranks.node, output.node],
+    ...[bar.node, contact.node, recovery, alert, board.node, footer],
+    ...[forks.node, gallery.node, ranks.node, output.node],
   );
 
   function showStatus(): void {
@@ -75,8 +77,8 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     // Before training begins there is nothing to pause or set, but a run can leave the line.
     controls.node.hidden = ended || !(status.progress ?? status.queued);
     root.classList.toggle("nbc-only-stop", !status.progress);
-    setText(recovery, status.recovery);
-    recovery.hidden = ended || !status.recovery;
+    setText(recovery, status.recovery || (status.prompt ?? ""));
+    recovery.hidden = ended || !recovery.textContent;
     contact.update(feed, shown, status);
     alert.hidden = !alert.textContent;
     bar.node.hidden = !status.progress && !hasCharts;
@@ -89,6 +91,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     ranks.update(status, preferences.outputRank);
     output.update(status.output_count, feed.contact !== "gone");
     gallery.update(status.media ?? null, feed.contact !== "gone");
+    forks.update(status.family ?? null, feed.contact === "live");
     board.setMarks(status.marks);
   }
 
@@ -97,7 +100,7 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     showStatus();
   }
 
-  const reply = repliesTo(board, output, gallery);
+  const reply = repliesTo(board, output, gallery, forks);
   feed.listen({ status: showStatus, curves: showCurves, reply }, signal);
   showCurves();
   return root;

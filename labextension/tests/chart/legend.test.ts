@@ -13,12 +13,12 @@ test("the legend has each line's last value, and each kind of flag once", () => 
 });
 
 test("a smoothed value shows only if it reads differently", () => {
-  expect(legendEntry(0, "", 0.5, 0.500001).textContent).toBe("0.5");
-  expect(legendEntry(0, "", 0.5, 0.6).textContent).toBe("0.5 (smoothed 0.6)");
+  expect(legendEntry({ color: 0, name: "" }, 0.5, 0.500001).textContent).toBe("0.5");
+  expect(legendEntry({ color: 0, name: "" }, 0.5, 0.6).textContent).toBe("0.5 (smoothed 0.6)");
 });
 
 test("a scalar's name stays text", () => {
-  expectOnlyText(legendEntry(0, MARKUP, 1));
+  expectOnlyText(legendEntry({ color: 0, name: MARKUP }, 1));
 });
 
 test("values that a log scale cannot show are named", () => {

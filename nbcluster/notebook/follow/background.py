@@ -108,7 +108,7 @@ class Background:
             for key in names
             if key in self._taken or namespace.get(key, absent) is not before.get(key, absent)
         ]
-        results.merge(namespace, skip=rebound)
+        self._work.merge(run, rebound)
         self._tell_the_others(set(names) - set(rebound))
         if not self._panel:
             self._notices.append(f"{run.name} has {run.state}; its results are in the notebook.")

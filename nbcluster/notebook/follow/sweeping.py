@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from weakref import WeakKeyDictionary
 
@@ -114,6 +114,9 @@ class SweepWork:
         notices += [] if has_panel else [self._standings.headline()]
         notices += _remote_value_advice(run := self._standings.wait_for_best().run)
         return run
+
+    def merge(self, run: RunTracker, skip: Collection[str]) -> None:
+        run.open().merge(self.shell.user_ns, skip)
 
     def deliver(self, output: CellOutput, *, was_interrupted: bool) -> object:
         try:

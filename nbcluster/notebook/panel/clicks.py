@@ -17,8 +17,31 @@ def give_control(run: Run, click: dict[str, Any]) -> None:
             _set(run, click)
 
 
+def epoch(typed: str) -> int:
+    if not typed.isdecimal() or len(typed) > 12:
+        raise ClusterError(f"The epoch must be a whole number, such as 3, not {typed!r}.")
+    return int(typed)
+
+
+def fork_fields(typed: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The epoch as the charts show it, and what the fork is to change."""
+    values, faults = _read(typed)
+    if faults:
+        raise ClusterError(" ".join(faults))
+    return epoch(typed["epoch"]), values | {"name": typed["name"] or None}
+
+
 def _set(run: Run, typed: dict[str, Any]) -> None:
-    """A bad field does not cost the user the other. An empty one is left as it was."""
+    """A bad field does not cost the user the other."""
+    values, faults = _read(typed)
+    if values:
+        run.set(**values)
+    if faults:
+        raise ClusterError(" ".join(faults))
+
+
+def _read(typed: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The good fields, and what is wrong with the others. An empty one is left as it was."""
     values: dict[str, Any] = {}
     faults = []
     for name, (number, check, rule) in _FIELDS.items():
@@ -27,10 +50,7 @@ def _set(run: Run, typed: dict[str, Any]) -> None:
                 values[name] = check(number(typed[name]))
         except (ValueError, ClusterError):
             faults.append(f"{rule}, not {typed[name]!r}.")
-    if values:
-        run.set(**values)
-    if faults:
-        raise ClusterError(" ".join(faults))
+    return values, faults
 
 
 _FIELDS: dict[str, tuple[Callable[[str], Any], Callable[[Any], Any], str]] = {

@@ -31,6 +31,9 @@ class Chart:
     keys: dict[str, str] = field(default_factory=dict)
     # Places in the palette by line, where a line must look the same in every chart.
     colors: dict[str, int] = field(default_factory=dict)
+    # Where a run has forks: which run each line is of, and the lines that are dashed.
+    runs: dict[str, str] = field(default_factory=dict)
+    dashed: set[str] = field(default_factory=set)
 
     def color(self, line: str) -> int:
         return self.colors.get(line, list(self.keys).index(line))
@@ -107,7 +110,8 @@ def pack(
         for name, key in chart.keys.items():
             points = thin(series[key], chart.axis, limit, window)
             sizes = {"length": len(points), "total": len(series[key].values)}
-            lines.append({"name": name, "color": chart.color(name), **sizes})
+            looks = {"color": chart.color(name), "dashed": name in chart.dashed}
+            lines.append({"name": name, "run": chart.runs.get(name), **looks, **sizes})
             buffers.append(points.astype("<f8").tobytes())
         index.append({"title": chart.title, "axis": chart.axis, "lines": lines})
     return index, b"".join(buffers)

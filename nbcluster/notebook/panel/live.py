@@ -61,9 +61,7 @@ class LivePanel(ABC):
             self._closed = self.channel.has_ended = True
             self._send_status()
             self._send_curves()
-            if self._display:
-                data, metadata = self._final_output()
-                self._display.update(data, metadata=metadata, raw=True)
+            self._save()
 
     @abstractmethod
     def _status(self) -> dict[str, Any]: ...
@@ -80,12 +78,22 @@ class LivePanel(ABC):
     def _live_output(self) -> Bundle:
         return saved.unfinished_output(self.channel.id, self._name, self._rejoin), {}
 
+    def _save(self) -> None:
+        if self._display:
+            data, metadata = self._final_output()
+            self._display.update(data, metadata=metadata, raw=True)
+
+    def _is_at_rest(self) -> bool:
+        """It then sends only changes, and a page does not doubt it for its silence."""
+        return self._closed
+
     def _whole_status(self) -> dict[str, Any]:
-        return self._status() | {"closed": self._closed, "rejoin": self._rejoin}
+        return self._status() | {"closed": self._is_at_rest(), "rejoin": self._rejoin}
 
     def _send_status(self) -> None:
         before, self.status = self.status, self._whole_status()
-        if self.status != before or time.monotonic() >= self._repeat_due:
+        is_due = not self.status["closed"] and time.monotonic() >= self._repeat_due
+        if self.status != before or is_due:
             self._post_state(with_curves=False)
 
     def _send_curves(self) -> None:
@@ -124,7 +132,7 @@ class LivePanel(ABC):
                 with self._lock:
                     reply = curves.detail(*self._charts(), title, (low, high))
                 self.channel.post(*reply)
-            case {"type": "media"}:
+            case {"type": "media" | "in_force"}:
                 self._answer(message)
             case _:
                 self.channel.post({"type": "taken"})

@@ -1,6 +1,7 @@
 """Draws the final curves as a PNG, which unlike SVG also shows in an untrusted notebook."""
 
 import io
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ MAX_CHARTS = 12
 _COLUMNS, _WIDTH, _HEIGHT = 3, 300, 200
 _LEFT, _RIGHT, _BOTTOM = 48, _WIDTH - 16, _HEIGHT - 26
 _MARK_ROOM = 8
+_DASH = 4
 # Pillow's lines are jagged, so draw at four times the size and keep twice, for dense screens.
 _SCALE, _SHRINK = 4, 2
 _LINE_COLORS = (
@@ -84,6 +86,17 @@ class _Canvas:
         else:
             self._pen.line(scaled, color, round(width * _SCALE))
 
+    def dashes(self, points: list[tuple[float, float]], color: str, width: float) -> None:
+        lengths = [
+            0,
+            *itertools.accumulate(itertools.starmap(math.dist, itertools.pairwise(points))),
+        ]
+        for start in range(0, math.ceil(lengths[-1]), 2 * _DASH):
+            ends = np.transpose(
+                [np.interp([start, start + _DASH], lengths, c) for c in np.transpose(points)]
+            )
+            self.line([(x, y) for x, y in ends], color, width)
+
     def text(self, x: float, y: float, text: str, color: str, anchor: str, size: int = 10) -> None:
         text = " ".join(text.split())
         self._pen.text((x * _SCALE, y * _SCALE), text, color, _font(size), anchor)
@@ -148,7 +161,7 @@ def _draw_chart(
     canvas = _Canvas()
     canvas.text(10, 14, chart.title[:44], _INK, "lm", size=12)
     legend = [
-        (f"{name[:24]} {values[-1]:.4g}", _color(chart, name))
+        (f"{name[:36]} {values[-1]:.4g}", _color(chart, name))
         for name, key in chart.keys.items()
         if (values := series[key].values)
     ]
@@ -164,7 +177,7 @@ def _draw_chart(
     _draw_axes(canvas, x, y)
     _draw_marks(canvas, placed, x, y.end)
     for name, points in lines.items():
-        _draw_line(canvas, points, x, y, _color(chart, name))
+        _draw_line(canvas, points, x, y, _color(chart, name), dashed=name in chart.dashed)
     return canvas.image
 
 
@@ -207,13 +220,16 @@ def _draw_marks(canvas: _Canvas, marks: list[tuple[float, str]], x: _Scale, top:
             taken.append((left - 6, left + width + 6))
 
 
-def _draw_line(canvas: _Canvas, points: Points, x: _Scale, y: _Scale, color: str) -> None:
+def _draw_line(
+    canvas: _Canvas, points: Points, x: _Scale, y: _Scale, color: str, *, dashed: bool
+) -> None:
+    stroke = canvas.dashes if dashed else canvas.line
     stretch: list[tuple[float, float]] = []
     for step, value in points.tolist():
         if math.isfinite(value):
             stretch.append((x(step), y(value)))
             continue
-        canvas.line(stretch, color, 1.5)
+        stroke(stretch, color, 1.5)
         canvas.line([(x(step), y.end)], _ALARM, 1.5)
         stretch = []
-    canvas.line(stretch, color, 1.5)
+    stroke(stretch, color, 1.5)

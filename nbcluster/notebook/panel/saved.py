@@ -9,7 +9,7 @@ from typing import Any
 from nbcluster.client.run.album import Album
 from nbcluster.client.run.record import RunRecord, Series
 from nbcluster.notebook.panel import picture, saved_media
-from nbcluster.notebook.panel.curves import MAX_CHARTS, Chart, group
+from nbcluster.notebook.panel.curves import MAX_CHARTS, Chart
 from nbcluster.notebook.panel.status import headline
 from nbcluster.protocol.events import Applied
 
@@ -25,20 +25,28 @@ def unfinished_output(panel_id: str, name: str, rejoin: str) -> dict[str, str]:
 
 
 def final_output(
-    record: RunRecord, album: Album, panel_id: str, rejoin: str = ""
+    record: RunRecord,
+    curves: tuple[list[Chart], Mapping[str, Series]],
+    album: Album,
+    family: Sequence[str],
+    panel_id: str,
+    rejoin: str,
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    charts = group(record.series)
-    summary = "\n".join([headline(record), *(_last_values(c, record) for c in charts[:MAX_CHARTS])])
+    """`family` has a line for the run and for each of its parents and forks, if it has any."""
+    charts, series = curves
+    summary = headline(record, is_followed=bool(family))
+    summary += "".join(f"\n{_last_values(chart, series)}" for chart in charts[:MAX_CHARTS])
     # The picture has no room for the labels of marks that lie close together.
     summary += "".join(
         f"\n  {m.label}, at epoch {m.epoch:.4g}" for m in record.marks[-MOST_LISTED:]
     )
     lines, more = saved_media.latest(album)
-    summary += lines
+    summary += lines + "".join(f"\n{line}" for line in family)
+    more = "".join(f"<div>{html.escape(line)}</div>" for line in family) + more
     if rejoin and (record.is_detached or not record.state.ended):
         summary += f"\n{_way_back(rejoin)}\n{rejoin}"
         more += f"<div>{_way_back(rejoin)}</div>{_rejoin_html(rejoin)}"
-    return static_output(panel_id, summary, charts, record.series, record.marks, more)
+    return static_output(panel_id, summary, charts, series, record.marks, more)
 
 
 def static_output(
@@ -87,10 +95,10 @@ def _rejoin_html(rejoin: str) -> str:
     return rejoin and f"<nbcluster-attach><pre>{html.escape(rejoin)}</pre></nbcluster-attach>"
 
 
-def _last_values(chart: Chart, record: RunRecord) -> str:
+def _last_values(chart: Chart, series: Mapping[str, Series]) -> str:
     last = [
         f"{name} {values[-1]:.4g}".strip()
         for name, key in chart.keys.items()
-        if (values := record.series[key].values)
+        if (values := series[key].values)
     ]
     return f"  {chart.title}: {', '.join(last)}"

@@ -19,7 +19,8 @@ def latest(album: Album) -> tuple[str, str]:
     lines = "".join(f"\n  {_caption(steps[-1])}: {steps[-1].kind}" for steps in shown)
     cards = "".join(
         '<div style="display: inline-block; vertical-align: top; margin: 4px 10px; '
-        f'width: {_WIDTH}px"><div>{html.escape(_caption(steps[-1]))}</div>{_content(steps)}</div>'
+        f'width: {_WIDTH}px"><div><small>{html.escape(_caption(steps[-1]))}</small></div>'
+        f"{_content(steps)}</div>"
         for steps in shown
     )
     if more := len(series) - len(shown):

@@ -1,6 +1,7 @@
 """Everything that the panel shows about a run, other than its curves."""
 
 import math
+import shlex
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,7 @@ def describe(record: RunRecord) -> dict[str, Any]:
         "failure": failure_line(record),
         # A background run's notices are otherwise not said until the next cell.
         "recovery": " ".join(record.recovery),
+        "prompt": prompt_line(record),
     }
     # The round trip turns NaN into null; Jupyter's own encoder would refuse it.
     return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])
@@ -47,14 +49,23 @@ def stragglers(ranks: Mapping[int, RankStatus]) -> list[int]:
     return sorted(rank for rank, speed in speeds.items() if speed < STRAGGLER_SHARE * usual)
 
 
-def headline(record: RunRecord) -> str:
+def headline(record: RunRecord, *, is_followed: bool = False) -> str:
     """The line that a closed panel leaves behind."""
-    parts = [f"{record.name}: {record.shown_state if record.state.ended else 'detached'}"]
+    unended = "was in progress" if is_followed else "detached"
+    parts = [f"{record.name}: {record.shown_state if record.state.ended else unended}"]
     if epochs := record.progress.completed_epochs:
         parts.append(f"{epochs:,} epoch{'s' * (epochs != 1)}")
     if ranks := len(record.ranks):
         parts.append(f"{ranks} rank{'s' * (ranks != 1)}")
     return " · ".join(parts)
+
+
+def prompt_line(record: RunRecord) -> str:
+    if not (asked := record.asked):
+        return ""
+    what = f"in the debugger, on rank {asked.rank}" if asked.kind == "debugger" else "for an answer"
+    attach = f"`%cluster attach {shlex.quote(record.name)}`"
+    return f"It waits {what}. If no cell shows the prompt, {attach} does."
 
 
 def failure_line(record: RunRecord) -> str:

@@ -1,5 +1,7 @@
 """What a cell shows as text: its own output, throttled, and progress when there is no panel."""
 
+import math
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -8,7 +10,7 @@ from dask.utils import format_bytes, format_time
 from IPython.display import clear_output, publish_display_data
 
 from nbcluster import settings
-from nbcluster.client.run.record import RunRecord
+from nbcluster.client.run.record import RunRecord, Series
 from nbcluster.protocol import events
 from nbcluster.protocol.events import Event, State
 
@@ -133,6 +135,10 @@ class TextProgress:
     def close(self) -> None:
         if self._record.progress.epochs:
             self._output.keep_status(self._line())
+        losses = self._record.series.get("train/epoch_loss", Series()).values
+        if losses and math.isfinite(losses[0]) and not math.isfinite(losses[-1]):
+            fork = f"%cluster fork {shlex.quote(self._record.name)} epoch=N learning_rate=X"
+            self._output.keep_status(f"The loss has diverged. `{fork}` goes back to an epoch.")
 
     def _line(self) -> str:
         record, progress = self._record, self._record.progress

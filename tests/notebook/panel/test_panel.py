@@ -17,7 +17,9 @@ from nbcluster.notebook.panel.terminal import MAX_CHARACTERS, screen_text
 from nbcluster.notebook.views import text
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.events import (
+    Answered,
     Applied,
+    Asked,
     Ended,
     Formed,
     Notice,
@@ -131,6 +133,15 @@ def test_a_recovery_says_what_happened_and_drops_lost_ranks(panel, run):
     assert [rank["rank"] for rank in panel.status["ranks"]] == [0, 1]
 
 
+def test_a_prompt_shows_at_once_and_until_it_is_answered(panel):
+    panel.update([])
+    panel.update([Asked(1, 1, "debugger")])
+    assert panel.status["prompt"].startswith("It waits in the debugger, on rank 1.")
+    assert "`%cluster attach '<digits>'`" in panel.status["prompt"]
+    panel.update([Answered(1)])
+    assert panel.status["prompt"] == ""
+
+
 def test_the_text_line_shows_the_queue_and_a_recovery(monkeypatch):
     monkeypatch.setattr(text, "REDRAW_SECONDS", -1)
     view = text.TextProgress("digits", output := Mock())
@@ -140,6 +151,14 @@ def test_the_text_line_shows_the_queue_and_a_recovery(monkeypatch):
         call("digits queued, place 2 of 5 in line"),
         call("digits recovering, epoch 1/3"),
     ]
+
+
+@pytest.mark.parametrize(("losses", "said"), [([2, 1], 0), ([2, math.nan], 1), ([math.nan], 0)])
+def test_the_text_line_names_a_fork_where_there_is_an_epoch_to_go_back_to(losses, said):
+    view = text.TextProgress("digits", output := Mock())
+    view.update([scalars(losses, "train/epoch_loss")])
+    view.close()
+    assert str(output.keep_status.call_args_list).count("%cluster fork digits epoch=N") == said
 
 
 def test_points_held_back_are_sent_by_a_later_empty_update(panel, clock):

@@ -29,7 +29,12 @@ export class Card {
     this.node = element(
       "figure",
       { class: "nbc-chart nbc-card", "data-title": title, "data-kind": kind },
-      element("figcaption", {}, element("span", { title }, title), this.enlarge),
+      element(
+        "figcaption",
+        {},
+        element("span", { title }, element("bdi", {}, title)),
+        this.enlarge,
+      ),
       element("div", { class: "nbc-facts" }, this.facts, this.kept),
       this.content,
       element("div", { class: "nbc-slider" }, this.slider, this.step),

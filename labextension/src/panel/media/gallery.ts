@@ -78,7 +78,10 @@ export class Gallery {
   receive(answer: Answer, buffer: DataView): void {
     // Other pages get the same messages.
     if (answer.id !== this.asked?.id) return;
-    if ("wait" in answer) return this.askAgainIn(1000 * answer.wait);
+    if ("wait" in answer) {
+      this.askAgainIn(1000 * answer.wait);
+      return;
+    }
     const { question } = this.asked;
     window.clearTimeout(this.timer);
     this.asked = null;
