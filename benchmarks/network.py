@@ -1,4 +1,4 @@
-"""Slow networks: the dense model over a 100 Mbit/s link. `python -m benchmarks.network`, as root.
+"""Time to a fixed accuracy over a 100 Mbit/s link. `python -m benchmarks.network`, as root.
 
 Both workers are in network namespaces of their own, and the scheduler and this process are in
 the first one's.
@@ -19,16 +19,31 @@ MODES = {
     "exact": {},
     "--compress fp16": {"compress": "fp16"},
     "--sync-every 16": {"sync_every": 16},
-    "--sync-every 32": {"sync_every": 32},
+    "--sync-every 64": {"sync_every": 64},
+    "--sync-every 16 --outer-optimizer": {"sync_every": 16, "outer_optimizer": True},
+    "--sync-every 64 --outer-optimizer": {"sync_every": 64, "outer_optimizer": True},
 }
-CELL = """
-import keras, time
-model = workload.build(keras, "dense")
-began = time.perf_counter()
-model.fit(x, y, batch_size=workload.BATCH, epochs=2, verbose=0)
-seconds = time.perf_counter() - began
-accuracy = model.evaluate(*test, batch_size=1000, verbose=0)[1]
-del keras, model
+ACCURACY, STEPS_PER_TEST, MOST_TESTS = 0.86, 64, 60
+CELL = f"""
+import keras, time, tensorflow as tf
+
+class Race(keras.callbacks.Callback):
+    seconds = 0
+
+    def on_epoch_begin(self, epoch, logs):
+        self.began = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs):
+        self.seconds += time.perf_counter() - self.began
+        self.steps = (epoch + 1) * {STEPS_PER_TEST}
+        self.accuracy = self.model.evaluate(*test, batch_size=2000, verbose=0)[1]
+        self.model.stop_training = self.accuracy >= {ACCURACY}
+
+data = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).repeat().batch(workload.BATCH)
+model, race = workload.build(keras, "dense"), Race()
+model.fit(data, steps_per_epoch={STEPS_PER_TEST}, epochs={MOST_TESTS}, verbose=0, callbacks=[race])
+seconds, steps, accuracy = race.seconds, race.steps, race.accuracy
+del keras, tf, model, data, race, Race
 """
 
 
@@ -45,10 +60,12 @@ def measure(other_namespace):
         exact = None
         for mode, flags in MODES.items():
             result = cluster.submit(CELL, names, seed=0, logdir=logdir, **flags).result()
-            seconds, accuracy = result["seconds"], result["accuracy"]
+            seconds, steps, accuracy = result["seconds"], result["steps"], result["accuracy"]
             exact = exact or seconds
             print(
-                f"{mode:18}{seconds:6.1f} s {exact / seconds:5.1f}x  test accuracy {accuracy:.2%}"
+                f"{mode:34}{seconds / steps * 1e3:5.1f} ms a step; {accuracy:.1%} after {steps:4} "
+                f"steps and {seconds:5.1f} s: {exact / seconds:4.1f}x",
+                flush=True,
             )
 
 

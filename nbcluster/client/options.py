@@ -1,5 +1,6 @@
 """The flags of a run, for both `%%cluster` and `Cluster.submit`."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -19,6 +20,7 @@ SEEDS = 2**31
 ONE_WORKER = ("mirrored", "tpu")
 _LONGEST_NAME = 100
 _NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]+")
+_DILOCO = 0.7, 0.9
 _from_zero = partial(whole_number, lowest=0)
 
 
@@ -63,6 +65,18 @@ def _paths(what: str, given: Any) -> list[str]:
     return [os.fspath(path) for path in listed]
 
 
+def _outer_optimizer(what: str, given: Any) -> tuple[float, float] | None:
+    if isinstance(given, bool):
+        return _DILOCO if given else None
+    with contextlib.suppress(TypeError, ValueError):
+        rate, momentum = map(float, given.split(",") if isinstance(given, str) else given)
+        if 0 < rate < math.inf and 0 <= momentum < 1:
+            return rate, momentum
+    raise ClusterError(
+        f"{what} takes a rate above 0 and a momentum below 1, such as 0.7,0.9, not {given!r}."
+    )
+
+
 def _stored_run(what: str, given: Any) -> Any:
     if not isinstance(given, bool | str | os.PathLike) or not str(given).strip():
         raise ClusterError(f"{what} takes a run's name, its log folder or True, not {given!r}.")
@@ -98,6 +112,13 @@ class RunOptions:
     sync_every: int = flag(
         "average the weights every K steps", "K", whole_number, default=1, parse=int
     )
+    outer_optimizer: tuple[float, float] | None = flag(
+        "with --sync-every, move the average on with momentum; default: 0.7,0.9",
+        "RATE,MOMENTUM",
+        _outer_optimizer,
+        alone=True,
+    )
+    balance: bool = flag("give faster workers more rows of each batch", default=False)
     compress: Literal["fp16"] | None = flag(
         "send gradients in half precision", "fp16", choices=["fp16"]
     )
@@ -120,6 +141,10 @@ class RunOptions:
                 f"The strategy {self.strategy!r} uses the devices of one worker. Leave out the "
                 "number of workers, or use 'multiworker'."
             )
+        if self.outer_optimizer and self.sync_every == 1:
+            raise ClusterError("--outer-optimizer acts on averaged weights. Add --sync-every 32.")
+        if self.balance and self.sync_every > 1:
+            raise ClusterError("--balance evens out each step, so it cannot go with --sync-every.")
         if self.is_sweep and self.resume:
             raise ClusterError(
                 "A sweep cannot be resumed. `%cluster fork` goes on from one of its trials."

@@ -135,6 +135,9 @@ class RunSpec(Message, frozen=True):
     # Equal for a notebook's earlier and later kernels.
     notebook: str = ""
     sync_batchnorm: bool = False
+    balance: bool = False
+    # Its learning rate and momentum.
+    outer_optimizer: tuple[float, float] | None = None
     # None if the workers are to use only what they have.
     needs: Needs | None = None
     storage: Storage | None = None

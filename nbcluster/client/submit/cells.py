@@ -59,6 +59,9 @@ class CellSender:
                 "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
                 "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
             )
+        if framework != "tensorflow" and (options.balance or options.outer_optimizer):
+            flag = "--balance" if options.balance else "--outer-optimizer"
+            raise ClusterError(f"{flag} is for Keras on CPUs and GPUs. Leave it out.")
         gpu_memory.give_back()
         packages = shipment.packages_under(framework)
         needs = self.packages.send_ahead(packages, shipment.editables, present, on_progress)
@@ -86,6 +89,8 @@ class CellSender:
             sync_every=options.sync_every,
             compress=options.compress,
             sync_batchnorm=options.sync_batchnorm,
+            balance=options.balance,
+            outer_optimizer=options.outer_optimizer,
             notebook=self._notebook,
             needs=needs,
             generators=stable_names.dumps(cell.generators) if cell.generators else b"",

@@ -206,7 +206,7 @@ def _check_flags(stored: Stored, options: RunOptions) -> None:
 
 
 def _changed_flags(earlier: RunSpec, spec: RunSpec) -> Iterator[str]:
-    for flag in ("sync_every", "compress", "sync_batchnorm"):
+    for flag in ("sync_every", "outer_optimizer", "compress", "sync_batchnorm"):
         if (old := getattr(earlier, flag)) != (new := getattr(spec, flag)):
             yield (
                 f"--{flag.replace('_', '-')} was {old} and is now {new}, so the weights will "

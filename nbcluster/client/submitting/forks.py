@@ -126,6 +126,8 @@ def _from_the_notebook(earlier: RunSpec, namespace: dict[str, Any]) -> Cell:
         sync_every=earlier.sync_every,
         compress=earlier.compress,
         sync_batchnorm=earlier.sync_batchnorm,
+        balance=earlier.balance,
+        outer_optimizer=earlier.outer_optimizer,
     )
     return Cell(earlier.source, namespace, flags, generators_of(earlier), resumes=True)
 

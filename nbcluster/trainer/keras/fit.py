@@ -20,6 +20,7 @@ from nbcluster.trainer.keras import replicas, resuming
 from nbcluster.trainer.keras.arrays import split_off_validation
 from nbcluster.trainer.keras.epoch_iterator import EpochIterator
 from nbcluster.trainer.keras.evaluate import callback_list
+from nbcluster.trainer.keras.local_steps import join_weights
 from nbcluster.trainer.keras.rates import controlled_loop
 from nbcluster.trainer.keras.seam import Seam
 from nbcluster.trainer.keras.stepper import Stepper
@@ -193,17 +194,13 @@ class _Fit:
         if (every := self._cell.spec.sync_every) > 1:
             self._state.local_steps += 1
             if self._state.local_steps % every == 0:
-                self._average_weights()
-
-    def _average_weights(self) -> None:
-        state = self._state
-        state.last_average = replicas.average_weights(self._seam, self._model, state.last_average)
+                join_weights(self._seam, self._model, self._state)
 
     def _settle(self) -> None:
         """Before validation and the epoch's callbacks: make every replica's model the same."""
         model, is_local = self._model, self._cell.spec.sync_every > 1
         if is_local:
-            self._average_weights()
+            join_weights(self._seam, self._model, self._state)
         replicas.average_moving_statistics(self._seam, model)
         if replicas.make_equal(self._seam, model.trainable_variables) and not is_local:
             self._cell.outbox.notice(

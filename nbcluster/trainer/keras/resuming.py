@@ -22,6 +22,8 @@ class FitState:
     # For --sync-every.
     local_steps: int = 0
     last_average: Any = None
+    joined_at: int = 0
+    velocity: Any = None
     # A callback has ended the training.
     is_over: bool = False
     # The text of each CSVLogger's file, which the next pass will have emptied.

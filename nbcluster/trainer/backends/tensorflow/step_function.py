@@ -16,6 +16,7 @@ from nbcluster.trainer.backends.tensorflow.replica_step import KerasStep
 from nbcluster.trainer.backends.tensorflow.step import NeedsCollectiveError, Observer, Step
 from nbcluster.trainer.backends.tensorflow.traces import Traces
 from nbcluster.trainer.keras import separability
+from nbcluster.trainer.keras.balance import Balancer
 from nbcluster.trainer.keras.rechecks import Rechecks
 from nbcluster.trainer.keras.seam import Batch, StepResult
 
@@ -33,6 +34,7 @@ class StepFunction:
         self._context, self._gang = context, context.gang
         self._model, self._function = model, function
         self._rechecks: Rechecks | None = None
+        self._balancer = Balancer(self._gang)
         self._compiles = bool(model.jit_compile)
         self._adopt(None)
 
@@ -45,13 +47,14 @@ class StepFunction:
         if self._plan is None or self._is_deterministic != is_op_determinism_enabled():
             self._adopt(self._plan or self._first_plan(batch))
         shares, _ = self._header(batch.total, False, False)
+        is_balanced, gathering = self._is_balanced, time.perf_counter()
         parts = [batch.rows(share.start, share.start + share.rows) for share in shares]
         rechecks, began = self._rechecks, time.perf_counter()
         is_due = bool(
             rechecks and self._gang.rank == 0 and rechecks.is_due(lambda: _shape(parts[0]))
         )
         _, header = self._header(batch.total, has_control, is_due)
-        total = None if batch.has_open_rows else batch.total
+        total = None if batch.has_open_rows or is_balanced else batch.total
         was_traced, (logs, (control, check), network) = self._traces(total, parts, header)
         seconds = time.perf_counter() - began
         if rechecks:
@@ -59,12 +62,24 @@ class StepFunction:
             if check:
                 self._check_again(batch, rechecks)
         own = sum(share.rows for share in shares)
+        if is_balanced:
+            busy = began - gathering + seconds - network if was_traced else None
+            if self._balancer.note_step(own, busy):
+                self._headers.clear()
         return StepResult(logs, bool(control), own, (seconds, network) if was_traced else None)
+
+    @property
+    def _is_balanced(self) -> bool:
+        is_shared = self._gang.ranks > 1 and self._plan is not None and not self._plan.whole
+        return is_shared and self._context.cell.spec.balance
 
     def _header(self, total: int, control: bool, check: bool) -> tuple[list[Share], Tensor]:
         assert self._plan is not None
         if (key := (total, control, check)) not in self._headers:
             shares = self._shares(total, self._plan)
+            if self._is_balanced and total >= self._gang.replicas:
+                ends, own = self._balancer.bounds(total), self._gang.own_replicas
+                shares = [Share(ends[at], ends[at + 1] - ends[at], total, 1) for at in own]
             self._headers[key] = shares, tf.constant([[*s, control, check] for s in shares])
         return self._headers[key]
 
