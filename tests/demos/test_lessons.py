@@ -1,7 +1,9 @@
 """Each lesson from top to bottom and then its answers, on a laptop's cluster and on a class's."""
 
+import math
 import re
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -183,6 +185,46 @@ def test_recovery(student):
     assert "ZeroDivisionError" in mistake.traceback
     assert mistake.stdout == "Trying\n"
     assert student.value(workers) == before
+
+
+def test_forks(student):
+    wild, healthy, resumed = reports(printed := student.run_all("6_forks"))
+    assert 2 <= wild.losses.index(min(wild.losses)) + 1 <= 6
+    assert max(wild.losses) > 2 * wild.losses[0]
+    assert math.isnan(wild.losses[-1])
+    assert wild.accuracy == 10
+    assert len(healthy.losses) == 16
+    assert healthy.losses[2] < healthy.losses[3] == max(healthy.losses[3:]) < healthy.losses[0]
+    assert healthy.losses[-1] < 0.1
+    assert healthy.accuracy > 95
+    parent, fork = student.value(
+        "[nbcluster.load(each).scalars['train/epoch_loss'][:4] for each in ('wild', name)]"
+    )
+    assert parent[:3] == fork[:3]
+    assert parent[3] != fork[3]
+    assert re.search(r"wild-fork\S* has finished after 16 epochs, with (9[5-9]|100)%", printed)
+    assert (resumed.losses[:16], len(resumed.losses)) == (healthy.losses, 20)
+    assert "from its checkpoint after epoch 16" in " ".join(student.notices)
+    assert student.value("float(model.optimizer.learning_rate)") == pytest.approx(0.03)
+
+
+@pytest.mark.wide
+def test_the_answers_on_forks(student):
+    wild, *_ = reports(student.run_all("6_forks"))
+    [late] = reports(student.answer(1))
+    assert math.isnan(wild.losses[13])
+    assert math.isnan(late.losses[-1])
+    assert str(reports(student.answer(2))) == str([wild])
+    [again] = reports(printed := student.answer(3))
+    assert math.isnan(again.losses[-1])
+    assert float(re.search(r"still ends at a loss of (\S+)", printed)[1]) < 0.1
+
+
+def reports(printed):
+    return [
+        SimpleNamespace(losses=[float(loss) for loss in losses.split()], accuracy=int(accuracy))
+        for losses, accuracy in re.findall(r"loss: (.*)\naccuracy: (\d+)%", printed)
+    ]
 
 
 @pytest.mark.parametrize("path", [DEMOS / "quickstart.ipynb", *LESSONS], ids=lambda path: path.stem)
