@@ -3,6 +3,8 @@
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from nbcluster.protocol.media import MOST_BYTES, Media, Spread
 
@@ -17,7 +19,7 @@ class Album:
     """The run's thread adds, and others read."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._spread: Spread[Media] = Spread()
         # In the order of their first steps.
         self._series: dict[str, None] = {}
@@ -43,6 +45,16 @@ class Album:
                 if dropped.series not in self._spread:
                     self._series.pop(dropped.series, None)
             self.version += 1
+
+    def begin_with(self, earlier: Iterable[Media]) -> None:
+        """For a fork or a resumed run: the steps before its own, which may have begun to come."""
+        with self._lock:
+            own, self._spread, self._series = self.series(), Spread(), {}
+            for media in chain(earlier, *own):
+                self.add(media)
+
+    def up_to(self, counts: Mapping[str, int]) -> list[Media]:
+        return [m for steps in self.series() for m in steps if m.number <= counts.get(m.series, 0)]
 
     def series(self) -> list[list[Media]]:
         """The steps that are kept of each, oldest first."""

@@ -1,12 +1,14 @@
 """Writing a run's scalars and media as TensorBoard event files."""
 
+import json
 import os
 import shutil
 import socket
 import struct
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,15 +41,24 @@ class EventFiles(ExitStack):
                 while self._held:
                     self._write_media(self._held.popitem()[1])
 
-    def go_back_to(self, history: list[Scalars]) -> None:
-        """Before all else: earlier files lose the points that a resumed run will make again."""
+    def go_back_to(self, history: list[Scalars], counts: Mapping[str, int]) -> None:
+        """Before all else: earlier files lose what a resumed run will write again."""
         kept = {(step, time) for s in history for p in s.points.values() for step, _, time in p}
-        for file in list(self._logdir.rglob(f"events.out.tfevents.*.{self._run}*")):
-            if not all(_is_within(event, kept) for event in events_in(file)):
-                records = (e.SerializeToString() for e in events_in(file) if _is_within(e, kept))
+        stays = partial(_is_within, points=kept, counts=counts)
+        for file in self._own_files():
+            if not all(map(stays, events_in(file))):
+                records = (event.SerializeToString() for event in filter(stays, events_in(file)))
                 LocalFolder(file.parent).write(file.name, map(_framed, records))
         for scalars in history:
             self._write_scalars(scalars)
+
+    def media(self) -> Iterator[Media]:
+        """What its files hold, oldest first."""
+        for file in self._own_files():
+            yield from filter(None, map(_media_in, events_in(file)))
+
+    def _own_files(self) -> list[Path]:
+        return sorted(self._logdir.rglob(f"events.out.tfevents.*.{self._run}*"))
 
     def _take_media(self, media: Media) -> None:
         """Only a spread, or a large image at every step would fill the disk."""
@@ -63,6 +74,8 @@ class EventFiles(ExitStack):
 
         if (media.tag, media.step, media.wall_time) not in self._written(media.folder):
             writer, value = self.writer(media.folder), Summary.Value.FromString(media.value)
+            # TensorBoard has no use for this field of a value that has a tag.
+            value.node_name = json.dumps([media.kind, media.folder, media.number])
             summary = Summary(value=[value])
             writer.write(_event(wall_time=media.wall_time, step=media.step, summary=summary))
             writer.flush()
@@ -147,9 +160,20 @@ def _event(**fields: Any) -> bytes:
     return bytes(Event(**fields).SerializeToString())
 
 
-def _is_within(event: Any, points: set[tuple[int, float]]) -> bool:
+def _is_within(event: Any, points: set[tuple[int, float]], counts: Mapping[str, int]) -> bool:
+    if media := _media_in(event):
+        return media.number <= counts.get(media.series, 0)
     is_point = any(value.HasField("simple_value") for value in event.summary.value)
     return not is_point or (event.step, event.wall_time) in points
+
+
+def _media_in(event: Any) -> Media | None:
+    for value in (each for each in event.summary.value if each.node_name):
+        with suppress(TypeError, ValueError):
+            kind, folder, number = json.loads(value.node_name)
+            data = value.SerializeToString()
+            return Media(kind, folder, value.tag, number, event.step, event.wall_time, data)
+    return None
 
 
 def _points_in(file: Path) -> Iterator[tuple[str, int, float]]:

@@ -1,9 +1,10 @@
 """Keeping a run's event files in step with it, whatever becomes of their folder."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from nbcluster.client.run.album import Album
 from nbcluster.client.run.eventfiles import EventFiles
 from nbcluster.protocol.events import Ended, Event, Scalars, State, StateChanged
 from nbcluster.protocol.media import Media
@@ -11,9 +12,19 @@ from nbcluster.protocol.media import Media
 
 class TensorBoardLog:
     def __init__(
-        self, logdir: Path, run: str, history: Sequence[Event] | None, say: Callable[[str], None]
+        self,
+        logdir: Path,
+        run: str,
+        history: Sequence[Event] | None,
+        counts: Mapping[str, int],
+        album: Album,
+        say: Callable[[str], None],
     ) -> None:
-        """With a `history`, it writes nothing until the run has reached its checkpoint."""
+        """With a `history`, it writes nothing until the run has reached its checkpoint.
+
+        The album then gets the media that earlier files hold, up to that checkpoint's `counts`.
+        """
+        self._counts, self._album = counts, album
         self._logdir, self._history, self._say = logdir, history, say
         self._files: EventFiles | None = EventFiles(logdir, run)
         self._waiting: list[Scalars | Media | Ended] = []
@@ -25,7 +36,9 @@ class TensorBoardLog:
             self._waiting.append(event)
         try:
             if self._history is not None and event == StateChanged(State.RUNNING):
-                self._files.go_back_to([e for e in self._history if isinstance(e, Scalars)])
+                curves = [event for event in self._history if isinstance(event, Scalars)]
+                self._files.go_back_to(curves, self._counts)
+                self._album.begin_with(self._files.media())
                 self._history = None
             if self._history is None and self._waiting:
                 self._write(self._files)

@@ -118,8 +118,11 @@ class RunTracker:
         # Until it has reached its checkpoint, and so is known to fit, it changes nothing here.
         self._is_unproven = bool(spec.origin and not summary)
         shared = curves_and_marks(history)
+        # Of each series, how much it has from the checkpoint that it begins at.
+        self.counts = spec.origin.counts.points if spec.origin else {}
         self._log = TensorBoardLog(
-            logdir, (spec.storage or spec).id, shared if self._is_unproven else None, self.notice
+            *(logdir, (spec.storage or spec).id, shared if self._is_unproven else None),
+            *(self.counts, self.album, self.notice),
         )
         for event in shared:
             self._publish(event)
@@ -140,6 +143,7 @@ class RunTracker:
 
     def fork(self, epoch: int, **changes: Any) -> "RunTracker":
         self.forks.append(fork := self._host.fork(self, epoch, **changes))
+        fork.album.begin_with(self.album.up_to(fork.counts))
         return fork
 
     def control(self, control: controls.Control) -> None:

@@ -96,6 +96,27 @@ for epoch in nbcluster.epochs(4, state=[count]):
     assert on_disk(again.logdir, "before") == ("text", [0])
 
 
+def test_a_resumed_run_and_a_fork_have_the_earlier_steps_once(cells):
+    source = """
+        import nbcluster, tensorflow as tf
+        tf.summary.text("before", "once", 0)
+        count = tf.Variable(0)
+        for epoch in nbcluster.epochs({}, state=[count]):
+            tf.summary.text("words", "again", epoch)
+        tf.summary.text("after", "done", int(epoch))
+    """
+    with dask.config.set({"nbcluster.checkpoint.share": 1}):
+        cells.remote(source.format(2), workers=1, name="worded")
+        resumed = cells.remote(source.format(4), workers=1, resume="worded")
+        fork = resumed.fork(3, epochs=5)
+        assert fork.wait(timeout=PATIENCE) == "finished"
+    for run, last in ((resumed, 3), (fork, 4)):
+        steps = {"before": [0], "words": list(range(last + 1)), "after": [last]}
+        assert held(run) == {("text", "", tag): found for tag, found in steps.items()}
+    assert on_disk(resumed.logdir, "words") == ("text", [0, 1, 2, 3])
+    assert on_disk(resumed.logdir, "after") == ("text", [3])
+
+
 @pytest.mark.wide
 def test_a_large_image_at_every_step_fills_nothing(cells, cluster):
     run = cells.remote(
