@@ -21,7 +21,7 @@ SPACE := $() $()
 # TENSORFLOW-KERAS, oldest first. With .venv's, they have every minor version of both.
 OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.21-3.15
 # What depends on their versions.
-BY_VERSION ?= tests/trainer/keras tests/trainer/backends/tensorflow tests/shipping
+BY_VERSION ?= tests/trainer/keras tests/trainer/backends/tensorflow tests/shipping tests/client/stored
 
 .PHONY: setup demo lab test test-all $(SUITES:%=test-%) test-oldest test-versions test-windows soak lint docs bench
 .DELETE_ON_ERROR:

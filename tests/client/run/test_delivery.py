@@ -143,7 +143,8 @@ def test_a_log_folder_deleted_in_mid_run_is_written_again(cells, folder, points)
     """
     run = cells.start(source, step=True)
     wait_until(lambda: run.state == "paused" and run.scalars)
-    shutil.rmtree(folder / "logs")
+    # In one step, since the run is being stored there.
+    (folder / "logs").rename(folder / "deleted")
     run.resume()
     assert notices(cells.finish(run)).count("was deleted while the run was using it") == 1
     scalars = EventAccumulator(str(run.logdir)).Reload().Scalars("loss")

@@ -58,6 +58,7 @@ def test_a_fork_and_its_fork_leave_their_parent_alone(cluster, folder):
             call()
 
 
+@pytest.mark.parity
 def test_an_epoch_that_is_gone_is_reached_by_replay_or_refused(cluster, folder, monkeypatch):
     """The parent's own change lies in the stretch that is trained again."""
     controls = {8: "Set(learning_rate=0.05)"}
@@ -101,6 +102,7 @@ def own_loop_here(cluster, total, rates):
     return cells["model"]
 
 
+@pytest.mark.parity
 def test_an_own_loop_is_forked_while_its_parent_is_paused_on_all_workers(cluster, folder):
     (cells := notebook(cluster)).update(total=4, rates={})
     parent = cells.start(OWN_LOOP, workers=3, step=True)

@@ -33,6 +33,7 @@ INPUTS = {"arrays": "x, y, batch_size=16, validation_split=0.25", "tf.data": "da
 
 
 @pytest.mark.parametrize("given", INPUTS)
+@pytest.mark.parity
 def test_more_epochs_here_and_then_in_a_new_notebook_on_fewer_workers(cluster, folder, given):
     whole, cells = notebook(cluster), notebook(cluster)
     unbroken = finish(whole, FIT.format(INPUTS[given], 6), seed=5, name="unbroken")
@@ -103,6 +104,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.parity
 def test_what_no_longer_fits_is_named_and_nothing_is_harmed(cluster, folder):
     source = """
         log = keras.callbacks.CSVLogger("log.csv")

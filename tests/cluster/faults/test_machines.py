@@ -211,6 +211,7 @@ def test_a_full_disk_says_so_and_costs_only_checkpoints(bed, hosts):
         bed.keep(0)
 
 
+@pytest.mark.wide
 def test_inputs_that_no_run_uses_give_way_on_a_full_disk(bed):
     def run(source, megabytes):
         big = bytearray(os.urandom(megabytes * 10**6))

@@ -66,6 +66,7 @@ def test_a_tpu_launch_is_one_whole_slice(space, kernel):
     assert places(space, "worker") == ["tpu"]
 
 
+@pytest.mark.wide
 def test_a_cell_trains_on_spot_machines_and_the_scheduler_is_not_on_one(space, kernel):
     kernel.run(f"{START} --machine-type g2-standard-8 --spot")
     assert places(space, "worker") == ["l4-spot-a", "l4-spot-b"]

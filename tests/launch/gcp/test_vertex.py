@@ -81,6 +81,7 @@ def test_a_cell_trains_on_the_replicas(vertex, kernel):
     assert [replica.returncode for replica in vertex.job.replicas] == [143, 143]
 
 
+@pytest.mark.wide
 def test_replicas_of_the_stock_image_build_their_environment(vertex, kernel, tmp_path, monkeypatch):
     (programs := tmp_path / "bin").mkdir()
     (programs / "uv").symlink_to(uv.find_uv_bin())
