@@ -111,3 +111,19 @@ def test_a_fork_waits_for_its_parents_workers_and_can_be_stopped_there(notebook)
     expect(panel).to_contain_text("The cell will end with the results of holder.")
     click(panel, "Stop")
     expect(panel).to_contain_text("The notebook has model, history from holder.")
+
+
+@pytest.mark.wide
+def test_an_interrupt_stops_the_chosen_fork_too_and_brings_its_model(notebook):
+    panel = start(notebook, "%%cluster --step --name halted\nmodel, history = train(10_000)")
+    expect_state(panel, "paused", "epoch 1/")
+    click(panel, "Fork")
+    fork(panel, learning_rate="0.002", name="chosen")
+    panel.get_by_label("Use the model of chosen").click()
+    expect(panel.locator("[data-title=epoch_loss]")).to_contain_text("chosen train")
+    notebook.interrupt()
+    expect(notebook.output(0)).to_contain_text("KeyboardInterrupt: Training was stopped")
+    expect_state(row(panel, "halted"), "stopped")
+    expect_state(row(panel, "chosen"), "stopped")
+    steps, rate = notebook.evaluate(HELD)
+    assert (steps >= 2 * STEPS, rate) == (True, 0.002)
