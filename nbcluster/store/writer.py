@@ -102,7 +102,8 @@ class RunWriter:
         self._files: RunFiles | None = None
         self._losses = Losses()
         self._cursor, self._events = 0, list[Event]()
-        self._is_running = self._has_ended = self._is_changed = False
+        self._is_running = self._is_changed = False
+        self._end: events.Ended | None = None
         self._rests_until = 0.0
         # An earlier writer may have taken the latest checkpoint and not stored it, or this one.
         self._lacks_latest = True
@@ -116,25 +117,29 @@ class RunWriter:
     def wake(self) -> None:
         self._woken.set()
 
-    def flush(self, timeout: float | None, *, close: bool = False) -> bool:
-        """Wait until all that the scheduler has is stored. Returns whether that came in time."""
+    def ask(self, *, close: bool = False) -> Callable[[], bool]:
+        """Have it store all that the scheduler has. The function says whether that is done."""
         with self._progress:
             self._asked = asked = self._asked + 1
             self._is_closing |= close
-            self.wake()
-            return self._progress.wait_for(
-                lambda: self.is_done or (self._answered >= asked and not close), timeout
-            )
+        self.wake()
+        return lambda: self.is_done or (self._answered >= asked and not close)
+
+    def flush(self, timeout: float | None, *, close: bool = False) -> bool:
+        """The same, and wait. Returns whether it was done in time."""
+        is_done = self.ask(close=close)
+        with self._progress:
+            return self._progress.wait_for(is_done, timeout)
 
     def _run(self) -> None:
         try:
-            while not self._has_ended and not self._is_closing:
+            while not self._end and not self._is_closing:
                 asked = self._asked
                 self._catch_up(is_urgent=asked > self._answered)
                 with self._progress:
                     self._answered = asked
                     self._progress.notify_all()
-                self._woken.wait(0 if self._has_ended else COMMIT_SECONDS)
+                self._woken.wait(0 if self._end else COMMIT_SECONDS)
                 self._woken.clear()
             # A last checkpoint may have come between asking for one and reading of the end.
             self._catch_up(is_urgent=True)
@@ -145,17 +150,21 @@ class RunWriter:
         except Exception as error:
             self._report(str(error) if isinstance(error, ClusterError) else repr(error))
         finally:
-            self._give_up()
+            self._conclude()
             with self._progress:
                 self.is_done = True
                 self._progress.notify_all()
 
-    def _give_up(self) -> None:
-        if (files := self._files) and not files.record.has_ended:
-            files.record.state = INTERRUPTED
-            with contextlib.suppress(OSError, ClusterError):
-                if (found := read_record(files.folder)) and found.writer == files.record.writer:
-                    files.commit()
+    def _conclude(self) -> None:
+        """Last of all, so that a run which is stored as finished has its last checkpoint."""
+        if not (files := self._files):
+            return
+        files.record.state = self._end.state if self._end else INTERRUPTED
+        failure = self._end and self._end.outcome.failure
+        files.record.exception = failure.kind if failure else ""
+        with contextlib.suppress(OSError, ClusterError):
+            if (found := read_record(files.folder)) and found.writer == files.record.writer:
+                files.commit()
 
     def _catch_up(self, *, is_urgent: bool) -> None:
         while True:
@@ -181,7 +190,8 @@ class RunWriter:
             return
         for event in self._events:
             self._apply(files, event)
-        files.record.cursor, self._events = self._cursor, []
+        # Another writer would have to read the end too.
+        files.record.cursor, self._events = self._cursor - bool(self._end), []
         try:
             if checkpoint and not files.has(checkpoint):
                 self._add_checkpoint(files := self._checked(files), checkpoint)
@@ -196,7 +206,7 @@ class RunWriter:
                 return
             self._events += added
             self._is_running |= events.StateChanged(State.RUNNING) in added
-            self._has_ended |= any(isinstance(event, events.Ended) for event in added)
+            self._end = next((each for each in added if isinstance(each, events.Ended)), self._end)
 
     def _open(self) -> RunFiles | None:
         """None while a resumed run has yet to reach its checkpoint. It may turn out not to fit."""
@@ -237,9 +247,6 @@ class RunWriter:
             case events.Progress(completed, epoch, epochs):
                 record.epoch = completed
                 record.epochs = epochs and completed - epoch + epochs
-            case events.Ended(state, outcome):
-                record.state = state
-                record.exception = outcome.failure.kind if outcome.failure else ""
         self._is_changed |= before != (record.state, record.epoch)
 
     def _checked(self, files: RunFiles) -> RunFiles:

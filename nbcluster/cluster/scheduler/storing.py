@@ -3,6 +3,7 @@ checkpoint until the run's writer, here or in a kernel, has taken it."""
 
 import asyncio
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ T = TypeVar("T")
 # Of checkpoints that wait behind a run's latest. Beyond it, the oldest are never stored.
 BACKLOG_BYTES, _MOST_WAITING = 2**26, 64
 _EVENTS_PER_READ = 500
-_CLOSE_SECONDS = 10
+_CLOSE_SECONDS, _POLL_SECONDS = 10, 0.005
 
 
 @dataclass
@@ -66,8 +67,7 @@ class Storing:
 
     async def close(self) -> None:
         writers = [backlog.writer for backlog in self._runs.values() if backlog.writer]
-        closing = (asyncio.to_thread(w.flush, _CLOSE_SECONDS, close=True) for w in writers)
-        await asyncio.gather(*closing)
+        await asyncio.gather(*(_within(_CLOSE_SECONDS, each.ask(close=True)) for each in writers))
 
     async def can_store(self, folder: str, probe: str) -> bool:
         """Whether it finds the kernel's file there, as its own user's, and can remove it."""
@@ -87,7 +87,7 @@ class Storing:
         writer = self._runs.get(run, _Backlog()).writer
         if writer is None:
             return True, []
-        return writer.is_done or await asyncio.to_thread(writer.flush, seconds), writer.problems
+        return await _within(seconds, writer.ask()), writer.problems
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         """From a writer's thread."""
@@ -123,6 +123,14 @@ class _Source:
         answer = self._storing.call(self._storing.next_checkpoint(self._record.run.id, or_latest))
         found: Checkpoint | None = decode(answer, Checkpoint | None)
         return found
+
+
+async def _within(seconds: float, is_done: Callable[[], bool]) -> bool:
+    """Waiting in a thread would take it from the few that the writers themselves need."""
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)
+    return is_done()
 
 
 def _size_behind_latest(waiting: deque[Checkpoint]) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nbcluster
+from nbcluster.client.connect.connection import Connection
 from nbcluster.client.stored import finding
 from nbcluster.client.stored.old_folders import OldFolder
 from nbcluster.store.record import blob_name
@@ -21,7 +22,7 @@ from tests.client.stored.cells import (
     result,
     steered,
 )
-from tests.support import PATIENCE, Cells, in_ci, notices
+from tests.support import PATIENCE, Cells, in_ci, notices, wait_until
 
 pytestmark = pytest.mark.usefixtures("every_epoch")
 
@@ -187,6 +188,40 @@ def test_a_cell_whose_run_was_cut_short_mentions_resume(cluster, folder, monkeyp
     finish(cells, OWN_LOOP.format(5), resume=cut.name, **flags)
     assert cells["counts"] == whole["counts"]
     assert nbcluster.load(flags.get("logdir", cut.name)).checkpoint() == [whole["counts"]]
+
+
+GATED = """
+import os, time
+for epoch in nbcluster.epochs({}, state=[counts]):
+    counts.append(epoch)
+    print("epoch", epoch)
+    while epoch == 1 and os.path.exists(flag):
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("place", ["shared folder", "shared url", "the kernel's own"])
+def test_a_run_that_goes_on_without_its_kernel(cluster, folder, monkeypatch, place):
+    flags = {"name": "night", "workers": 1}
+    flags |= {"logdir": f"file://{folder}/bucket"} if place == "shared url" else {}
+    is_shared, stored = place.startswith("shared"), flags.get("logdir", "night")
+    if not is_shared:
+        monkeypatch.setattr(Connection, "can_store", lambda *_: False)
+    (folder / "flag").touch()
+    with nbcluster.connect(cluster.client.scheduler.address, user="owl") as evening:
+        run = counting(evening, folder).start(GATED.format(4), **flags)
+        wait_until(lambda: "epoch 1" in run.logs())
+    assert nbcluster.load(stored).state == ("running" if is_shared else "interrupted")
+    (folder / "flag").unlink()
+    held = cluster._session.connection.summaries
+    wait_until(lambda: any(each.id == run._tracker.id and each.state.ended for each in held()))
+    if is_shared:
+        wait_until(lambda: nbcluster.load(stored).state == "finished")
+        assert nbcluster.load(stored).checkpoint() == [[0, 1, 2, 3]]
+
+    morning = finish(cells := counting(cluster, folder), GATED.format(5), resume=True, **flags)
+    assert (morning.logs(), cells["counts"]) == ("epoch 4\n", [0, 1, 2, 3, 4])
+    assert nbcluster.load(stored).logs() == "".join(f"epoch {epoch}\n" for epoch in range(5))
 
 
 BEST = """
