@@ -1,12 +1,14 @@
+import io
 import math
 from array import array
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from nbcluster.client.run.record import Series
-from nbcluster.notebook.panel import curves
+from nbcluster.notebook.panel import curves, picture
 
 
 def series_of(values, steps=None):
@@ -72,3 +74,14 @@ def test_a_message_stays_bounded_with_many_long_series():
     count = sum(line["length"] for chart in index for line in chart["lines"])
     assert len(points) == 32 * count
     assert 0 < count <= curves.POINTS_PER_MESSAGE
+
+
+def test_a_dashed_line_has_gaps_in_the_saved_picture():
+    series = {"a": Series(array("q", range(4)), array("d", [1, 1, 1, math.nan]))}
+
+    def ink(**looks):
+        png, _ = picture.draw([curves.Chart("a", "step", {"": "a"}, **looks)], series, [])
+        red, _, blue = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), int)[90:].T
+        return (blue - red > 100).sum()
+
+    assert 0.3 < ink(dashed={""}) / ink() < 0.7
