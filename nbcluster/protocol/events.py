@@ -68,6 +68,8 @@ class RankStatus(Message, frozen=True):
     memory_bytes: int
     # Samples a second of its own computing, without the wait for other ranks.
     samples_per_second: float | None = None
+    # The share of its steps' time in which it did not wait. 0 until it has timed one.
+    busy_share: float = 0.0
 
 
 class Output(Message, frozen=True):
@@ -128,6 +130,10 @@ class Progress(Message, frozen=True):
     seconds_left: float | None = None
     learning_rate: float | None = None
     split: TimeSplit | None = None
+    # The step of the input that has every rank prepare every row, and why.
+    input_obstacle: str | None = None
+    # Whether --balance is off, and would apply.
+    can_balance: bool = False
 
 
 class Applied(Message, frozen=True, tag="Steered"):

@@ -96,8 +96,8 @@ def reduce_dataset(dataset: Any) -> Reduction:
 
 
 def reduce_unread(dataset: Any) -> Reduction:
-    build, (*parts, _) = reduce_dataset(dataset)
-    return build, (*parts, 0)
+    rebuild, (*parts, _) = reduce_dataset(dataset)
+    return rebuild, (*parts, 0)
 
 
 def passes(dataset: Any) -> int:
@@ -126,7 +126,7 @@ def _variables(dataset: Any, graph: Graph) -> dict[str, Any]:
     return found
 
 
-def _build(graph: Graph, variables: dict[str, Any]) -> Any:
+def build(graph: Graph, variables: dict[str, Any]) -> Any:
     if not variables:
         return tf.raw_ops.DatasetFromGraph(graph_def=graph.definition.SerializeToString())
     # Only an import can be given this process's variables. Its functions then join this
@@ -138,13 +138,19 @@ def _build(graph: Graph, variables: dict[str, Any]) -> Any:
     (last,) = (node for node in nodes if node.op == "_Retval")
     nodes.remove(last)
 
-    def build() -> Any:
+    def imported() -> Any:
         handles = {
             name: tf.identity(getattr(v, "values", [v])[0].handle) for name, v in variables.items()
         }
         return tf.graph_util.import_graph_def(graph.definition, handles, [f"{last.input[0]}:0"])[0]
 
-    return tf.function(build, autograph=False)()
+    return tf.function(imported, autograph=False)()
+
+
+def open_graph(graph: Graph, variables: dict[str, Any], spec: Any) -> Any:
+    """A trainer overrides this, to take the graph apart later."""
+    with tf.device("CPU"):
+        return dataset_ops._VariantDataset(build(graph, variables), spec)
 
 
 def _dataset(
@@ -168,9 +174,8 @@ def _dataset(
         # In a trainer this draws seeds on which all ranks agree.
         for constant, seed in zip(seeds, random_seed.get_seed(None), strict=True):
             constant.tensor.CopyFrom(tf.make_tensor_proto(seed or 0, tf.int64))
-    with tf.device("CPU"):
-        variant = _build(graph, variables)
-    dataset = dataset_ops._VariantDataset(variant, spec)
+    dataset = open_graph(graph, variables, spec)
+    vars(dataset)["_python_tokens"] = set(tokens.values())
     # For a checkpoint to tell what state the pipeline has.
     vars(dataset)["_operations"] = [node.op for node in graph.nodes()]
     # TensorFlow's table of Python functions holds them weakly.

@@ -41,10 +41,12 @@ def _count_pass(original: Any, iterator: Any, args: Any, kwargs: Any) -> None:
     """A reshuffle draws its next order whenever an iterator is made."""
     original(*args, **kwargs)
     if sys.modules["tensorflow"].executing_eagerly():
-        for stage in stages(*args, **kwargs):
-            # A trainer's `pushdown` puts a copy of a shuffle in its place.
-            for shuffle in vars(stage).get("_stands_for") or filter(draws_an_order, [stage]):
-                vars(shuffle)["_passes"] = passes(shuffle) + 1
+        count_pass(*args, **kwargs)
+
+
+def count_pass(dataset: Any) -> None:
+    for shuffle in filter(draws_an_order, stages(dataset)):
+        vars(shuffle)["_passes"] = passes(shuffle) + 1
 
 
 def passes(stage: Any) -> int:
@@ -54,7 +56,7 @@ def passes(stage: Any) -> int:
 def advance(stage: Any, count: int) -> None:
     """Bring a shuffle to where that many passes leave it. No element is read."""
     while passes(stage) < count:
-        iter(vars(stage).get("_moved", [stage])[0])
+        iter(stage)
 
 
 def stages(dataset: Any) -> list[Any]:

@@ -119,16 +119,30 @@ class Reporter:
     def set_learning_rate(self, rate: float) -> None:
         self._progress = replace(self._progress, learning_rate=rate)
 
+    def set_input_obstacle(self, obstacle: str | None) -> None:
+        if obstacle != self._progress.input_obstacle:
+            self._progress = replace(self._progress, input_obstacle=obstacle)
+
+    def set_can_balance(self, *, can_balance: bool) -> None:
+        self._progress = replace(self._progress, can_balance=can_balance)
+
     def advise(self, ranks: int, sync_every: int) -> None:
         total = self._compute + self._input + self._network
         if ranks > 1 and total > _ADVICE_SECONDS and self._network > total / 2:
             # Weights are averaged at each epoch's end anyway.
             longer = min(8 * sync_every, self._progress.steps or 8 * sync_every)
             rarer = f"`--sync-every {longer}`, " if longer > sync_every else ""
+            balance = " If one worker is slower, try `--balance`." * self._progress.can_balance
             self.outbox.notice(
                 f"{self._network / total:.0%} of the training time went on the network, or on "
                 f"waiting for a slower rank. Try a larger batch, {rarer}`--compress fp16` or "
-                "fewer workers."
+                f"fewer workers.{balance}"
+            )
+        obstacle = self._progress.input_obstacle
+        if obstacle and total > _ADVICE_SECONDS and self._input > total / 2:
+            self.outbox.notice(
+                f"{self._input / total:.0%} of the training time went on the input, and a part "
+                f"of it is not split between the workers: {obstacle}."
             )
 
     def publish(self) -> None:
@@ -160,7 +174,8 @@ class Reporter:
             own_time = self._compute + self._input
             speed = self._own_samples / own_time if own_time else None
             memory = psutil.Process().memory_info().rss
+            busy = own_time / (own_time + self._network) if own_time else 0.0
             status = RankStatus(
-                self.outbox.rank, socket.gethostname(), self._devices, memory, speed
+                self.outbox.rank, socket.gethostname(), self._devices, memory, speed, busy
             )
             self.outbox.add(status, from_any_rank=True)

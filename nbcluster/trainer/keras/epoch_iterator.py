@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from nbcluster import keras_compat
 from nbcluster.trainer.keras.arrays import ArraySource
-from nbcluster.trainer.keras.seam import Batch, Seam, Source
+from nbcluster.trainer.keras.seam import Batch, Reading, Seam, Source
 
 _STEPS_PER_VOTE = 50
 
@@ -40,9 +40,15 @@ class Place:
 
 class EpochIterator(keras_compat.EpochIterator):
     def __init__(
-        self, seam: Seam, x: Any, *data: Any, seed: int = 0, splits: bool = True, **options: Any
+        self,
+        seam: Seam,
+        x: Any,
+        *data: Any,
+        seed: int = 0,
+        share: Literal["rows", "batches"] | None = "rows",
+        **options: Any,
     ) -> None:
-        """`seed` is for shuffling arrays. Without `splits`, whole batches will be asked for."""
+        """`seed` is for shuffling arrays. `share` is as in `Reading`."""
         self._seam, self.input = seam, seam.whole_input(x)
         if keras_compat.data_adapters.is_tf_dataset(self.input):
             # Keras would warn on every rank that it ignores the default.
@@ -53,11 +59,11 @@ class EpochIterator(keras_compat.EpochIterator):
         self.source: Source = (
             ArraySource(seam, adapter, seed)
             if self.is_in_memory
-            else seam.source(adapter, splits=splits)
+            else seam.source(adapter, Reading(share, reads_all=not self.steps_per_epoch))
         )
         self._epochs_begun = 0
         self._is_wound = False
-        self._first: tuple[int, list[float]] | None = None
+        self._first: tuple[int, Callable[[], list[float]]] | None = None
         self._sample: Batch | None = None
         self._at_epoch_start: Any = None
         self._origin: Any = None
@@ -69,9 +75,12 @@ class EpochIterator(keras_compat.EpochIterator):
         for index, batch in enumerate(batches):
             batch.has_open_rows = keras_compat.TRACES_DECLARED_SHAPES and self.source.has_open_rows
             if index == 0:
-                sums = batch.checksums()
+                sums = (batch.raw_checksums or batch.checksums)()
                 _check_agreement(self._seam, batch.total, sums)
-                self._first = self._first or (batch.total, sums)
+                self._first = self._first or (
+                    batch.total,
+                    batch.checksums if batch.raw_checksums else sums.copy,
+                )
             yield batch
 
     def __iter__(self) -> "EpochIterator":
@@ -86,7 +95,7 @@ class EpochIterator(keras_compat.EpochIterator):
         return self
 
     def place(self, steps: int) -> Place:
-        rows, sums = self._first or (0, [])
+        rows, sums = self._first or (0, list)
         pipeline, chance = self._at_epoch_start if steps else (self.source.save(), _chance())
         return Place(
             self._epochs_begun - bool(steps),
@@ -94,7 +103,7 @@ class EpochIterator(keras_compat.EpochIterator):
             pipeline,
             self._num_batches,
             (self.data_adapter.num_batches, rows),
-            sums,
+            sums(),
             chance,
             self._origin,
         )
@@ -140,6 +149,9 @@ class EpochIterator(keras_compat.EpochIterator):
         if now != place.sizes:
             was, found = (f"{n or 'its'} batches of {rows}" for n, rows in (place.sizes, now))
             return f"`fit` got {found}, where it had {was}"
+        if first.raw_checksums and first.raw_checksums() == place.checksums:
+            # Earlier checkpoints of a split pipeline hold these.
+            return None
         differs = [a != b for a, b in zip(first.checksums(), place.checksums, strict=True)]
         # Random augmentation in Python may change the inputs alone, or the targets alone.
         is_other = any(differs) if self.is_in_memory else all(differs)

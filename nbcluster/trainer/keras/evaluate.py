@@ -59,7 +59,7 @@ def predict(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
         batch_size=given.batch_size,
         steps_per_epoch=given.steps,
         steps_per_execution=1 if takes_turns else model.steps_per_execution,
-        splits=not takes_turns,
+        share="batches" if takes_turns else None,
     )
     callbacks, outputs = callback_list(model, given, epoch), {}
     model.make_predict_function()

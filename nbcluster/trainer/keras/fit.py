@@ -133,6 +133,9 @@ class _Fit:
         self._loop = loop = controlled_loop(self._given.epochs, model, self._others)
         loop.begun, loop.on_new_total = first, self._set_total
         cell.reporter.begin_loop()
+        cell.reporter.set_can_balance(
+            can_balance=not (cell.spec.balance or cell.spec.sync_every > 1 or model.run_eagerly)
+        )
         replicas.make_equal(self._seam, model.variables)
         state = [model, self._others, self._given.validation_data]
         saved = cell.checkpoints.begin(loop, state, model)
@@ -172,6 +175,7 @@ class _Fit:
                 logs = model.train_function(batches)
                 self._callbacks.on_train_batch_end(step_for_callbacks(begin, end), logs)
                 state.step, state.step_logs = end + 1, self._last.logs
+                self._cell.reporter.set_input_obstacle(self._batches.source.obstacle())
                 self._cell.reporter.end_batch(end, state.step_logs)
                 if self._votes_each_step:
                     self._agree_on_stopping()

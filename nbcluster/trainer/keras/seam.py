@@ -6,7 +6,7 @@ can be hooked inside it.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,15 +21,26 @@ class Batch:
     total: int
     # The rows from start to end, as tensors in the structure that the step function takes.
     rows: Callable[[int, int], Any]
-    # Checksums of the input and of the target, for ranks to compare.
+    # Checksums of the input and of the target. They are the same on any number of ranks.
     checksums: Callable[[], list[float]]
     # False if its tensors differ in length, and so have no rows in common.
     divisible: bool = True
     # Whether the step must not know its number of rows beforehand.
     has_open_rows: bool = False
+    # Cheaper ones, for ranks to compare, if `checksums` would have to decode other ranks' rows.
+    raw_checksums: Callable[[], list[float]] | None = None
 
     def whole(self) -> Any:
         return self.rows(0, self.total)
+
+
+class Reading(NamedTuple):
+    """How an input will be read."""
+
+    # What each rank needs: its rows of every batch, its turn of whole batches, or (None) all.
+    share: Literal["rows", "batches"] | None
+    # Whether each pass goes on to the end, and not only for a number of steps.
+    reads_all: bool
 
 
 class Source:
@@ -40,6 +51,10 @@ class Source:
 
     def epoch(self) -> Iterator[Batch]:
         raise NotImplementedError
+
+    def obstacle(self) -> str | None:
+        """The step that has every rank prepare every row, and why, if there is one."""
+        return None
 
     def can_jump(self) -> bool:
         """Whether `save` holds all of its state. If not, only reading it again gets there."""
@@ -85,9 +100,8 @@ class Seam(Protocol):
     def whole_input(self, x: Any) -> Any:
         """All of an input that the cell has already shared out."""
 
-    def source(self, adapter: Any, *, splits: bool) -> Source:
-        """For any of Keras's data adapters but that for arrays. If `splits`, only this rank's rows
-        of each batch are likely to be asked for."""
+    def source(self, adapter: Any, reading: Reading) -> Source:
+        """For any of Keras's data adapters but that for arrays."""
 
     def column(self, array: Any) -> Callable[[np.ndarray], Any]:
         """A function from row numbers to a tensor, converted as Keras converts it."""

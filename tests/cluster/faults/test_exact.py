@@ -111,6 +111,34 @@ def test_every_kind_of_input_is_wound_forward(trials, every_step):
     assert len(said(run)) == 4
 
 
+SPLIT_INPUTS = """
+class Faults(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch, logs):
+        fault(f"step {int(self.model.optimizer.iterations.numpy())}", rank=1)
+
+def jitter(a, b):
+    return a + tf.random.normal([4]), b
+def mix(a, b):
+    return a - tf.reduce_mean(a, 0), b
+rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(96).map(jitter)
+options = dict(epochs=3, callbacks=[Faults()], verbose=0)
+histories = [
+    model.fit(rows.shuffle(9).batch(32), **options).history,
+    model.fit(rows.batch(32).map(mix), **options).history,
+    model.fit(rows.cache().shuffle(96).batch(32), **options).history,
+]
+del Faults, options, rows
+"""
+
+
+@pytest.mark.wide
+def test_so_is_every_kind_of_split_input(trials, every_step):
+    expected = trials.finish(SPLIT_INPUTS)
+    run = trials.finish(SPLIT_INPUTS, "step 4", "step 14", "step 22")
+    assert_same(run, expected, "histories")
+    assert len(said(run)) == 3
+
+
 OWN_LOOPS = """
 keras.utils.set_random_seed(5)
 strategy = tf.distribute.get_strategy()

@@ -25,6 +25,27 @@ def test_a_run_says_when_the_network_dominates(waiting, steps, sync_every, advic
     assert advice in outbox.notice.call_args.args[0] if advice else not outbox.notice.called
 
 
+@pytest.mark.parametrize(
+    ("fetch", "obstacle", "is_told"),
+    [(30, "`filter`", True), (5, "`filter`", False), (30, None, False)],
+)
+def test_the_step_that_is_not_split_is_named_if_the_input_dominates(fetch, obstacle, is_told):
+    reporter = Reporter(outbox := Mock(), [])
+    reporter.set_input_obstacle(obstacle)
+    reporter.time_step(samples=8, own=4, fetch=fetch, call=20, wait=0)
+    reporter.advise(ranks=2, sync_every=1)
+    assert obstacle in outbox.notice.call_args.args[0] if is_told else not outbox.notice.called
+
+
+@pytest.mark.parametrize("can_balance", [False, True])
+def test_balance_is_suggested_only_where_it_applies(can_balance):
+    reporter = Reporter(outbox := Mock(), [])
+    reporter.set_can_balance(can_balance=can_balance)
+    reporter.time_step(samples=8, own=4, fetch=0, call=20, wait=15)
+    reporter.advise(ranks=2, sync_every=1)
+    assert ("`--balance`" in outbox.notice.call_args.args[0]) == can_balance
+
+
 def test_a_pause_does_not_lengthen_the_time_left(monkeypatch):
     monkeypatch.setattr(reporting, "time", clock := Mock())
     reporter = Reporter(outbox := Mock(), [])

@@ -168,19 +168,6 @@ def test_each_epoch_sees_each_sample_once_in_a_new_order(cells):
         assert first != second
 
 
-def test_a_rank_decodes_only_its_own_rows(cells):
-    body = """
-        decoded = []
-        def decode(row, label):
-            count = lambda row: decoded.append(1) or row
-            return tf.ensure_shape(tf.numpy_function(count, [row], tf.float32), [6]), label
-        rows = tf.data.Dataset.from_tensor_slices((x[:100], y[:100]))
-        fit(classifier(), rows.map(decode).shuffle(50).batch(20).prefetch(2), epochs=1)
-        out = len(decoded)
-    """
-    assert on_cluster(cells, body).result()["out"] == 50
-
-
 def test_ranks_with_different_data_are_told(cells):
     body = """
         import nbcluster

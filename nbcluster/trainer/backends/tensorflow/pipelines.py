@@ -11,9 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from nbcluster.shipping.kinds import hooks
-from nbcluster.trainer.backends.tensorflow import pushdown
 from nbcluster.trainer.backends.tensorflow.batches import batch_of, in_order
-from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.keras.seam import Batch, Source
 
@@ -23,16 +21,19 @@ _HAS_HIDDEN_STATE = re.compile("PyFunc|GeneratorDataset")
 
 
 class DatasetSource(Source):
-    def __init__(self, dataset: Any, gang: Gang | None) -> None:
-        """With a gang, it decodes only this rank's rows if the pipeline allows that."""
-        self._dataset, self._ordered = dataset, in_order(dataset)
+    """Every rank reads all of it."""
+
+    def __init__(self, dataset: Any, obstacle: str | None = None) -> None:
+        self._dataset, self._ordered, self._obstacle = dataset, in_order(dataset), obstacle
         shapes = (getattr(spec, "shape", None) for spec in tf.nest.flatten(dataset.element_spec))
         self.has_open_rows = any(shape and shape.rank and shape[0] is None for shape in shapes)
-        self._own_rows = gang and pushdown.decode_own_rows(dataset, gang)
 
     def epoch(self) -> Iterator[Batch]:
         # The iterator is made now, as Keras makes it, since each one advances a reshuffle.
-        return self._own_rows() if self._own_rows else map(batch_of, iter(self._ordered))
+        return map(batch_of, iter(self._ordered))
+
+    def obstacle(self) -> str | None:
+        return self._obstacle
 
     def can_jump(self) -> bool:
         return can_jump(self._dataset)
@@ -55,6 +56,18 @@ def _functions(dataset: Any) -> list[Any]:
     return [wrapper.function for stage in hooks.stages(dataset) for wrapper in stage._functions()]
 
 
+def python_tokens(dataset: Any) -> set[str]:
+    """The names under which TensorFlow knows the Python functions that it calls."""
+    tokens = {node.attr["token"].s.decode() for node in _nodes(dataset) if "PyFunc" in node.op}
+    return tokens.union(*(vars(stage).get("_python_tokens", ()) for stage in hooks.stages(dataset)))
+
+
+def _nodes(dataset: Any) -> Iterator[Any]:
+    for function in _functions(dataset):
+        graph = function.graph.as_graph_def()
+        yield from (*graph.node, *(node for f in graph.library.function for node in f.node_def))
+
+
 def _counters(dataset: Any) -> list[Any]:
     wrappers = [wrapper for stage in hooks.stages(dataset) for wrapper in stage._functions()]
     # `randomness` adds the first; Keras's random layers have the second.
@@ -71,11 +84,8 @@ def can_jump(dataset: Any) -> bool:
     first = next(
         (i for i, name in enumerate(names) if hooks.DRAWS_AN_ORDER.search(name)), len(names)
     )
-    for function in _functions(dataset):
-        graph = function.graph.as_graph_def()
-        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-        if any(_HAS_HIDDEN_STATE.search(node.op) for node in nodes):
-            return False
+    if any(_HAS_HIDDEN_STATE.search(node.op) for node in _nodes(dataset)):
+        return False
     # In a data set from the notebook, some variables may be out of reach.
     is_hidden = any(_HAS_HIDDEN_STATE.search(name) or "AssignAdd" in name for name in names)
     return not is_hidden and not any(map(_HIDES_PASSES.search, names[first:]))

@@ -13,11 +13,15 @@ from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import batches, own_loops
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.pipelines import DatasetSource
+from nbcluster.trainer.backends.tensorflow.pushdown import graph_stages, shared_state
+from nbcluster.trainer.backends.tensorflow.pushdown.source import SplitSource
+from nbcluster.trainer.backends.tensorflow.py_datasets import PyDatasetSource
 from nbcluster.trainer.backends.tensorflow.step_function import StepFunction
 from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.keras import overrides, replicas
 from nbcluster.trainer.keras.arrays import is_numeric_array
+from nbcluster.trainer.keras.seam import Reading
 from nbcluster.trainer.keras.stepper import Stepper
 
 _trainer = of_backend("trainer")
@@ -30,15 +34,23 @@ class Seam(Context):
 
     def install(self) -> None:
         overrides.install(self)
+        shared_state.install()
+        graph_stages.install()
         override(Trainer, "_make_function", lambda _, model, step: Stepper(self, model, step))
         # As with no strategy. Keras's own fails on several workers, and without a `call`.
         override(Trainer, "_maybe_symbolic_build", lambda _, model, **batch: None)
         # XLA compiles the step on either side of the collective.
         allow_jit_under_a_strategy()
 
-    def source(self, adapter: Any, *, splits: bool) -> DatasetSource:
+    def source(self, adapter: Any, reading: Reading) -> DatasetSource:
         self.variables.leave_to_input(hooks.variables(dataset := adapter.get_tf_dataset()))
-        return DatasetSource(dataset, self.gang if splits else None)
+        if self.gang.ranks == 1 or reading.share is None:
+            return DatasetSource(dataset)
+        if hasattr(adapter, "py_dataset"):
+            return PyDatasetSource(adapter, dataset, self.gang, reading)
+        if hasattr(adapter, "generator"):
+            return DatasetSource(dataset, "a generator gives its batches only one after another")
+        return SplitSource(dataset, self.gang, reading, self.cell.outbox.notice)
 
     def column(self, array: Any) -> Callable[[np.ndarray], Any]:
         if is_numeric_array(array):
