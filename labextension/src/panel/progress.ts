@@ -1,6 +1,6 @@
 import { element, setText } from "../dom";
 import { formatCompact, formatCount, formatDuration, plural } from "../format";
-import type { Progress, Standing } from "./protocol";
+import type { Progress, Standing, StepTime } from "./protocol";
 
 /** Where the run stands, in words. `brief` leaves out the step and the speed. */
 export function progressText(
@@ -50,28 +50,34 @@ function fraction(progress: Progress | null): number | null {
   return Math.min((progress.epoch + withinEpoch) / progress.epochs, 1);
 }
 
-/** How the training steps' time divides. */
+const PARTS = ["compute", "input", "network", "slow_rank"] as const;
+
+/** How the training steps' time divides, and what to try. */
 export class TimeSplit {
-  private readonly parts = (["compute", "input", "network"] as const).map((name) => ({
+  private readonly parts = PARTS.map((name) => ({
     name,
     share: element("span", { "data-part": name }),
     label: element("span", { class: "nbc-entry", "data-part": name }),
   }));
+  private readonly advice = element("span", { class: "nbc-advice" });
   readonly node = element(
     "div",
     { class: "nbc-split", title: "Where rank 0's training steps spend their time" },
     element("span", { class: "nbc-shares" }, ...this.parts.map((part) => part.share)),
     ...this.parts.map((part) => part.label),
+    this.advice,
   );
 
-  update(split: Progress["split"] | undefined): void {
-    const total = split ? split.compute + split.input + split.network : 0;
+  update(split: StepTime | null | undefined, advice = ""): void {
+    const total = PARTS.reduce((sum, name) => sum + (split?.[name] ?? 0), 0);
     this.node.hidden = !total;
     if (!split || !total) return;
     for (const { name, share, label } of this.parts) {
-      const percent = (100 * split[name]) / total;
+      const percent = (100 * (split[name] ?? 0)) / total;
       share.style.width = `${percent}%`;
-      setText(label, `${name} ${Math.round(percent)}%`);
+      label.hidden = name === "slow_rank" && percent < 5;
+      setText(label, `${name.replace("_", " ")} ${Math.round(percent)}%`);
     }
+    setText(this.advice, advice);
   }
 }

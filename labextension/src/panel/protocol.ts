@@ -21,6 +21,8 @@ export interface Progress {
   split: Record<"compute" | "input" | "network", number> | null;
 }
 
+export type StepTime = NonNullable<Progress["split"]> & { slow_rank?: number };
+
 export interface Rank {
   rank: number;
   host: string;
@@ -47,6 +49,9 @@ export interface Common {
 export interface Status extends Standing, Common {
   ranks: Rank[];
   stragglers: number[];
+  /** `progress.split`, with the wait for a slow rank apart. An earlier release sends neither. */
+  step_time?: StepTime | null;
+  advice?: string;
   marks: { label: string; epoch: number; batch: number }[];
   failure: string;
   refusal: string;

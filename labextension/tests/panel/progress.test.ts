@@ -45,13 +45,22 @@ test.each<[string, Partial<Progress>, string | null]>([
   expect(bar.node.getAttribute("aria-valuenow")).toBe(percent);
 });
 
+const SHOWN = ".nbc-entry:not([hidden])";
+
 test("the split of time is in percent, and hidden before any has passed", () => {
   const split = new TimeSplit();
   split.update({ compute: 0, input: 0, network: 0 });
   expect(split.node.hidden).toBe(true);
   split.update({ compute: 6, input: 0, network: 2 });
   expect(split.node.hidden).toBe(false);
-  expect(texts(split.node, ".nbc-entry")).toEqual(["compute 75%", "input 0%", "network 25%"]);
+  expect(texts(split.node, SHOWN)).toEqual(["compute 75%", "input 0%", "network 25%"]);
+});
+
+test("the wait for a slow rank is shown apart, and the advice stays text", () => {
+  const split = new TimeSplit();
+  split.update({ compute: 4, input: 0, network: 1, slow_rank: 5 }, "`map(<b>)` is not split");
+  expect(texts(split.node, SHOWN)).toContain("slow rank 50%");
+  expect(texts(split.node, ".nbc-advice")).toEqual(["`map(<b>)` is not split"]);
 });
 
 test("a paused run has no time left", () => {

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from nbcluster.client.run.record import RunRecord
+from nbcluster.notebook.panel.step_time import advice, step_time
 from nbcluster.protocol.errors import cause_of
 from nbcluster.protocol.events import Progress, RankStatus, State
 
@@ -19,6 +20,7 @@ MAX_FAILURE_CHARACTERS = 300
 
 
 def describe(record: RunRecord) -> dict[str, Any]:
+    times = step_time(record.progress, record.ranks)
     status = {
         "name": record.name,
         "state": record.shown_state,
@@ -26,6 +28,8 @@ def describe(record: RunRecord) -> dict[str, Any]:
         "queued": record.queued if record.state is State.QUEUED else None,
         "ranks": [record.ranks[rank] for rank in sorted(record.ranks)],
         "stragglers": stragglers(record.ranks),
+        "step_time": times._asdict() if times else None,
+        "advice": advice(record.progress, record.ranks),
         "marks": record.marks[-MAX_MARKS:],
         "failure": failure_line(record),
         # A background run's notices are otherwise not said until the next cell.
