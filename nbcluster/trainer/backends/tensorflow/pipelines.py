@@ -16,7 +16,7 @@ from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.keras.seam import Batch, Source
 
 # After a shuffle, these decide for themselves when it is next asked for an order.
-_HIDES_PASSES = re.compile("Repeat|Cache|Concatenate|Snapshot")
+_HIDES_PASSES = re.compile("Repeat|Cache|Concatenate|Snapshot|Shuffle")
 _HAS_HIDDEN_STATE = re.compile("PyFunc|GeneratorDataset")
 
 
@@ -88,7 +88,8 @@ def can_jump(dataset: Any) -> bool:
         return False
     # In a data set from the notebook, some variables may be out of reach.
     is_hidden = any(_HAS_HIDDEN_STATE.search(name) or "AssignAdd" in name for name in names)
-    return not is_hidden and not any(map(_HIDES_PASSES.search, names[first:]))
+    is_hidden |= any("ShuffleAndRepeat" in name for name in names)
+    return not is_hidden and not any(map(_HIDES_PASSES.search, names[first + 1 :]))
 
 
 def save(dataset: Any) -> tuple[list[int], list[Any]]:
