@@ -28,6 +28,7 @@ from nbcluster.trainer.checkpoint import differences
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
 from nbcluster.trainer.checkpoint.snapshot import CheckpointState, Snapshotter
 from nbcluster.trainer.checkpoint.stored_loop import StoredLoop, refusal
+from nbcluster.trainer.core import seeds
 from nbcluster.trainer.core.channel import Channel
 from nbcluster.trainer.core.controls import Controls, Loop
 from nbcluster.trainer.core.reporting import Reporter
@@ -173,7 +174,7 @@ class SavedLoop:
             self._loop.on_new_total(total)
         random.setstate(extras["random"][0])
         np.random.set_state(extras["random"][1])
-        if entropy := _entropy():
+        if entropy := seeds.entropy():
             entropy.setstate(extras["random"][2])
         return True
 
@@ -221,7 +222,7 @@ class SavedLoop:
     def _write(self, is_last: bool) -> Saved:
         cell, loop = self._cell, self._loop
         steps, own = self.describe()
-        entropy = _entropy()
+        entropy = seeds.entropy()
         extras = {
             "run": cell.order.spec.id,
             "lines": self._lines,
@@ -297,12 +298,6 @@ class SavedLoop:
         if is_last:
             outcome = Outcome(failure=Failure("", f"It could not save a checkpoint: {reason}"))
             cell.channel.send(Finished(cell.order.spec.id, outcome, blame="loss"))
-
-
-def _entropy() -> random.Random | None:
-    """What seeds `np.random.default_rng()`, if the run has made that repeatable."""
-    source = getattr(np.random.bit_generator.randbits, "__self__", None)  # type: ignore[attr-defined]
-    return source if type(source) is random.Random else None
 
 
 def _users_frames() -> list[FrameType]:

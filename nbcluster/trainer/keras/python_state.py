@@ -18,15 +18,20 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from nbcluster.trainer.core.seeds import entropy
+from nbcluster.trainer.keras.in_place import changed_in_place
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _NUMPY_GENERATORS = (np.random.RandomState, np.random.BitGenerator)
 _OTHER_GENERATORS = ("SeedGenerator", "Generator")
 _MUTATORS = re.compile("append(left)?|pop(left|item)?|extend|insert|remove|add|update|rotate")
+# What these draw is found by name, or by watching a call.
+_KNOWN = {"numpy", "PIL", "cv2", "pandas", "tensorflow", "keras", "nbcluster"}
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_BYTES = 5000, 64, 2**16
 _DRAWS = "draws from a random generator that outlives the call"
 _UNKNOWN = object()
@@ -49,12 +54,16 @@ def _state_in(function: Any) -> str | None:
             return _DRAWS
         if isinstance(value, Iterator) and not getattr(value, "writable", bool)():
             return "reads from an iterator"
+        if package := _unknown_library(value):
+            return f"uses {package}, which may keep a state"
     return None
 
 
 def fingerprint(functions: list[Any]) -> list[Any]:
     """It differs after a call that has changed a global generator, or what the code can reach."""
     found: list[Any] = [random.getstate(), pickle.dumps(np.random.get_state(legacy=False))]
+    if source := entropy():
+        found.append(source.getstate())
     # A user's object may refuse to be read. What came before it still counts.
     with contextlib.suppress(Exception):
         found.extend(map(_summary, _reached(functions, _held_by)))
@@ -79,6 +88,18 @@ def _draws(value: Any) -> bool:
     # The frameworks' own, such as `tf.image.random_crop`.
     name = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
     return bool(re.match(r"(tensorflow|keras|torch)\.(?!.*stateless).*rand", name))
+
+
+def _unknown_library(value: Any) -> str | None:
+    if isinstance(value, ModuleType):
+        module: Any = value.__name__
+    else:
+        has_own = isinstance(value, type | FunctionType | BuiltinFunctionType)
+        module = (value if has_own else type(value)).__module__
+    package = str(module).partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return package if is_installed and package not in _KNOWN else None
 
 
 def _is_library(value: Any) -> bool:
@@ -126,6 +147,7 @@ def _named_by(value: Any) -> list[Any]:
         local = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
         local |= dict.fromkeys(arguments[:1], owner) if owner is not _UNKNOWN else {}
         found = list(_read(code, names | local, {*local}, {*code.co_freevars}))
+        found += map(_Write, changed_in_place(code, shared={*local}))
         if "super" in code.co_names and owner is not _UNKNOWN:
             inherited = (
                 vars(base).get(name) for base in type(owner).__mro__ for name in code.co_names

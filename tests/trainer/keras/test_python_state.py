@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from sklearn.utils import shuffle
 
 from nbcluster.trainer.keras.python_state import fingerprint, kept_by
 
@@ -32,6 +33,20 @@ class Data:
 
     def counts(self, index):
         self.count += 1
+
+    def records(self, index):
+        self.order[index] = 0
+
+    def scales_a_view(self, index):
+        rows = self.order[index : index + 2]
+        rows *= 2
+
+    def fills_its_own(self, index):
+        batch = np.zeros(2)
+        for row in range(2):
+            batch[row] = self.order[index + row]
+        batch /= 255
+        return batch
 
 
 class Derived(Data):
@@ -68,6 +83,9 @@ def imports(index):
         functools.partial(lambda rng, index: rng.normal(), RNG),
         Data().rarely,
         Data().counts,
+        Data().records,
+        Data().scales_a_view,
+        lambda index: shuffle(TABLE),
         Derived().rarely,
         counter(),
         imports,
@@ -84,6 +102,7 @@ def test_a_state_is_found_in_the_code(function):
         lambda index: np.random.default_rng((3, index)).random(),
         lambda index: random.Random(index).random(),
         Data().plain,
+        Data().fills_its_own,
     ],
 )
 def test_code_without_one_passes_both_checks(function):

@@ -108,6 +108,16 @@ CASES = [
         HALF,
     ),
     case(
+        "an interleave whose order follows from its threads",
+        """
+        def records(path):
+            return tf.data.TFRecordDataset(path).map(parse)
+        data = shards().interleave(records, num_parallel_calls=1).batch(20)
+        """,
+        HALF,
+        wide,
+    ),
+    case(
         "a cache of shuffled rows",
         "data = rows().shuffle(30, seed=2).map(decode).cache().shuffle(50, seed=1).batch(20)",
         64,
@@ -130,10 +140,10 @@ CASES = [
         "a PyDataset with a state that only a call shows",
         """
         class Counting(Rows):
-            calls = {"count": 0}
+            calls = np.zeros(1, int)
             def __getitem__(self, i):
-                self.calls["count"] += 1
-                return super().__getitem__((self.calls["count"] * 2) % 5)
+                np.add(self.calls, 1, out=self.calls)
+                return super().__getitem__((self.calls[0] * 2) % 5)
         data = Counting()
         """,
         ALL + PROBE,
@@ -443,9 +453,9 @@ def test_any_range_of_rows_is_right(cells):
 @wide
 def test_a_state_that_is_found_too_late_is_named(cells, tmp_path):
     body = setting(tmp_path) + dedent("""
-        calls = [0]
+        calls = np.zeros(1)
         def drift(row):
-            calls[0] += 1
+            np.add(calls, 1, out=calls)
             return row + np.float32(calls[0])
         def prepare(row, label):
             return tf.ensure_shape(tf.numpy_function(drift, [row], tf.float32), [6]), label

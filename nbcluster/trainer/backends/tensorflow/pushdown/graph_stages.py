@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from nbcluster import incell
 from nbcluster.shipping.kinds import datasets
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.pushdown.functions import Function
@@ -30,6 +31,8 @@ _SETTINGS = {
     "batch": ("batch_size", "drop_remainder"),
     "shuffle": ("buffer_size", "seed", "seed2"),
 }
+# Taking it apart makes two more copies of its data.
+_LARGEST_GRAPH = 2**28
 # A part of the graph that is built again would not share their state with the whole.
 _UNSHARED = re.compile("ShuffleDataset(V2)?|ShuffleAndRepeat.*|Mutable.*Table.*")
 
@@ -43,7 +46,8 @@ def _open(original: Any, graph: datasets.Graph, variables: dict[str, Any], spec:
     dataset = original(graph, variables, spec)
     vars(dataset)["_states"] = stages.states
     # The graph holds a copy of the data, so it is kept only if there is work to put off.
-    if any(kind_of(node.op) == "map" for node in graph.nodes()):
+    has_work = incell.world_size() > 1 and any(kind_of(n.op) == "map" for n in graph.nodes())
+    if has_work and graph.definition.ByteSize() < _LARGEST_GRAPH:
         vars(dataset)["_graph_stages"] = stages
     return dataset
 
@@ -128,6 +132,8 @@ class GraphStages:
         elif kind == "interleave":
             lengths = inputs[len(node.attr["Targuments"].list.type) :]
             settings["cycle_length"], settings["block_length"] = map(self._tensor, lengths[:2])
+            if "Parallel" in node.op:
+                settings["num_parallel_calls"] = self._tensor(lengths[-1])
         elif kind == "padded_batch":
             settings["batch_size"], *rest, settings["drop_remainder"] = map(self._tensor, inputs)
             count = node.attr["N"].i

@@ -80,6 +80,8 @@ class Planner:
         # In the order in which they must be filled.
         self.caches: list[Cache] = []
         self.python_tokens: set[str] = set()
+        # Python code that the user runs on one thread may not be safe on several.
+        self.needs_one_thread = False
         # The last stage that has every rank do all of the work before it, and why.
         self.obstacle: str | None = None
         # Whether a stage so far may give other elements on another pass.
@@ -135,6 +137,7 @@ class Planner:
             if state := python_state.kept_by(script_ops._py_funcs.get(token)):
                 return f"calls Python code that {state}"
         self.python_tokens |= tokens
+        self.needs_one_thread |= bool(tokens) and not stage.is_parallel
         rest, drawn = _apart(function, draws)
         before = source.raw()
         width = len(before.element_spec)
@@ -187,9 +190,8 @@ class Planner:
         if stage.kind == "flat_map":
             raw = elements.flat_map(plain(opened))
         else:
-            threads = tf.data.AUTOTUNE if stage.is_parallel else None
-            lengths = stage.settings() or {}
-            raw = elements.interleave(plain(opened), **lengths, num_parallel_calls=threads)
+            # With its own `num_parallel_calls`, on which the default order depends.
+            raw = elements.interleave(plain(opened), **stage.settings() or {})
         found: Deferred | str = Deferred(lambda: raw)
         for node, mapped in maps:
             if isinstance(found, Deferred):

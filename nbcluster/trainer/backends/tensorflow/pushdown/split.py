@@ -37,7 +37,7 @@ from nbcluster.trainer.keras.seam import Batch, Reading
 from nbcluster.trainer.keras.turns import Turns
 
 # Of single rows, as a cache is filled.
-_CHUNK = 64
+_CHUNK_ROWS, _CHUNK_BYTES = 64, 2**24
 # Batches that are made at once, if the user's maps were parallel.
 _THREADS = 4
 
@@ -52,6 +52,8 @@ class Split:
             deferred = planner.defer(last, reads_all=reading.reads_all)
             if not planner.python_tokens or planner.python_tokens >= all_tokens:
                 break
+        for work in (deferred, *(cache.contents for cache in planner.caches)):
+            work.is_parallel &= not planner.needs_one_thread
         self._caches, self.obstacle = deque(planner.caches), planner.obstacle
         self.python_functions = [script_ops._py_funcs.get(t) for t in planner.python_tokens]
         self._reader: _OwnRows | _WholeBatches | None = None
@@ -180,7 +182,11 @@ def _fill(cache: Cache, original: Any, gang: Gang) -> None:
     raw, finish = contents.raw(), contents.whole
     every_spec = (*specs, *raw.element_spec)
     if in_chunks := not contents.rows and all(s.shape.is_fully_defined() for s in every_spec):
-        raw, finish = raw.batch(_CHUNK), functools.partial(each_row, contents, specs)
+        row = sum(
+            s.shape.num_elements() * (1 if s.dtype == tf.string else s.dtype.size) for s in specs
+        )
+        rows = min(_CHUNK_ROWS, _CHUNK_BYTES // (row + 1) + 1)
+        raw, finish = raw.batch(rows), functools.partial(each_row, contents, specs)
         specs = tuple(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs)
     turns = Turns(gang, _traced(finish, raw.element_spec), _THREADS if contents.is_parallel else 1)
     made = deque(turns.exchanged(iter(_like(original, raw))))

@@ -114,5 +114,6 @@ def _settings(kind: str, dataset: Any) -> dict[str, Any] | None:
         case "cache" if state:
             return {"cache": state.handle()}
         case "interleave":
-            return named("cycle_length", "block_length")
+            threads = ["num_parallel_calls"] * hasattr(dataset, "_num_parallel_calls")
+            return named("cycle_length", "block_length", *threads)
     return None
