@@ -2,7 +2,7 @@
 
 "held" is the time for which rank 0 did not train: the survey as each loop begins, and each write.
 "sending" is the CPU time of the scheduler, the workers and this process, over what they use in a
-run that saves only once, as a share of all cores.
+run that saves only once and is not stored, as a share of all cores.
 """
 
 import os
@@ -24,7 +24,7 @@ ROWS = 20 * workload.BATCH
 CELL = """
 import contextlib, keras, time
 from unittest import mock
-from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
+from nbcluster.trainer.checkpoint.saved_loops import Checkpoints, SavedLoop
 
 @contextlib.contextmanager
 def stopwatch(spent):
@@ -32,20 +32,20 @@ def stopwatch(spent):
     yield
     spent.append(time.perf_counter() - began)
 
-def timed(name, spent):
+def timed(owner, name, spent):
     # A wrapper written here would be a frame of the cell's, and the survey would cover its locals.
-    return mock.patch.object(SavedLoop, name, stopwatch(spent)(getattr(SavedLoop, name)))
+    return mock.patch.object(owner, name, stopwatch(spent)(getattr(owner, name)))
 
 def train():
     model, spent = workload.build(keras, kind), []
-    with timed("__init__", spent), timed("_save", spent):
+    with timed(Checkpoints, "begin", spent), timed(SavedLoop, "_save", spent):
         began = time.perf_counter()
         for _ in range(fits):
             model.fit(x, y, batch_size=workload.BATCH, epochs=epochs, verbose=0)
     return sum(spent), time.perf_counter() - began
 
 held, seconds = train()
-del train, timed, stopwatch, SavedLoop
+del train, timed, stopwatch, Checkpoints, SavedLoop
 """
 
 
@@ -74,7 +74,7 @@ def main():
         for kind, fits, epochs in CASES:
             names = data | {"kind": kind, "fits": fits, "epochs": epochs}
             seconds, count, held, load = measure(cluster, names, folder)
-            with dask.config.set({"nbcluster.checkpoint.share": 0}):
+            with dask.config.set({"nbcluster.checkpoint.share": 0, "nbcluster.store.runs": False}):
                 *_, load_without = measure(cluster, names, folder)
             print(
                 f"{kind:6} {fits:2} x {epochs:3} epochs, {seconds:3.0f} s, {count:2} checkpoints: "

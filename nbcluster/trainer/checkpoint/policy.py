@@ -15,14 +15,23 @@ class CheckpointPolicy:
         self._interval, self._share = limits.checkpoint_seconds, limits.checkpoint_share
         self._began = self._ended = time.monotonic()
         self._affordable = -math.inf
+        # What loops have spent on beginning, since the last checkpoint.
+        self._surveyed = 0.0
         self._stored = threading.Event()
 
     def is_due(self, *, at_epoch_end: bool) -> bool:
         now = time.monotonic()
-        return now >= self._affordable and (at_epoch_end or now - self._ended >= self._interval)
+        # Up to a point: many short loops must not put it off for ever.
+        delay = min(self._surveyed / self._share, self._interval) if 0 < self._share < 1 else 0
+        is_affordable = now >= self._affordable + delay
+        return is_affordable and (at_epoch_end or now - self._ended >= self._interval)
+
+    def note_surveyed(self, seconds: float) -> None:
+        self._surveyed += seconds
 
     def note_written(self, began: float) -> None:
         self._began, self._ended, self._affordable = began, time.monotonic(), math.inf
+        self._surveyed = 0
         self._stored.clear()
 
     def note_stored(self) -> None:

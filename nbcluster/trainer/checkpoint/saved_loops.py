@@ -72,9 +72,12 @@ class Checkpoints:
         if self.controls.is_in_saved_loop or self.checkpoint_state is None:
             return None
         number, self._loops = self._loops, self._loops + 1
+        began = time.monotonic()
         if self._arrays is None and self.order.spec.storage:
             self._arrays = self.arrays()
-        return SavedLoop(self, number, loop, state, model, self._earlier.get(number))
+        saved = SavedLoop(self, number, loop, state, model, self._earlier.get(number))
+        self.policy.note_surveyed(time.monotonic() - began)
+        return saved
 
     def arrays(self, *, with_shares: bool = True) -> differences.Arrays:
         return differences.arrays_in(self.namespace, self.inputs, with_shares=with_shares)
