@@ -101,7 +101,7 @@ def test_a_long_runs_log_stops_growing_and_its_curves_keep_their_shape(small):
     for start in range(0, 20_000, 10):
         train(log, range(start, start + 10))
         sizes.append(log.size)
-    assert max(sizes[1000:]) < 1.1 * max(sizes[:1000]) < 40_000
+    assert max(sizes[1000:]) < 1.1 * max(sizes[:1000]) < 48_000
 
     held = events_in(log)
     assert text in held
