@@ -127,8 +127,8 @@ def _own_or_stored(name: str) -> RunTracker | Recollection:
     try:
         return Recollection(finding.find(name))
     except finding.NotFoundError:
-        if session and session.runs:
-            # Its message suggests one of this kernel's names.
+        if session and (session.runs or not finding.everything()):
+            # Its message suggests one of this kernel's names, or to attach.
             return session.find_run(name)
         raise
 
