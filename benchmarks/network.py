@@ -23,7 +23,7 @@ MODES = {
     "--sync-every 16 --outer-optimizer": {"sync_every": 16, "outer_optimizer": True},
     "--sync-every 64 --outer-optimizer": {"sync_every": 64, "outer_optimizer": True},
 }
-ACCURACY, STEPS_PER_TEST, MOST_TESTS = 0.86, 64, 60
+ACCURACY, STEPS_PER_TEST, MOST_TESTS = 0.86, 64, 24
 CELL = f"""
 import keras, time, tensorflow as tf
 
