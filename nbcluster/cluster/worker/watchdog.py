@@ -32,15 +32,17 @@ async def frozen(trainer: TrainerProcess, limit: float) -> None:
 
 
 async def unreachable(peers: list[str], rank: int, limit: float) -> int:
-    """Watches the links that a rank's collectives use: to its ring neighbours, and to rank 0."""
-    others = sorted({0, (rank - 1) % len(peers), (rank + 1) % len(peers)} - {rank})
-    failures = dict.fromkeys(others, 0)
+    """Tries its ring neighbours and rank 0 in each round, and the other ranks in turn."""
+    near = {0, (rank - 1) % len(peers), (rank + 1) % len(peers)}
+    failures, turn = dict[int, int](), rank + 1
     while True:
+        turn = (turn + 1) % len(peers)
+        others = sorted({*near, turn, *filter(failures.get, failures)} - {rank})
         *answers, _ = await asyncio.gather(
             *(_answers(peers[other]) for other in others), asyncio.sleep(ROUND_SECONDS)
         )
         for other, answered in zip(others, answers, strict=True):
-            failures[other] = 0 if answered else failures[other] + 1
+            failures[other] = 0 if answered else failures.get(other, 0) + 1
             if failures[other] * ROUND_SECONDS >= limit:
                 return other
 

@@ -6,6 +6,7 @@ differently, and it votes in every step on whether the data has ended.
 
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -61,6 +62,7 @@ class EpochIterator(keras_compat.EpochIterator):
             if self.is_in_memory
             else seam.source(adapter, Reading(share, reads_all=not self.steps_per_epoch))
         )
+        self._prefetches = share == "rows" and seam.gang.has_devices
         self._epochs_begun = 0
         self._is_wound = False
         self._first: tuple[int, Callable[[], list[float]]] | None = None
@@ -69,7 +71,8 @@ class EpochIterator(keras_compat.EpochIterator):
         self._origin: Any = None
 
     def _get_iterator(self) -> Iterator[Batch]:
-        return self._checked(self.source.epoch())
+        batches = self._checked(self.source.epoch())
+        return _drawn_ahead(batches, self.steps_per_execution) if self._prefetches else batches
 
     def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for index, batch in enumerate(batches):
@@ -176,6 +179,28 @@ class EpochIterator(keras_compat.EpochIterator):
 
     def _has_time(self, deadline: float) -> bool:
         return self.is_in_memory or not self._seam.gang.any(time.monotonic() > deadline, "replay")
+
+
+def _drawn_ahead(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    """Each knows of the next `count`. An error still comes only in its batch's turn."""
+    ahead: deque[Batch] = deque()
+
+    def hand_out(keep: int) -> Iterator[Batch]:
+        while len(ahead) > keep:
+            yield ahead[0]
+            # Whoever keeps a batch must not keep all later ones.
+            ahead.popleft().following = None
+
+    try:
+        for batch in batches:
+            if ahead:
+                ahead[-1].following = batch
+            ahead.append(batch)
+            yield from hand_out(count)
+    except Exception:
+        yield from hand_out(0)
+        raise
+    yield from hand_out(0)
 
 
 def _chance() -> int:

@@ -9,6 +9,7 @@ import keras
 from nbcluster.keras_compat import filter_traceback, python_utils, step_for_callbacks
 from nbcluster.trainer.keras import replicas, separability
 from nbcluster.trainer.keras.epoch_iterator import EpochIterator
+from nbcluster.trainer.keras.executions import executions
 from nbcluster.trainer.keras.seam import Seam
 
 
@@ -34,13 +35,12 @@ def evaluate(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
     model.stop_evaluating = False
     callbacks.on_test_begin()
     model.reset_metrics()
-    with epoch.catch_stop_iteration():
-        for begin, end, batches in epoch:
-            callbacks.on_test_batch_begin(begin)
-            logs = model.test_function(batches)
-            callbacks.on_test_batch_end(step_for_callbacks(begin, end), logs)
-            if model.stop_evaluating:
-                break
+    for begin, end, logs, is_latest in executions(
+        model.test_function, epoch, callbacks.on_test_batch_begin, callbacks.callbacks, "test"
+    ):
+        callbacks.on_test_batch_end(step_for_callbacks(begin, end), logs)
+        if is_latest and model.stop_evaluating:
+            break
     logs = python_utils.pythonify_logs(model._get_metrics_result_or_logs(logs))
     callbacks.on_test_end(logs)
     return logs if given.return_dict else model._flatten_metrics_in_order(logs)

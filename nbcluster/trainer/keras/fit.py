@@ -20,6 +20,7 @@ from nbcluster.trainer.keras import replicas, resuming
 from nbcluster.trainer.keras.arrays import split_off_validation
 from nbcluster.trainer.keras.epoch_iterator import EpochIterator
 from nbcluster.trainer.keras.evaluate import callback_list
+from nbcluster.trainer.keras.executions import executions
 from nbcluster.trainer.keras.local_steps import join_weights
 from nbcluster.trainer.keras.rates import controlled_loop
 from nbcluster.trainer.keras.seam import Seam
@@ -169,36 +170,43 @@ class _Fit:
         model, state, controls = self._model, self._state, self._cell.controls
         # A checkpoint after an epoch's last step leaves this pass none to take.
         logs = state.step_logs or {}
-        with self._batches.catch_stop_iteration():
-            for begin, end, batches in self._batches:
-                self._callbacks.on_train_batch_begin(begin)
-                logs = model.train_function(batches)
-                self._callbacks.on_train_batch_end(step_for_callbacks(begin, end), logs)
-                state.step, state.step_logs = end + 1, self._last.logs
-                self._cell.reporter.set_input_obstacle(self._batches.source.obstacle())
-                self._cell.reporter.end_batch(end, state.step_logs)
-                if self._votes_each_step:
-                    self._agree_on_stopping()
-                if self._has_control:
-                    # Only now, so that a pause finds the step reported and its callbacks done.
-                    self._has_control = False
-                    controls.exchange(None if model.stop_training else self._loop)
-                if controls.stopped:
-                    model.stop_training = True
-                if model.stop_training:
-                    break
+        callbacks, reporter = self._callbacks, self._cell.reporter
+        for begin, end, logs, is_latest in executions(
+            model.train_function,
+            self._batches,
+            callbacks.on_train_batch_begin,
+            self._others,
+            "train",
+        ):
+            callbacks.on_train_batch_end(step_for_callbacks(begin, end), logs)
+            state.step, state.step_logs = end + 1, self._last.logs
+            reporter.set_input_obstacle(self._batches.source.obstacle())
+            reporter.end_batch(end, state.step_logs)
+            if not is_latest:
+                continue
+            if self._votes_each_step:
+                self._agree_on_stopping()
+            if self._has_control:
+                # Only now, so that a pause finds the step reported and its callbacks done.
+                self._has_control = False
+                controls.exchange(None if model.stop_training else self._loop)
+            if controls.stopped:
+                model.stop_training = True
+            if model.stop_training:
+                break
         self._settle()
         return dict(model._get_metrics_result_or_logs(logs))
 
     def wants_to_save(self) -> bool:
         return self._cell.controls.wants_to_save(self._loop)
 
-    def after_step(self, *, has_control: bool) -> None:
-        self._has_control |= has_control
-        if (every := self._cell.spec.sync_every) > 1:
-            self._state.local_steps += 1
-            if self._state.local_steps % every == 0:
-                join_weights(self._seam, self._model, self._state)
+    def note_control(self) -> None:
+        self._has_control = True
+
+    def after_local_step(self) -> None:
+        self._state.local_steps += 1
+        if self._state.local_steps % self._cell.spec.sync_every == 0:
+            join_weights(self._seam, self._model, self._state)
 
     def _settle(self) -> None:
         """Before validation and the epoch's callbacks: make every replica's model the same."""

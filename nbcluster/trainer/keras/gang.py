@@ -13,6 +13,8 @@ class Gang:
     def __init__(self, rank: int, ranks: int, devices: Sequence[str]) -> None:
         self.rank, self.ranks, self.devices = rank, ranks, list(devices)
         self.replicas = ranks * len(devices)
+        # Whether the host only launches steps. Several logical CPUs stand in for GPUs.
+        self.has_devices = len(devices) > 1 or "CPU" not in devices[0]
         self.own_replicas = range(rank * len(devices), (rank + 1) * len(devices))
 
     def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:

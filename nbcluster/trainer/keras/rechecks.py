@@ -17,10 +17,10 @@ class Rechecks:
         self._cost: float | None = None
         self._shapes: set[Hashable] = set()
 
-    def note_step(self, seconds: float) -> None:
-        self.steps += 1
+    def note_step(self, seconds: float, steps: int = 1) -> None:
+        self.steps += steps
         self._credit += SHARE * seconds
-        self._step_seconds = seconds
+        self._step_seconds = seconds / steps
 
     def is_due(self, shape: Callable[[], Hashable]) -> bool:
         """Other batches leave enough in hand for the next new shape to be checked at once."""

@@ -14,7 +14,7 @@ from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.keras.gang import Gang
 
 
-@dataclass
+@dataclass(eq=False)
 class Batch:
     """A global batch, from which a rank takes only its own rows."""
 
@@ -29,6 +29,8 @@ class Batch:
     has_open_rows: bool = False
     # Cheaper ones, for ranks to compare, if `checksums` would have to decode other ranks' rows.
     raw_checksums: Callable[[], list[float]] | None = None
+    # The batch after it, if that has been drawn so that it can be on its way to the devices.
+    following: "Batch | None" = None
 
     def whole(self) -> Any:
         return self.rows(0, self.total)
@@ -71,18 +73,26 @@ class Source:
         return set()
 
 
-class StepResult(NamedTuple):
-    # For the whole batch, and equal on all ranks.
-    logs: Any
+class StepResults(NamedTuple):
+    # Of each launch's last step. They are for the whole batch, and equal on all ranks.
+    logs: list[Any]
     # Whether rank 0 has a control to apply.
     has_control: bool
+    rows: int
     own_rows: int
-    # The call and its wait for other ranks. None if it also compiled, and so says nothing of speed.
+    # The steps and their wait for other ranks. None if one was also compiled.
     seconds: tuple[float, float] | None
 
 
-# Takes a global batch, and whether this rank has a control to apply.
-StepFunction = Callable[[Batch, bool], StepResult]
+class StepFunction(Protocol):
+    def launch(self, batches: Sequence[Batch], has_control: bool | None) -> Any:
+        """Start a step for each batch, without waiting for the devices.
+
+        `has_control` says whether this rank has one. It is None if more launches precede `read`.
+        """
+
+    def read(self, launches: Sequence[Any]) -> StepResults:
+        """Wait for them."""
 
 
 class Seam(Protocol):

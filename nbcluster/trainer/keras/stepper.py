@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbcluster.trainer.keras.seam import Batch, Seam
 
@@ -13,34 +13,61 @@ class Owner(Protocol):
 
     def wants_to_save(self) -> bool: ...
 
-    def after_step(self, *, has_control: bool) -> None: ...
+    def note_control(self) -> None: ...
+
+    def after_local_step(self) -> None:
+        """Under `--sync-every`."""
+
+
+class Launched(NamedTuple):
+    """An execution that the devices may still be working on."""
+
+    launches: list[Any]
+    seconds: float
+    # Whether it must be read before the next is launched.
+    is_last: bool
 
 
 class Stepper:
     def __init__(self, seam: Seam, model: Any, function: Callable[[Any], Any]) -> None:
-        self._seam, self._model = seam, model
+        self.seam, self._model = seam, model
         self._step = seam.step_function(model, function)
         self._trains = function == model.train_step
         self.owner: Owner | None = None
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
-        cell, owner, result = self._seam.cell, self.owner, None
-        began = time.perf_counter()
-        for item in islice(iterator, self._model.steps_per_execution):
-            batch = item if isinstance(item, Batch) else self._seam.batch(item)
-            result = self._step(
-                batch, cell.controls.is_pending or bool(owner and owner.wants_to_save())
-            )
-            if self._trains and result.seconds:
-                fetch = time.perf_counter() - began - result.seconds[0]
-                cell.reporter.time_step(batch.total, result.own_rows, fetch, *result.seconds)
-            cell.reporter.steps_taken += self._trains
-            has_control = result.has_control or cell.controls.has_change_due
-            if owner:
-                owner.after_step(has_control=has_control)
-            elif has_control:
-                cell.controls.exchange()
-            began = time.perf_counter()
-        if result is None:
+        return self.read([self.launch(iterator, is_last=True)])[0]
+
+    def launch(self, iterator: Iterator[Any], *, is_last: bool) -> Launched:
+        began, cell, owner = time.perf_counter(), self.seam.cell, self.owner
+        items = islice(iterator, self._model.steps_per_execution)
+        batches = [item if isinstance(item, Batch) else self.seam.batch(item) for item in items]
+        if not batches:
             raise StopIteration
-        return result.logs
+        cell.reporter.steps_taken += self._trains * len(batches)
+        has_control = None
+        if is_last := is_last or cell.controls.has_change_due:
+            has_control = cell.controls.is_pending or bool(owner and owner.wants_to_save())
+        launches, joining = [], 0.0
+        if owner and cell.spec.sync_every > 1:
+            for batch in batches:
+                launches.append(self._step.launch([batch], has_control))
+                joining -= time.perf_counter()
+                owner.after_local_step()
+                joining += time.perf_counter()
+        else:
+            launches.append(self._step.launch(batches, has_control))
+        return Launched(launches, time.perf_counter() - began - joining, is_last)
+
+    def read(self, executions: list[Launched]) -> list[Any]:
+        """The logs of each."""
+        began, cell = time.perf_counter(), self.seam.cell
+        results = self._step.read([launch for each in executions for launch in each.launches])
+        if self._trains and results.seconds:
+            seconds = time.perf_counter() - began + sum(each.seconds for each in executions)
+            fetch = seconds - results.seconds[0]
+            cell.reporter.time_step(results.rows, results.own_rows, fetch, *results.seconds)
+        if results.has_control or cell.controls.has_change_due:
+            (self.owner.note_control if self.owner else cell.controls.exchange)()
+        logs = iter(results.logs)
+        return [list(islice(logs, len(each.launches)))[-1] for each in executions]

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nbcluster.trainer.backend import Cell, Context
-from nbcluster.trainer.backends.plain.gang import RankLostError, form_gang
+from nbcluster.trainer.backends.plain.gang import form_gang
 from nbcluster.trainer.checkpoint.snapshot import Outline, Role, Way
+from nbcluster.trainer.core.collective.link import RankLostError
 from nbcluster.trainer.core.controls import NO_OPTIMIZER, Loop
 from nbcluster.trainer.core.seeds import seed_python
 

@@ -27,10 +27,11 @@ from nbcluster.trainer.backends.tensorflow.randomness import Randomness
 from nbcluster.trainer.backends.tensorflow.rendezvous import form_gang, require_equal_devices
 from nbcluster.trainer.backends.tensorflow.seam import Seam
 from nbcluster.trainer.backends.tensorflow.summaries import Summaries
+from nbcluster.trainer.core.collective.link import RankLostError
 from nbcluster.trainer.keras.defaults import Defaults
 from nbcluster.trainer.keras.rates import controlled_loop
 
-_BROKEN_COLLECTIVE = re.compile("Collective ops is aborted|WorkerService/|RecvBuf")
+_BROKEN_COLLECTIVE = re.compile("Collective ops is aborted|WorkerService/|RecvBuf|RankLostError")
 
 
 class Backend:
@@ -65,7 +66,8 @@ class Backend:
 
     def is_echo(self, error: BaseException) -> bool:
         is_tensorflows = isinstance(error, tf.errors.OpError)
-        return is_tensorflows and bool(_BROKEN_COLLECTIVE.search(str(error)))
+        is_broken = is_tensorflows and bool(_BROKEN_COLLECTIVE.search(str(error)))
+        return is_broken or isinstance(error, RankLostError)
 
     @contextlib.contextmanager
     def scope(self, cell: Cell) -> Iterator[None]:

@@ -15,19 +15,23 @@ _DYNAMIC = "sizes"
 
 
 class Bucket:
-    """There is a buffer for each dtype on the wire; an ordinary step uses float32 alone."""
+    """There is a buffer for each dtype on the wire; an ordinary step uses float32 alone.
+
+    What is `early` has buffers of its own, which go first and in the order of that number.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[str, list[Tensor]] = {}
         self._sizes: dict[str, list[Any]] = {}
         self._shapes: list[Tensor] = []
 
-    def add(self, value: Tensor, wire: Any = None) -> Handle:
+    def add(self, value: Tensor, wire: Any = None, early: int | None = None) -> Handle:
         dtype, shape = value.dtype, value.shape
-        buffer = (wire or wire_dtype(dtype)).name
+        wire = wire or wire_dtype(dtype)
+        buffer = wire.name if early is None else f"{early:02} {wire.name}"
         parts = self._buffers.setdefault(buffer, [])
         index = len(parts)
-        parts.append(tf.reshape(tf.cast(value, buffer), [-1]))
+        parts.append(tf.reshape(tf.cast(value, wire), [-1]))
         self._sizes.setdefault(buffer, []).append(shape.num_elements())
         dynamic = None if shape.is_fully_defined() else len(self._shapes)
         if dynamic is not None:
@@ -62,6 +66,10 @@ class Bucket:
 class Reduced:
     def __init__(self, parts: dict[str, list[Tensor]], shapes: list[Tensor]) -> None:
         self.parts, self.shapes = parts, shapes
+
+
+def is_early(buffer: str) -> bool:
+    return buffer[0].isdigit()
 
 
 def wire_dtype(dtype: Any) -> Any:

@@ -1,36 +1,45 @@
 """The ranks and replicas of a run, and the collectives among them."""
 
 import threading
-import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import collective_ops
 
+from nbcluster.trainer.core.collective.all_reduce import AllReduce
 from nbcluster.trainer.keras import gang
 
 Tensor = Any
 
 # Far from the keys that TensorFlow hands out from 1 upwards.
-_REPLICA_GROUP, _RANK_GROUP = 1_000_001, 1_000_002
+_REPLICA_GROUP = 1_000_001
 _KEYS = 2**31 - 1
 STOCK_COLLECTIVE = -1
 
 
 class Gang(gang.Gang):
-    """TensorFlow takes a new instance key for each call of a collective and never frees its record.
-    Ours run strictly one after another, so those of one size and type can share a key.
-    """
+    """What lies on the hosts is summed by `hosts`, and what lies on devices by TensorFlow."""
 
-    def __init__(self, rank: int, ranks: int, devices: Sequence[str], strategy: Any = None) -> None:
-        super().__init__(rank, ranks, devices)
-        self.strategy = strategy
+    def __init__(
+        self,
+        hosts: AllReduce,
+        devices: Sequence[str],
+        strategy: Any = None,
+        *,
+        is_spread: bool = False,
+    ) -> None:
+        """`is_spread` says that the ranks are on several machines."""
+        super().__init__(hosts.rank, hosts.ranks, devices)
+        self._hosts, self.strategy = hosts, strategy
+        # On one machine's CPUs, an exchange takes the very cores that would compute meanwhile.
+        self.overlaps = self.replicas > 1 and (is_spread or self.has_devices)
         # Traces and eager calls of TensorFlow's own collectives.
         self.stock_calls = 0
         with tf.device("CPU:0"):
-            # The number of collectives entered, and the latest one's key.
+            # The number of TensorFlow's collectives entered, and the latest one's key.
             self._latest = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
         self._tokens = []
         for device in devices if strategy else ():
@@ -44,8 +53,8 @@ class Gang(gang.Gang):
         return self.last_collective()[0] if self.ranks > 1 else 0
 
     def last_collective(self) -> tuple[int, int]:
-        count, key = self._latest.numpy().tolist()
-        return count, key
+        (count, key), (hosts_count, hosts_key) = self._latest.numpy().tolist(), self._hosts.latest
+        return count + hosts_count, key ^ hosts_key
 
     def local_replica(self) -> int:
         context = tf.distribute.get_replica_context()
@@ -77,11 +86,15 @@ class Gang(gang.Gang):
         """The sum over all replicas. Call it from each, in the same order."""
         if self.replicas == 1:
             return value
+        if not self.has_devices:
+            return self._sum_on_hosts(value)
         if tf.executing_eagerly() and len(self.devices) > 1:
             # Replicas take turns on one thread, so an eager collective would wait for ever.
             return self._sum_eagerly(value)
         self._line_up()
         index = self.local_replica()
+        # TensorFlow never frees the record of a key. These collectives run strictly one after
+        # another, so those of one size and type can share one.
         size = tf.size(value, out_type=tf.int64)
         key = tf.cast((size * 32 + value.dtype.as_datatype_enum) % _KEYS, tf.int32)
         noted = [self.note_collective(key)] if index == 0 else []
@@ -94,6 +107,20 @@ class Gang(gang.Gang):
         }
         with tf.control_dependencies(noted), tf.device(self.devices[index]):
             return collective_ops.all_reduce_v2(value, **options)
+
+    def _sum_on_hosts(self, value: Tensor) -> Tensor:
+        if tf.executing_eagerly():
+            return tf.constant(self._hosts.sum(value.numpy(), "step"))
+        # Uses of one variable keep their order, also across branches and inner functions.
+        token = self._tokens[0]
+        with tf.control_dependencies([token.read_value()]):
+            total = tf.numpy_function(
+                partial(self._hosts.sum, purpose="step"), [value], value.dtype
+            )
+        with tf.control_dependencies([total]):
+            token.assign(0.0, read_value=False)
+        total.set_shape(value.shape)
+        return total
 
     def _line_up(self) -> None:
         """Have all of this rank's replicas traced up to here before any goes on.
@@ -114,11 +141,4 @@ class Gang(gang.Gang):
         return tf.distribute.get_replica_context().merge_call(merge, args=(value,))
 
     def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:
-        array = np.asarray(values)
-        if self.ranks == 1:
-            return array
-        key = zlib.crc32(repr((purpose, array.shape, array.dtype.str)).encode()) % _KEYS
-        with tf.init_scope(), tf.device("CPU:0"):
-            self.note_collective(key)
-            total = collective_ops.all_reduce_v2(array, self.ranks, _RANK_GROUP, key)
-        return np.asarray(total.numpy())
+        return self._hosts.sum(values, purpose)

@@ -4,6 +4,7 @@ Keras sums gradients only after it has clipped, accumulated and checked them for
 replica by itself. Here the sum comes first, and the optimizer then runs as in one process.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.keras import overlap
 
 # Indices travel as two digits in this base, since float32 buffers only 24 bits.
 _INDEX_BASE = 2**12
@@ -77,10 +79,9 @@ def _apply(
     else:
         bucket = step.bucket if step.defers_gradients else Bucket()
         wire = tf.float16 if spec.compress else None
-        pairs = zip(gradients, variables or optimizer._trainable_variables, strict=True)
-        handles = [
-            _load(step, bucket, g, list(variable.shape), rule, wire) for g, variable in pairs
-        ]
+        shapes = [list(variable.shape) for variable in variables or optimizer._trainable_variables]
+        each = zip(gradients, shapes, _early_buffers(step, gradients, shapes), strict=True)
+        handles = [_load(step, bucket, g, shape, early, rule, wire) for g, shape, early in each]
 
         def arrive(reduced: Reduced) -> None:
             finish([handle(reduced) for handle in handles])
@@ -89,6 +90,14 @@ def _apply(
             step.after_reduce.append(arrive)
         else:
             arrive(step.send(bucket))
+
+
+def _early_buffers(step: Step, gradients: list[Any], shapes: list[list[int]]) -> list[int | None]:
+    if not step.gang.overlaps or step.in_xla or tf.executing_eagerly():
+        return [None] * len(shapes)
+    is_dense = (isinstance(gradient, tf.Tensor) for gradient in gradients)
+    sizes = [math.prod(shape) * dense for shape, dense in zip(shapes, is_dense, strict=True)]
+    return overlap.early_groups(sizes, step.gang.ranks)
 
 
 def _map_values(gradient: Any, function: Callable[[Tensor], Tensor]) -> Any:
@@ -105,13 +114,19 @@ def _dense_if_needed(step: Step, optimizer: Any, gradient: Any) -> Any:
 
 
 def _load(
-    step: Step, bucket: Bucket, gradient: Any, shape: list[int], rule: Rule, wire: Any
+    step: Step,
+    bucket: Bucket,
+    gradient: Any,
+    shape: list[int],
+    early: int | None,
+    rule: Rule,
+    wire: Any,
 ) -> Handle:
     if gradient is None:
         return lambda reduced: None
     gradient = _map_values(gradient, lambda values: step.weighted(values, rule))
     if not isinstance(gradient, tf.IndexedSlices):
-        return bucket.add(tf.reshape(gradient, shape), wire)
+        return bucket.add(tf.reshape(gradient, shape), wire, early)
 
     # It stays sparse, rows repeated and all: optimizers square and clip it row by row.
     values, index_dtype = gradient.values, gradient.indices.dtype

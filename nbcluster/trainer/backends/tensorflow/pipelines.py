@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow.batches import batch_of, in_order
+from nbcluster.trainer.backends.tensorflow.iterators import elements
 from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.keras.seam import Batch, Source
 
@@ -29,8 +30,7 @@ class DatasetSource(Source):
         self.has_open_rows = any(shape and shape.rank and shape[0] is None for shape in shapes)
 
     def epoch(self) -> Iterator[Batch]:
-        # The iterator is made now, as Keras makes it, since each one advances a reshuffle.
-        return map(batch_of, iter(self._ordered))
+        return map(batch_of, elements(self._ordered, self._dataset))
 
     def obstacle(self) -> str | None:
         return self._obstacle

@@ -1,8 +1,6 @@
 """Starting TensorFlow on this rank's devices, and meeting the other ranks."""
 
 import os
-import socket
-import time
 from typing import Any
 
 import tensorflow as tf
@@ -14,19 +12,24 @@ from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.strategy_choice import Choice, choose
 from nbcluster.trainer.core import peers, port_filter
+from nbcluster.trainer.core.collective.all_reduce import AllReduce
+from nbcluster.trainer.core.collective.connecting import connect
 
 
 def form_gang(order: Execute) -> Gang:
     """Once in a process's life: TensorFlow cannot change its peers or devices."""
     spec = order.spec
     addresses = peers.addresses(order)
-    _configure_devices(spec.cpu_devices, peers.own_cores(order))
+    is_spread = len({host for host, _ in addresses}) > 1
+    _configure_devices(spec.cpu_devices, peers.own_cores(order), is_spread=is_spread)
     gpus = len(tf.config.get_visible_devices("GPU"))
     choice = choose(spec.strategy, len(addresses), gpus, spec.cpu_devices)
     kind = choice.device
     if choice.strategy == "none":
-        return Gang(0, 1, [tf.config.list_logical_devices(kind)[0].name])
+        return Gang(AllReduce(), [tf.config.list_logical_devices(kind)[0].name])
 
+    # It has closed the rank's port again before TensorFlow's server opens it.
+    hosts = connect(order)
     if choice.strategy == "mirrored":
         # It takes NCCL for GPUs by itself.
         devices = [device.name for device in tf.config.list_logical_devices(kind)]
@@ -36,11 +39,11 @@ def form_gang(order: Execute) -> Gang:
         os.environ["no_grpc_proxy"] = ",".join(h for h, _ in addresses)  # noqa: SIM112
         strategy = _multi_worker_strategy(order, choice)
         port_filter.admit_only(addresses[order.rank][1], [h for h, _ in addresses])
-        _await_peers(order)
-    return Gang(order.rank, len(addresses), strategy.extended.worker_devices, strategy)
+    return Gang(hosts, strategy.extended.worker_devices, strategy, is_spread=is_spread)
 
 
 def require_equal_devices(gang: Gang) -> None:
+    """It also has each rank wait until all servers are up."""
     counts = gang.table([len(gang.devices), "GPU" in gang.devices[0]], "devices")
     if (counts != counts[0]).any():
         found = ", ".join(f"{n:.0f} {'GPU' if is_gpu else 'CPU'}" for n, is_gpu in counts)
@@ -50,13 +53,16 @@ def require_equal_devices(gang: Gang) -> None:
         )
 
 
-def _configure_devices(cpu_devices: int, cores: int) -> None:
+def _configure_devices(cpu_devices: int, cores: int, *, is_spread: bool) -> None:
     if cpu_devices > 1:
         cpu = tf.config.list_physical_devices("CPU")[0]
         layout = [tf.config.LogicalDeviceConfiguration()] * cpu_devices
         tf.config.set_logical_device_configuration(cpu, layout)
     if "TF_NUM_INTRAOP_THREADS" not in os.environ:
         tf.config.threading.set_intra_op_parallelism_threads(cores)
+    if is_spread and cores == 1 and "TF_NUM_INTEROP_THREADS" not in os.environ:
+        # One thread waits for the network while the other goes on with the backward pass.
+        tf.config.threading.set_inter_op_parallelism_threads(2)
 
 
 def _multi_worker_strategy(order: Execute, choice: Choice) -> Any:
@@ -84,17 +90,3 @@ def _multi_worker_strategy(order: Execute, choice: Choice) -> Any:
         return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     finally:
         collective_all_reduce_strategy.CollectiveAllReduceExtended = Extended.__base__
-
-
-def _await_peers(order: Execute) -> None:
-    """TensorFlow would wait for an unreachable peer for ever, and in silence."""
-    deadline = time.monotonic() + order.spec.limits.start_seconds
-    for rank, address in enumerate(peers.addresses(order)):
-        while True:
-            try:
-                socket.create_connection(address, timeout=2).close()
-                break
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise peers.unreachable(order, rank, error) from None
-                time.sleep(0.05)

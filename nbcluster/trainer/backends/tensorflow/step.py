@@ -16,6 +16,7 @@ from nbcluster.trainer.backends.tensorflow.bucket import (
     Bucket,
     Buffers,
     Reduced,
+    is_early,
     place_rows,
     wire_dtype,
 )
@@ -116,11 +117,17 @@ class Step:
         is_timed = (
             self._graph is tf.compat.v1.get_default_graph() and not is_op_determinism_enabled()
         )
+        summed = {name: self.gang.sum(part) for name, part in buffers.items() if is_early(name)}
+        rest = {name: part for name, part in buffers.items() if name not in summed}
         if self.gang.replicas == 1 or not is_timed:
-            return {name: self.gang.sum(buffer) for name, buffer in buffers.items()}
+            return summed | {name: self.gang.sum(part) for name, part in rest.items()}
         with tf.control_dependencies(list(buffers.values())):
             before = tf.timestamp()
-        summed = {name: self.gang.sum(buffer) for name, buffer in buffers.items()}
+        if summed and (order := tf.compat.v1.get_default_graph().experimental_acd_manager):
+            # As a stateful op, it would otherwise wait for the sums that were traced before it.
+            order.run_independently(before.op)
+        with tf.control_dependencies([before]):
+            summed |= {name: self.gang.sum(part) for name, part in rest.items()}
         with tf.control_dependencies(list(summed.values())):
             self.network_seconds.append(tf.timestamp() - before)
         return summed

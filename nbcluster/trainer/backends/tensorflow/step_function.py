@@ -1,24 +1,36 @@
 """A training or test step on this rank's replicas: one graph call, and one collective."""
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from nbcluster.trainer.backends.tensorflow import split_check
+from nbcluster.trainer.backends.tensorflow import split_check, traces
 from nbcluster.trainer.backends.tensorflow.batches import batch_of
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.backends.tensorflow.placing import Placer
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share
 from nbcluster.trainer.backends.tensorflow.replica_step import KerasStep
 from nbcluster.trainer.backends.tensorflow.step import NeedsCollectiveError, Observer, Step
-from nbcluster.trainer.backends.tensorflow.traces import Traces
+from nbcluster.trainer.backends.tensorflow.traces import Call, Pending, Traces
 from nbcluster.trainer.keras import separability
 from nbcluster.trainer.keras.balance import Balancer
 from nbcluster.trainer.keras.rechecks import Rechecks
-from nbcluster.trainer.keras.seam import Batch, StepResult
+from nbcluster.trainer.keras.seam import Batch, StepResults
+
+
+class _Launch(NamedTuple):
+    pending: list[Pending]
+    last: Batch | None
+    totals: list[int]
+    own_rows: int
+    gathering_seconds: float
+    seconds: float
+    was_traced: bool
 
 
 class StepFunction:
@@ -34,39 +46,71 @@ class StepFunction:
         self._context, self._gang = context, context.gang
         self._model, self._function = model, function
         self._rechecks: Rechecks | None = None
-        self._balancer = Balancer(self._gang)
+        self._balancer, self._placer = Balancer(self._gang), Placer(self._gang)
         self._compiles = bool(model.jit_compile)
         self._adopt(None)
 
     def _adopt(self, plan: Plan | None) -> None:
         self._plan, self._is_deterministic = plan, is_op_determinism_enabled()
-        self._traces = Traces(self._on_replicas, eager=self._model.run_eagerly)
+        eager, steps = self._model.run_eagerly, self._model.steps_per_execution
+        self._traces = Traces(self._on_replicas, eager=eager, steps=steps)
         self._headers: dict[tuple[int, bool, bool], tuple[list[Share], Tensor]] = {}
 
-    def __call__(self, batch: Batch, has_control: bool) -> StepResult:
+    def launch(self, batches: Sequence[Batch], has_control: bool | None) -> "_Launch":
         if self._plan is None or self._is_deterministic != is_op_determinism_enabled():
-            self._adopt(self._plan or self._first_plan(batch))
-        shares, _ = self._header(batch.total, False, False)
-        is_balanced, gathering = self._is_balanced, time.perf_counter()
-        parts = [batch.rows(share.start, share.start + share.rows) for share in shares]
+            self._adopt(self._plan or self._first_plan(batches[0]))
+        gathering = time.perf_counter()
+        parts = [self._placer.parts(batch, self._own_shares(batch)) for batch in batches]
+        ahead = batches[-1]
+        while ahead.following:
+            ahead = ahead.following
+            self._placer.prefetch(ahead, self._own_shares(ahead))
         rechecks, began = self._rechecks, time.perf_counter()
-        is_due = bool(
-            rechecks and self._gang.rank == 0 and rechecks.is_due(lambda: _shape(parts[0]))
+        may_check = rechecks and self._gang.rank == 0 and has_control is not None
+        is_due = bool(may_check and rechecks and rechecks.is_due(lambda: _shape(parts[-1][0])))
+        calls = [
+            Call(
+                None if batch.has_open_rows or self._is_balanced else batch.total,
+                own,
+                self._header(batch.total, bool(has_control), is_due)[1],
+            )
+            for batch, own in zip(batches, parts, strict=True)
+        ]
+        was_traced, pending = self._traces(calls)
+        return _Launch(
+            pending,
+            # Only the last launch's is needed, and a batch may be large.
+            None if has_control is None else batches[-1],
+            [batch.total for batch in batches],
+            sum(share.rows for batch in batches for share in self._own_shares(batch)),
+            began - gathering,
+            time.perf_counter() - began,
+            was_traced,
         )
-        _, header = self._header(batch.total, has_control, is_due)
-        total = None if batch.has_open_rows or is_balanced else batch.total
-        was_traced, (logs, (control, check), network) = self._traces(total, parts, header)
-        seconds = time.perf_counter() - began
-        if rechecks:
-            rechecks.note_step(seconds)
-            if check:
+
+    def read(self, launches: Sequence["_Launch"]) -> StepResults:
+        began = time.perf_counter()
+        outputs = traces.read([each for launch in launches for each in launch.pending])
+        seconds = time.perf_counter() - began + sum(launch.seconds for launch in launches)
+        network, last = sum(each.network_seconds for each in outputs), outputs[-1]
+        totals = [total for launch in launches for total in launch.totals]
+        own = sum(launch.own_rows for launch in launches)
+        is_timed, is_balanced = all(launch.was_traced for launch in launches), self._is_balanced
+        if rechecks := self._rechecks:
+            rechecks.note_step(seconds, len(totals))
+            if last.is_check_due and (batch := launches[-1].last):
                 self._check_again(batch, rechecks)
-        own = sum(share.rows for share in shares)
         if is_balanced:
-            busy = began - gathering + seconds - network if was_traced else None
-            if self._balancer.note_step(own, busy):
+            busy = sum(launch.gathering_seconds for launch in launches) + seconds - network
+            if self._balancer.note_step(own, busy if is_timed else None):
                 self._headers.clear()
-        return StepResult(logs, bool(control), own, (seconds, network) if was_traced else None)
+        ends = accumulate(len(launch.pending) for launch in launches)
+        logs = [outputs[end - 1].logs for end in ends]
+        times = (seconds, network) if is_timed else None
+        return StepResults(logs, last.has_control, sum(totals), own, times)
+
+    def _own_shares(self, batch: Batch) -> list[Share]:
+        return self._header(batch.total, False, False)[0]
 
     @property
     def _is_balanced(self) -> bool:

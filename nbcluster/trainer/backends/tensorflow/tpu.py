@@ -18,6 +18,7 @@ from nbcluster.protocol.orders import Execute
 from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backend import Cell, Context
 from nbcluster.trainer.backends.tensorflow.gang import Gang
+from nbcluster.trainer.core.collective.all_reduce import AllReduce
 from nbcluster.trainer.core.controls import Loop
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import seed_python
@@ -37,7 +38,7 @@ class Backend:
     def join(self, order: Execute) -> Gang:
         self._strategy = _local_strategy()
         # The TPU's cores work as one, with no collective of ours.
-        return Gang(0, 1, self._strategy.extended.worker_devices)
+        return Gang(AllReduce(), self._strategy.extended.worker_devices)
 
     def is_echo(self, error: BaseException) -> bool:
         return False

@@ -4,39 +4,84 @@
 trace alike, and as one process would: with exact shapes first, and open ones once they vary.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.gang import Tensor
 
-# The logs, the two flags of the header, and the seconds in the collective.
-Outputs = tuple[Any, list[float], float]
+# Where a step's numbers have the seconds in the collective. The header's two flags come before.
+_NETWORK = 2
+
+
+class Pending(NamedTuple):
+    """A step's outputs, on its device. Scalars are one tensor, since each read takes time."""
+
+    numbers: Tensor
+    # Takes the scalar logs.
+    logs: Callable[[list[float]], Any]
+
+
+class Outputs(NamedTuple):
+    logs: Any
+    has_control: bool
+    is_check_due: bool
+    network_seconds: float
+
+
+def read(pending: Sequence[Pending]) -> list[Outputs]:
+    """With one wait for the device."""
+    tensors = [each.numbers for each in pending]
+    numbers = iter((tf.concat(tensors, 0) if tensors[1:] else tensors[0]).numpy().tolist())
+    outputs = []
+    for each in pending:
+        control, check, network, *logs = islice(numbers, each.numbers.shape[0])
+        outputs.append(Outputs(each.logs(logs), bool(control), bool(check), network))
+    return outputs
+
+
+class Call(NamedTuple):
+    # The batch's rows. With None, their number is open from the start.
+    total: int | None
+    # Each replica's data.
+    parts: list[Any]
+    header: Tensor
 
 
 class Traces:
-    def __init__(self, function: Callable[[list[Any], Tensor], Any], *, eager: bool) -> None:
-        self._function = function
-        self._eager = eager
+    def __init__(
+        self, function: Callable[[list[Any], Tensor], Any], *, eager: bool, steps: int
+    ) -> None:
+        """`steps` is the number in a whole execution."""
+        self._function, self._eager, self._steps = function, eager, steps
         self._by_shape: dict[Any, _Trace] = {}
         self._traces: list[_Trace] = []
 
-    def __call__(self, total: int | None, parts: list[Any], header: Tensor) -> tuple[bool, Outputs]:
-        """Returns whether the call was an ordinary one, with no tracing, and the step's outputs.
-
-        With no `total`, the number of rows is open from the start.
-        """
+    def __call__(self, calls: Sequence[Call]) -> tuple[bool, list[Pending]]:
+        """Returns whether nothing had to be traced, and the outputs of the last step at least."""
         if self._eager or tf.config.functions_run_eagerly():
-            logs, flags, network = self._function(parts, header)
-            return True, (logs, flags.numpy().tolist(), float(network))
-        leaves = [leaf for leaf in tf.nest.flatten(parts) if leaf is not None]
-        key = (total, *((leaf.dtype, *leaf.shape) for leaf in leaves))
-        trace = self._by_shape.get(key)
-        is_known = trace is not None
-        if trace is None:
-            trace = self._by_shape[key] = self._find(total, parts, header)
-        return is_known, trace(leaves, header)
+            return True, [self._eagerly(call) for call in calls]
+        leaves = [[x for x in tf.nest.flatten(call.parts) if x is not None] for call in calls]
+        keys = [
+            (call.total, *((leaf.dtype, *leaf.shape) for leaf in own))
+            for call, own in zip(calls, leaves, strict=True)
+        ]
+        is_known, pending = True, []
+        for call, own, key in zip(calls, leaves, keys, strict=True):
+            if key not in self._by_shape:
+                is_known, self._by_shape[key] = False, self._find(*call)
+            trace = self._by_shape[key]
+            if keys.count(key) == self._steps > 1 and trace.can_loop:
+                return is_known and trace.has_loop, [trace.loop(leaves, calls[-1].header)]
+            pending.append(trace(own, call.header))
+        return is_known, pending
+
+    def _eagerly(self, call: Call) -> Pending:
+        logs, flags, network = self._function(call.parts, call.header)
+        return Pending(tf.concat([tf.cast(flags, tf.float64), [network]], 0), lambda _: logs)
 
     def _find(self, total: int | None, parts: list[Any], header: Tensor) -> "_Trace":
         specs = [_spec(leaf) for leaf in tf.nest.flatten(parts) if leaf is not None]
@@ -68,12 +113,10 @@ def _with_open_rows(spec: Any) -> Any:
 
 
 class _Trace:
-    """Scalar outputs come back as one tensor, since each conversion to Python takes time."""
-
     def __init__(
         self, function: Any, total: int | None, specs: list[Any], parts: list[Any], header: Tensor
     ) -> None:
-        self.total, self.specs = total, specs
+        self.total, self.specs, self._loop = total, specs, None
         is_absent = [leaf is None for leaf in tf.nest.flatten(parts)]
         skeleton = tf.nest.map_structure(lambda leaf: 0, parts)
 
@@ -91,13 +134,56 @@ class _Trace:
         traced = tf.function(flat, autograph=False)
         self._graph = traced.get_concrete_function(_spec(header), *specs)
 
-    def __call__(self, leaves: list[Any], header: Tensor) -> Outputs:
-        inputs = [header, *tf.nest.flatten(leaves, expand_composites=True)]
-        scalars, others = self._graph._call_flat(inputs, self._graph.captured_inputs)
-        control, check, network, *numbers = scalars.numpy().tolist()
-        scalars, others = iter(numbers), iter(others)
-        values = [next(scalars if is_scalar else others) for is_scalar in self._is_scalar]
-        return tf.nest.pack_sequence_as(self._logs, values), [control, check], network
+    def __call__(self, leaves: list[Any], header: Tensor) -> Pending:
+        numbers, others = _call(self._graph, [header, *leaves])
+        return Pending(numbers, partial(self._pack, others))
+
+    def _pack(self, others: Sequence[Any], scalars: list[float]) -> Any:
+        sources = {True: iter(scalars), False: iter(others)}
+        return tf.nest.pack_sequence_as(self._logs, [next(sources[s]) for s in self._is_scalar])
+
+    @property
+    def can_loop(self) -> bool:
+        return all(self._is_scalar) and all(isinstance(s, tf.TensorSpec) for s in self.specs)
+
+    @property
+    def has_loop(self) -> bool:
+        return self._loop is not None
+
+    def loop(self, steps: list[list[Tensor]], header: Tensor) -> Pending:
+        """Several steps of one shape in one call. Unrolled, each would be compiled by itself."""
+        devices, count = [leaf.device for leaf in steps[0]], len(steps)
+
+        def on_devices(function: Callable[[Any], Tensor], columns: Sequence[Any]) -> list[Tensor]:
+            results = []
+            for device, column in zip(devices, columns, strict=True):
+                with tf.device(device):
+                    results.append(function(column))
+            return results
+
+        def run(header: Tensor, *leaves: Tensor) -> Tensor:
+            stacks = on_devices(tf.stack, [leaves[i :: len(devices)] for i in range(len(devices))])
+            nothing = tf.zeros(self._graph.outputs[0].shape, tf.float64)
+            network = tf.one_hot(_NETWORK, nothing.shape[0], dtype=tf.float64)
+
+            def step(index: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+                numbers, _ = self._graph(header, *on_devices(lambda s: s[index], stacks))
+                return index + 1, numbers + network * before[_NETWORK]
+
+            return tf.while_loop(lambda i, _: i < count, step, (0, nothing), parallel_iterations=1)[
+                1
+            ]
+
+        if self._loop is None:
+            traced = tf.function(run, autograph=False)
+            self._loop = traced.get_concrete_function(_spec(header), *self.specs * count)
+        return Pending(_call(self._loop, [header, *steps]), partial(self._pack, ()))
+
+
+def _call(graph: Any, arguments: list[Any]) -> Any:
+    """Without the checks of an ordinary call, which take as long as a small step."""
+    inputs = tf.nest.flatten(arguments, expand_composites=True)
+    return graph._call_flat(inputs, graph.captured_inputs)
 
 
 def _is_scalar(value: Any) -> bool:

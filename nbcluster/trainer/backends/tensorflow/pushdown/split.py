@@ -19,6 +19,7 @@ from nbcluster.trainer.backends.tensorflow.batches import (
     take_rows,
 )
 from nbcluster.trainer.backends.tensorflow.gang import Gang, Tensor
+from nbcluster.trainer.backends.tensorflow.iterators import elements
 from nbcluster.trainer.backends.tensorflow.plan import rows_of
 from nbcluster.trainer.backends.tensorflow.pushdown.planner import (
     Cache,
@@ -109,6 +110,7 @@ def _element(spec: Any, tensors: Tensors) -> Any:
 class _OwnRows:
     def __init__(self, deferred: Deferred, original: Any, gang: Gang, _: Reading) -> None:
         assert deferred.rows
+        self._original = original
         self._spec, rows, raw = original.element_spec, deferred.rows, deferred.raw()
 
         def own_rows(*raw: Tensor) -> tuple[Any, ...]:
@@ -125,7 +127,7 @@ class _OwnRows:
         self._rows = functools.cache(lambda: _traced(rows, raw.element_spec, bound, bound))
 
     def epoch(self) -> Iterator[Batch]:
-        return starmap(self._batch, iter(self._own))
+        return starmap(self._batch, elements(self._own, self._original))
 
     def _batch(self, raw: Tensors, tensors: Tensors, bounds: Tensor) -> Batch:
         (first, last), total = bounds.numpy().tolist(), len(raw[0])
@@ -150,13 +152,14 @@ class _OwnRows:
 
 class _WholeBatches:
     def __init__(self, deferred: Deferred, original: Any, gang: Gang, reading: Reading) -> None:
+        self._original = original
         self._raw, self._reading = _like(original, deferred.raw()), reading
         spec, finish = original.element_spec, _traced(deferred.whole, self._raw.element_spec)
         self._make = lambda raw: _element(spec, finish(raw))
         self.turns = Turns(gang, self._make, _THREADS if deferred.is_parallel else 1)
 
     def epoch(self) -> Iterator[Batch]:
-        return self._batches(iter(self._raw))
+        return self._batches(elements(self._raw, self._original))
 
     def _batches(self, raws: Iterator[Any]) -> Iterator[Batch]:
         # Ranks compare their first batches, so each makes its own.
