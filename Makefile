@@ -18,6 +18,7 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 # Slow, or in need of more than Python. Each is a pytest marker, and a target test-NAME.
 SUITES := browser colab faults install launchers lessons parity torch workshop
 SPACE := $() $()
+COMMA := ,
 # TENSORFLOW-KERAS, oldest first. With .venv's, they have every minor version of both.
 OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.21-3.15
 # What depends on their versions.
@@ -78,8 +79,8 @@ docs: .venv/.docs
 	"$(BIN)/mkdocs" build --strict --site-dir build/site
 
 bench: setup
-	$(INSTALL_PROJECT) ".[bench]"
-	"$(BIN)/python" -m benchmarks.speed
+	$(INSTALL_PROJECT) ".[bench$(if $(shell nvidia-smi -L 2>/dev/null | grep UUID),$(COMMA)gpu)]"
+	"$(BIN)/python" -m benchmarks
 
 .venv/bin/uv:
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv

@@ -100,8 +100,8 @@ def build(keras):
     return model
 
 
-def epoch_seconds(tf, keras, data, batch=BATCH):
-    """Of a first epoch, which alone fills a cache, after a fit that traces the step."""
+def step_seconds(tf, keras, data, batch=BATCH):
+    """In a first epoch, which alone fills a cache, after a fit that traces the step."""
     model, marks = build(keras), []
     blank = np.zeros((batch, SMALL, SMALL, 3), "float32"), np.zeros(batch, "int32")
     model.fit(tf.data.Dataset.from_tensor_slices(blank).repeat(3).batch(batch), verbose=0)
@@ -110,4 +110,4 @@ def epoch_seconds(tf, keras, data, batch=BATCH):
         on_epoch_end=lambda *_: marks.append(time.perf_counter()),
     )
     model.fit(data, verbose=0, callbacks=[timer])
-    return marks[1] - marks[0]
+    return (marks[1] - marks[0]) / (int(model.optimizer.iterations) - 3)

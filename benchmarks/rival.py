@@ -1,6 +1,6 @@
-"""A process that trains without nbcluster: `python -m benchmarks.rival keras|stock BATCH`.
+"""A process that trains without nbcluster: `python -m benchmarks.rival keras|stock`.
 
-It reads a model's name from standard input, and answers with the seconds that a step took.
+It reads an expression from standard input, and answers with its value.
 """
 
 import contextlib
@@ -9,34 +9,32 @@ import sys
 
 import tensorflow as tf
 
-from benchmarks import workload
+from benchmarks import input_kinds, workload
 
 
-def main(kind, batch):
+def main(role):
     tf.config.threading.set_intra_op_parallelism_threads(len(os.sched_getaffinity(0)))
-    if kind == "stock":
+    if role == "stock":
         import tf_keras as keras
 
         from nbcluster.trainer.core.port_filter import admit_only
 
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         resolver = strategy.cluster_resolver
-        address = resolver.cluster_spec().task_address("worker", resolver.task_id)
-        admit_only(int(address.rpartition(":")[2]), [])
+        peers = [peer.rpartition(":") for peer in resolver.cluster_spec().job_tasks("worker")]
+        admit_only(int(peers[resolver.task_id][2]), [host for host, _, _ in peers])
         scope = strategy.scope
     else:
         import keras
 
         scope = contextlib.nullcontext
     x, y = workload.load()
-    models = {}
-    for name in map(str.strip, sys.stdin):
-        if name not in models:
-            with scope():
-                models[name] = workload.build(keras, name)
-        print(workload.step_seconds(keras, models[name], x, y, batch, workload.STEPS[name]))
-        sys.stdout.flush()
+    names = {"workload": workload, "input_kinds": input_kinds, "x": x, "y": y}
+    for expression in sys.stdin:
+        with contextlib.redirect_stdout(sys.stderr), scope():
+            value = eval(expression, names | {"tf": tf, "keras": keras})
+        print(value, flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1])

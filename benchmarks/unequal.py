@@ -1,58 +1,39 @@
-"""Unequal workers: `--balance` against an even split. `python -m benchmarks.unequal`.
+"""`--balance` against an even split, while two busy processes share the second worker's core."""
 
-Each worker has a core of its own, but two busy processes share the second one's.
-"""
-
-import statistics
 import subprocess
 import sys
-import tempfile
-import warnings
 from contextlib import ExitStack
 
-from benchmarks import workload
-from benchmarks.harness import CORES, pinned_cluster
+from benchmarks import speed
 
-BATCH, ROUNDS = 512, 3
-STEPS = {"conv": 20, "transformer": 16}
-# The first fit lets the shares settle.
-CELL = """
-import keras
-model = workload.build(keras, kind)
-model.fit(x[: 12 * batch], y[: 12 * batch], batch_size=batch, verbose=0)
-seconds = workload.step_seconds(keras, model, x, y, batch, steps)
-del keras, model
-"""
+BATCH = 512
+STEPS = {"conv": 12, "transformer": 8}
 
 
-def main():
-    warnings.filterwarnings("ignore", "(?s).*of the training time")
-    x, y = workload.load()
-    rows = BATCH * max(STEPS.values())
-    names = {"workload": workload, "x": x[:rows], "y": y[:rows], "batch": BATCH}
+def rows(contest, cases):
+    for model in cases(STEPS):
+        row(contest, model)
+
+
+def row(contest, model):
+    def step(batch=BATCH):
+        return speed.step(model, batch, STEPS[model])
+
+    unhindered = contest.ours(step())
     with ExitStack() as stack:
-        logdir = stack.enter_context(tempfile.TemporaryDirectory())
-        cluster, _ = pinned_cluster(stack)
-
-        def step(kind, **flags):
-            given = names | {"kind": kind, "steps": STEPS[kind]}
-            return cluster.submit(CELL, given, logdir=logdir, **flags).result()["seconds"]
-
-        equal = {kind: step(kind) for kind in STEPS}
+        cores = ",".join(map(str, contest.seats[1].cores))
+        busy = ["taskset", "-c", cores, sys.executable, "-c", "while True: pass"]
         for _ in range(2):
-            busy = ["taskset", "-c", str(CORES[1]), sys.executable, "-c", "while True: pass"]
-            stack.callback(stack.enter_context(subprocess.Popen(busy)).kill)
-        for kind in STEPS:
-            pairs = [(step(kind), step(kind, balance=True)) for _ in range(ROUNDS)]
-            even, balanced = map(statistics.median, zip(*pairs, strict=True))
-            slowdown = even / equal[kind]
-            print(
-                f"{kind:12} the slow worker is {slowdown:.1f} times as slow; even {even * 1e3:.0f} "
-                f"ms, balanced {balanced * 1e3:.0f} ms: {even / balanced:.2f}x, of at most "
-                f"{(1 + slowdown) / 2:.2f}x",
-                flush=True,
-            )
-
-
-if __name__ == "__main__":
-    main()
+            # Linux may share a core between sessions first, and only then between their threads.
+            stack.callback(stack.enter_context(subprocess.Popen(busy, start_new_session=True)).kill)
+        times = contest.in_turn(
+            ours=lambda: contest.ours(step(), balance=True),
+            even=lambda: contest.ours(step()),
+            limit=lambda: contest.apart(step(BATCH * 3 // 4), step(BATCH // 4)),
+            stock=lambda: contest.stock(step()),
+        )
+    times["unhindered"] = [unhindered] * len(times["even"])
+    slow = f"one worker {times.ratio('even', 'unhindered'):.1f} times as slow"
+    times.print_row(
+        f"`--balance`: {model}", f"{times.ratio('even'):.2f}x an even split, with {slow}"
+    )

@@ -9,7 +9,7 @@ import numpy as np
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 BATCH = 128
 # Steps in one timing: a second or two of each model.
-STEPS = {"dense": 400, "conv": 60, "transformer": 40}
+STEPS = {"dense": 200, "conv": 40, "transformer": 30}
 
 
 def load(part="train"):
