@@ -1,4 +1,4 @@
-"""Moving blobs to and from the scheduler. Kernels and workers need reach no one else."""
+"""Moving blobs to and from the scheduler. A kernel need reach no one else."""
 
 import asyncio
 from collections.abc import Callable, Iterable

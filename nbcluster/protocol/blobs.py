@@ -8,7 +8,7 @@ import re
 import shutil
 import uuid
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -35,6 +35,20 @@ class Span(Message, frozen=True):
     blob: Blob
     offset: int
     length: int
+
+
+class Route(Message, frozen=True):
+    """The workers to ask for some blobs, in order, before the scheduler."""
+
+    peers: list[str]
+    # By their places in the request.
+    blobs: list[int]
+
+
+class Routes(Message, frozen=True):
+    # It counts the cluster's requests.
+    turn: int
+    routes: list[Route]
 
 
 def blob_of(data: Bytes) -> Blob:
@@ -169,11 +183,24 @@ class BlobStore:
     def read(self, spans: list[Span]) -> bytes:
         return b"".join(read_span(self.path(span.blob), span) for span in spans)
 
+    def read_arriving(self, spans: list[Span], senders: Mapping[Blob, str]) -> bytes:
+        """Those that have a sender may still be its drafts, which nothing has checked yet."""
+
+        def read(span: Span) -> bytes:
+            if sender := senders.get(span.blob):
+                with contextlib.suppress(FileNotFoundError):
+                    return read_span(self._draft_of(sender, span.blob), span)
+            return read_span(self.path(span.blob), span)
+
+        return b"".join(map(read, spans))
+
+    def _draft_of(self, sender: str, blob: Blob) -> Path:
+        return self._partial / f"{self.path(blob).name}-{xxhash.xxh3_64_hexdigest(sender.encode())}"
+
     def write(self, sender: str, spans: list[Span], data: Bytes) -> None:
         """Take the next batch. Each sender has its own drafts, since two may send one blob."""
         for span, part in split(spans, data):
-            target = self.path(span.blob)
-            draft = self._partial / f"{target.name}-{xxhash.xxh3_64_hexdigest(sender.encode())}"
+            target, draft = self.path(span.blob), self._draft_of(sender, span.blob)
             with draft.open("ab" if span.offset else "wb") as file:
                 file.write(part)
             if span.offset + span.length == span.blob.size:
@@ -189,21 +216,30 @@ class BlobStore:
         for blob in blobs:
             self.path(blob).unlink(missing_ok=True)
 
+    def demote(self, blob: Blob) -> None:
+        """Make it the first to go when room is needed."""
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self.path(blob), (0, 0))
+
     def drop_drafts(self, sender: str) -> None:
         for draft in self._partial.glob(f"*-{xxhash.xxh3_64_hexdigest(sender.encode())}"):
             draft.unlink(missing_ok=True)
 
-    def trim(self, limit: int, keep: Collection[Blob]) -> None:
-        """Delete the least recently used blobs, other than `keep`, down to `limit` bytes."""
+    def trim(self, limit: int, keep: Collection[Blob]) -> list[str]:
+        """Delete the least recently used blobs, other than `keep`, down to `limit` bytes.
+
+        Returns their digests.
+        """
         entries = self._entries()
-        self._evict(entries, sum(size for _, size, _ in entries) - limit, keep)
+        return self._evict(entries, sum(size for _, size, _ in entries) - limit, keep)
 
     def make_room(
         self, coming: int, keep: Collection[Blob], unused_since: float = math.inf
-    ) -> None:
+    ) -> list[str]:
         """The same, until the disk can take `coming` bytes."""
-        if (excess := shortfall(self.folder, coming)) > 0:
-            self._evict([e for e in self._entries() if e[0] < unused_since * 1e9], excess, keep)
+        if (excess := shortfall(self.folder, coming)) <= 0:
+            return []
+        return self._evict([e for e in self._entries() if e[0] < unused_since * 1e9], excess, keep)
 
     def _entries(self) -> list[tuple[int, int, str]]:
         entries = []
@@ -215,9 +251,11 @@ class BlobStore:
 
     def _evict(
         self, entries: list[tuple[int, int, str]], excess: int, keep: Collection[Blob]
-    ) -> None:
-        kept = {blob.digest for blob in keep}
+    ) -> list[str]:
+        kept, evicted = {blob.digest for blob in keep}, []
         for _, size, name in sorted(entries):
             if excess > 0 and name not in kept:
                 (self.folder / name).unlink(missing_ok=True)
+                evicted.append(name)
                 excess -= size
+        return evicted

@@ -60,7 +60,7 @@ class PackagesWanted(Message, frozen=True):
 
 
 class RankStatus(Message, frozen=True):
-    """Sent when a rank starts, then about once a second."""
+    """Sent when a rank starts, then about once a second; in a large gang, ever less often."""
 
     rank: int
     host: str

@@ -8,7 +8,7 @@ import traceback
 
 from nbcluster.protocol.orders import Execute, Waiting
 from nbcluster.trainer.backend import Gang
-from nbcluster.trainer.core import tracebacks
+from nbcluster.trainer.core import pacing, tracebacks
 from nbcluster.trainer.core.channel import Channel
 from nbcluster.trainer.core.prompts import Prompts
 from nbcluster.trainer.core.workspace import Workspace
@@ -34,6 +34,8 @@ class StallWatch:
         self._reported = (self._seen, False)
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds, self._prompts = 0, prompts
+        # Where steps are long, every rank stays at a collective in every step.
+        self._pace = pacing.shared(STALL_SECONDS, len(order.peers))
 
     def __call__(self) -> None:
         elapsed = time.monotonic() - self._looked
@@ -45,7 +47,8 @@ class StallWatch:
         self._idle_rounds = self._idle_rounds + 1 if is_idle and not self._prompts.is_asking else 0
         state = (self._seen, self._idle_rounds * STALL_SECONDS >= self._limit)
         # One that was idle also says when it has moved on.
-        if (self._seen == before or self._reported[1]) and state != self._reported:
+        is_news = (self._seen == before or self._reported[1]) and state != self._reported
+        if is_news and (state[1] != self._reported[1] or self._pace.take()):
             self._reported = state
             frames = traceback.extract_stack(
                 sys._current_frames()[threading.main_thread().ident or 0]

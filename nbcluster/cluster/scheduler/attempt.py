@@ -6,6 +6,7 @@ from typing import Literal
 
 from nbcluster.cluster.scheduler.instructions import Instruction, Send
 from nbcluster.protocol import orders
+from nbcluster.protocol.blobs import blob_of
 from nbcluster.protocol.checkpoint import Snapshot
 from nbcluster.protocol.debugging import Locate, Located
 from nbcluster.protocol.orders import Placement
@@ -49,7 +50,9 @@ class Attempt:
         """Runs with equal keys can share trainers, whose peers and devices are fixed for life."""
         spec = self.spec
         framework = "tensorflow" if spec.framework == "none" else spec.framework
-        return repr((spec.kernel, self.placements, framework, spec.strategy, spec.cpu_devices))
+        traits = spec.kernel, self.placements, framework, spec.strategy, spec.cpu_devices
+        # Hashed, since it goes to every rank, and lists them all.
+        return blob_of(repr(traits).encode()).digest
 
     @property
     def is_located(self) -> bool:

@@ -2,11 +2,12 @@
 
 import asyncio
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
 from nbcluster import settings
-from nbcluster.protocol.blobs import BlobStore, Bytes, Span
+from nbcluster.cluster.scheduler.sources import Sources
+from nbcluster.protocol.blobs import BlobStore, Bytes, Span, shortfall
 from nbcluster.protocol.message import decode, encode
 from nbcluster.protocol.spec import Blob
 
@@ -14,8 +15,9 @@ from nbcluster.protocol.spec import Blob
 class SchedulerBlobs:
     """Its handlers run on the scheduler's event loop, so disk work goes to a thread."""
 
-    def __init__(self, needed: Callable[[], Iterable[Blob]]) -> None:
+    def __init__(self, needed: Callable[[], Iterable[Blob]], workers: Container[str] = ()) -> None:
         self._needed = needed
+        self.sources = Sources(workers)
         self._folder = tempfile.TemporaryDirectory(
             prefix="nbcluster-", dir=settings.scratch_folder()
         )
@@ -77,7 +79,10 @@ class SchedulerBlobs:
         """Those that are missing, once there is room for them."""
         if missing := await asyncio.to_thread(self._blobs.missing, blobs):
             coming = sum(blob.size for blob in missing)
-            await asyncio.to_thread(self._blobs.make_room, coming, self._kept())
+            # Every rank comes here, and listing what is kept takes longer with each rank.
+            if await asyncio.to_thread(shortfall, self._blobs.folder, coming) > 0:
+                gone = await asyncio.to_thread(self._blobs.make_room, coming, self._kept())
+                self.sources.forget(gone)
         return encode(missing)
 
     def has(self, blob: Blob) -> bool:
@@ -100,11 +105,14 @@ class SchedulerBlobs:
     async def discard(self, blobs: Iterable[Blob]) -> None:
         """At once, so that old checkpoints do not push inputs out of the cache."""
         async with self._deleting:
-            await asyncio.to_thread(self._blobs.discard, set(blobs) - self._kept())
+            gone = set(blobs) - self._kept()
+            self.sources.forget(blob.digest for blob in gone)
+            await asyncio.to_thread(self._blobs.discard, gone)
 
     async def trim(self) -> None:
         async with self._deleting:
-            await asyncio.to_thread(self._blobs.trim, settings.size("cache"), self._kept())
+            gone = await asyncio.to_thread(self._blobs.trim, settings.size("cache"), self._kept())
+            self.sources.forget(gone)
 
     def _kept(self) -> set[Blob]:
         drafts = (blobs for run in self._undertaken.values() for blobs in run.values())

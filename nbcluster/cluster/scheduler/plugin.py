@@ -62,7 +62,7 @@ class RunScheduler(SchedulerPlugin):
         except ClusterError as error:
             raise ClusterError(f"On the scheduler: {error} Then restart the scheduler.") from None
         self._records: dict[str, Record] = {}
-        self._blobs = blobs = SchedulerBlobs(self._needed_blobs)
+        self._blobs = blobs = SchedulerBlobs(self._needed_blobs, self._state.workers)
         self._storing = storing = Storing(self._records, blobs)
         self._packages = packages = PackageExchange(scheduler, self._state, blobs, self._do)
         # For each busy worker: when it was last seen, and for how many ticks that has stood.
@@ -82,7 +82,7 @@ class RunScheduler(SchedulerPlugin):
             packages.archives,
             *(storing.can_store, storing.next_checkpoint, storing.stored),
             *(debugging.prompt, debugging.answer, debugging.stacks, debugging.examine),
-            *(blobs.missing, self.undertake, blobs.read, blobs.write),
+            *(blobs.missing, self.undertake, self.route, blobs.read, blobs.write),
         ):
             scheduler.handlers[f"nbcluster_{handler.__name__}"] = handler
         scheduler.stream_handlers["nbcluster_report"] = self.report
@@ -194,6 +194,10 @@ class RunScheduler(SchedulerPlugin):
             return bool(live and live.attempt and live.attempt.number == attempt)
 
         return await self._blobs.undertake(run, number, blobs, is_current)
+
+    def route(self, worker: str, blobs: bytes) -> bytes:
+        address = self._scheduler.coerce_address(worker)
+        return encode(self._blobs.sources.route(address, decode(blobs, list[Blob])))
 
     async def events(
         self, run: str, since: int, wait: bool = True

@@ -21,6 +21,7 @@ from nbcluster.cluster.worker.load import LoadMeter
 from nbcluster.cluster.worker.provisioning import Provisioner
 from nbcluster.cluster.worker.rank_task import RankTask
 from nbcluster.cluster.worker.recipe import Recipe
+from nbcluster.cluster.worker.spreading import Spreader
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
@@ -50,7 +51,11 @@ class TrainerSupervisor(WorkerPlugin):
         self._servers = ForkServers(Path(self._folder.name), self._blobs.folder)
         self._pool = TrainerPool(self._start_trainer, has_gpus=bool(gpus))
         packages = Path(self._folder.name, "packages")
-        self._provisioner = Provisioner(worker, self._blobs, packages, has_gpus=bool(gpus))
+        self._spreader = spreader = Spreader(worker, self._blobs)
+        self._provisioner = Provisioner(
+            worker, self._blobs, spreader, packages, has_gpus=bool(gpus)
+        )
+        worker.handlers["nbcluster_serve"] = spreader.serve
         worker.handlers["nbcluster_lacking"] = self._provisioner.lacking
         worker.handlers["nbcluster_examine"] = self._examine
         # By rank, all of one run.
@@ -152,8 +157,8 @@ class TrainerSupervisor(WorkerPlugin):
         if earlier := self._tasks.get(order.placement.rank):
             earlier.cancel()
         self._tasks[order.placement.rank] = RankTask(
-            *(self._worker, self._blobs, self._provisioner, self._servers, self._pool),
-            *(order, self._report_for),
+            *(self._worker, self._blobs, self._spreader, self._provisioner, self._servers),
+            *(self._pool, order, self._report_for),
         )
 
     def _report_for(self, task: RankTask, report: orders.RankReport) -> None:

@@ -14,9 +14,10 @@ from pathlib import Path
 from distributed import Worker
 from packaging.requirements import Requirement
 
-from nbcluster.cluster import transfer
+from nbcluster import settings
 from nbcluster.cluster.worker.package_cache import PackageCache
 from nbcluster.cluster.worker.package_sources import Comparison, fits, is_for_the_index
+from nbcluster.cluster.worker.spreading import Spreader
 from nbcluster.packages import archives, environment
 from nbcluster.packages.installation import Installation
 from nbcluster.packages.requirements import is_accelerator_library, is_framework, name_of, release
@@ -64,11 +65,13 @@ class Provision:
 
 
 class Provisioner:
-    def __init__(self, worker: Worker, blobs: BlobStore, folder: Path, *, has_gpus: bool) -> None:
+    def __init__(
+        self, worker: Worker, blobs: BlobStore, spreader: Spreader, folder: Path, *, has_gpus: bool
+    ) -> None:
         self._worker, self._blobs, self._has_gpus = worker, blobs, has_gpus
-        self.cache = PackageCache(folder)
+        self._spreader, self.cache = spreader, PackageCache(folder)
         # Ranks of one run want the same packages at the same time.
-        self._getting, self._downloading = asyncio.Lock(), asyncio.Lock()
+        self._getting = asyncio.Lock()
         # By requirement, or None for the whole index.
         self._failures: dict[str | None, tuple[float, str]] = {}
         self._comparisons: dict[Blob, Comparison] = {}
@@ -199,15 +202,11 @@ class Provisioner:
             await provision.make_room(await asyncio.to_thread(archives.unpacked_size, path))
             return await self.cache.unpack(archive.content, path)
         finally:
-            self._blobs.discard([archive.blob])
+            # It stays only for other workers to fetch.
+            self._blobs.demote(archive.blob)
 
     async def _download(self, blobs: list[Blob]) -> None:
-        write = partial(self._blobs.write, "packages")
-        async with self._downloading:
-            try:
-                await transfer.download(self._worker.scheduler, self._blobs.missing(blobs), write)
-            finally:
-                self._blobs.drop_drafts("packages")
+        await self._spreader.fetch(blobs, settings.seconds("stall-timeout"))
 
 
 @lru_cache(maxsize=1024)

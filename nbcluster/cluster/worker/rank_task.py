@@ -21,6 +21,7 @@ from nbcluster.cluster.worker.fork_servers import ForkServers
 from nbcluster.cluster.worker.provisioning import Provisioner
 from nbcluster.cluster.worker.recipe import Recipe
 from nbcluster.cluster.worker.run_packages import RunPackages
+from nbcluster.cluster.worker.spreading import Spreader
 from nbcluster.cluster.worker.trainer_pool import TrainerPool
 from nbcluster.cluster.worker.trainer_process import TrainerProcess
 from nbcluster.protocol import orders
@@ -44,6 +45,7 @@ class RankTask:
         self,
         worker: Worker,
         blobs: BlobStore,
+        spreader: Spreader,
         provisioner: Provisioner,
         servers: ForkServers,
         pool: TrainerPool,
@@ -55,7 +57,7 @@ class RankTask:
         self.trainer: TrainerProcess | None = None
         # A file's time may lag the clock.
         self._pool, self._cache, self._began = pool, provisioner.cache, time.time() - 0.05
-        self._servers = servers
+        self._servers, self._spreader = servers, spreader
         self._packages = RunPackages(provisioner, order.spec, self._say, self._make_room)
         self._worker, self._blobs, self._report = worker, blobs, partial(report, self)
         # The scheduler's name for it, which differs from its own if that has a host's name.
@@ -190,12 +192,7 @@ class RankTask:
         # The trainer makes a copy of each file.
         copies = sum(file.content.size for file in self.order.spec.files if file.content)
         await self._make_room(coming + copies)
-        try:
-            write = partial(self._blobs.write, self._sender)
-            await transfer.download(self._worker.scheduler, missing, write)
-        except BaseException:
-            self._blobs.drop_drafts(self._sender)
-            raise
+        await self._spreader.fetch(missing, self.order.spec.limits.stall_seconds)
 
     async def _make_room(self, coming: int) -> None:
         """Whatever has been added or used since this run began is this run's."""

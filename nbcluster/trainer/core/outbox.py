@@ -11,6 +11,7 @@ from nbcluster.protocol.events import Event, Notice, Output, Scalars
 from nbcluster.protocol.media import Media, series_of
 from nbcluster.protocol.orders import Emitted, Execute
 from nbcluster.protocol.terminal import drop_overwritten
+from nbcluster.trainer.core import pacing
 from nbcluster.trainer.core.channel import Channel
 from nbcluster.trainer.core.media import MediaQueue, kind_of
 
@@ -21,7 +22,8 @@ class Outbox:
     """Every rank sends its printed text and status. All else comes from rank 0 alone."""
 
     def __init__(self, channel: Channel, order: Execute) -> None:
-        self.rank = order.rank
+        self.rank, self.ranks = order.rank, len(order.peers)
+        self._pace = pacing.shared(FLUSH_SECONDS, self.ranks)
         self._channel = channel
         self._run = order.spec.id
         self._room = float(order.spec.limits.output_characters)
@@ -108,10 +110,17 @@ class Outbox:
         while not self._closing.wait(FLUSH_SECONDS):
             self.flush(is_paced=True)
 
+    def _must_wait(self) -> bool:
+        """In a large gang, text that keeps coming from the other ranks goes in larger batches."""
+        is_only_text = all(isinstance(event, Output) for event in self._events)
+        return bool(self.rank and self._text and is_only_text and not self._pace.take())
+
     def _send_batch(self, is_paced: bool) -> None:
         for poll in list(self.pollers):
             poll()
         with self._lock:
+            if is_paced and self._must_wait():
+                return
             self._end_text()
             events, self._events = self._events, []
             events[:0] = self._media.take(is_paced=is_paced)

@@ -37,6 +37,7 @@ class Reporter:
         self._clock: tuple[float, float] | None = None
         self._seconds_left: float | None = None
         self._status_time = self._paused_at = 0.0
+        self._status_seconds = STATUS_SECONDS / 2
         outbox.pollers.append(self._poll)
 
     @property
@@ -169,8 +170,11 @@ class Reporter:
 
     def _poll(self) -> None:
         self.publish()
-        if time.monotonic() - self._status_time > STATUS_SECONDS:
+        if time.monotonic() - self._status_time > self._status_seconds:
             self._status_time = time.monotonic()
+            # It slows down until the whole gang sends as many as two ranks would.
+            longest = STATUS_SECONDS * max(1, self.outbox.ranks / 2)
+            self._status_seconds = min(2 * self._status_seconds, longest)
             own_time = self._compute + self._input
             speed = self._own_samples / own_time if own_time else None
             memory = psutil.Process().memory_info().rss
