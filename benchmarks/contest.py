@@ -75,19 +75,20 @@ class Contest:
         slowest("0")
         return slowest
 
-    def in_turn(self, **variants):
-        """Each gives the seconds of a step. There must be `ours`, `stock` and `limit`."""
+    def in_turn(self, closer=1, **variants):
+        """Each gives the seconds of a step. `ours` and `limit` get `closer` times the rounds."""
         times = Times(list)
-        for _ in range(self._rounds):
+        for number in range(closer * self._rounds):
             for name, measure in variants.items():
-                if name != "stock" or self._has_stock:
+                is_due = number < self._rounds or name in ("ours", "limit")
+                if is_due and (name != "stock" or self._has_stock):
                     times[name].append(measure())
         return times
 
 
 class Times(defaultdict):
     def ratio(self, variant, to="ours"):
-        return median(a / b for a, b in zip(self[variant], self[to], strict=True))
+        return median(a / b for a, b in zip(self[variant], self[to], strict=False))
 
     def print_row(self, case, also):
         stock = f"{self.ratio('stock'):.1f}x" if self["stock"] else ""

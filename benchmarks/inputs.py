@@ -6,7 +6,7 @@ import tempfile
 
 from benchmarks import input_kinds
 
-IMAGES = 1024
+IMAGES = 2048
 
 
 def rows(contest, cases):

@@ -1,5 +1,7 @@
 """A link capped so that the exchange takes as long as the computing. The limit is the longer."""
 
+from statistics import median
+
 from benchmarks import speed, wire, workload
 
 STEPS = {"conv": 40, "transformer": 30}
@@ -28,7 +30,7 @@ def rows(contest, cases):
 def row(contest, model):
     whole, half = (speed.step(model, workload.BATCH // n, STEPS[model]) for n in (1, 2))
     numbers = contest.ours(f"workload.build(keras, {model!r}).count_params()")
-    rate = 32 * numbers / PAYLOAD_SHARE / min(contest.apart(half), contest.apart(half))
+    rate = 32 * numbers / PAYLOAD_SHARE / median(contest.apart(half) for _ in range(5))
     names = {"exchange_seconds": exchange_seconds}
     # With a larger burst, the link would save up its idle time.
     wire.cap(contest.seats, rate, burst="4kb")

@@ -15,6 +15,8 @@ def rows(contest, cases):
 
 def row(contest, model):
     times = contest.in_turn(
+        # They differ by less than a shared machine's speed does from one second to the next.
+        closer=4,
         ours=lambda: contest.ours(step(model)),
         limit=lambda: contest.apart(step(model, workload.BATCH // len(contest.seats))),
         one=lambda: contest.ours(step(model), workers=1),

@@ -192,7 +192,7 @@ def _fill(cache: Cache, original: Any, gang: Gang) -> None:
         raw, finish = raw.batch(rows), functools.partial(each_row, contents, specs)
         specs = tuple(tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs)
     turns = Turns(gang, _traced(finish, raw.element_spec), _THREADS if contents.is_parallel else 1)
-    made = deque(turns.exchanged(iter(_like(original, raw))))
+    made = deque(turns.exchanged(elements(_like(original, raw), original)))
 
     def drain() -> Iterator[Any]:
         while made:
