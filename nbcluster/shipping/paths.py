@@ -104,6 +104,11 @@ def named_paths(strings: Iterable[str], folder: Path) -> tuple[set[str], set[str
     return found, parents
 
 
+def numbered_log_folders(folder: Path) -> list[str]:
+    """Lightning numbers a run by the folders that it finds, and must not take an earlier run's."""
+    return glob.glob(os.path.join("lightning_logs", "version_*"), root_dir=folder)
+
+
 def on_worker(path: str) -> str:
     """Paths travel with forward slashes, whatever the notebook's system."""
     return path.replace(os.sep, "/")

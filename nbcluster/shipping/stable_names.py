@@ -32,6 +32,12 @@ _HOMES = {
         "dataset generator": "_generator_state",
         "dataset graph": "Graph",
     },
+    "shipping.kinds.huggingface": {
+        "accelerate gradient state": "_gradient_state",
+        "accelerate optimizer": "_refill_optimizer",
+        "accelerate state": "_process_state",
+        "training arguments": "_refill_arguments",
+    },
     "shipping.kinds.keras": {
         "keras by variable": "_by_key",
         "keras empty": "_empty",

@@ -13,7 +13,7 @@ from nbcluster.shipping.remote_values import RemoteValue
 
 # The rest are known by what they require. These leave the framework to an extra.
 _KNOWN: dict[str, Framework] = {
-    **dict.fromkeys(("torch", "transformers", "diffusers"), "torch"),
+    **dict.fromkeys(("torch", "transformers", "diffusers", "trl"), "torch"),
     **dict.fromkeys(("tensorflow", "keras", "tf_keras"), "tensorflow"),
 }
 _OF_STRATEGY: dict[str, Framework] = {
@@ -22,9 +22,12 @@ _OF_STRATEGY: dict[str, Framework] = {
     "tpu": "tpu",
 }
 _TRAINS_WITH_TORCH = {
+    "Accelerator",
     "backward",
     "DistributedDataParallel",
     "init_process_group",
+    "Seq2SeqTrainer",
+    "SFTTrainer",
     "Trainer",
     "zero_grad",
 }

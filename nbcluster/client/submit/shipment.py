@@ -52,6 +52,8 @@ class Shipment:
         self.notebook_packages = _packages(module.__name__ for module in imported)
         strings = packer.strings | modules.strings
         named, parents = paths.named_paths(strings, self.folder)
+        if not self.packages.isdisjoint({"lightning", "pytorch_lightning"}):
+            parents.update(paths.numbered_log_folders(self.folder))
         self._places = {parent: self.folder / parent for parent in parents} | modules.files
         self._mentions = imports.Mentions(used.imports - modules.packages, used.names, strings)
         self.editables = imports.editables_of(modules.packages, environment.current())

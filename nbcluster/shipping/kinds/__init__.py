@@ -124,6 +124,13 @@ _CONTAINERS: dict[type, Callable[[Any], Any]] = {
 }
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, ModuleType)
 
+# Those with no global settings, each with our module, which is loaded for the first of its objects.
+_LIBRARIES = {
+    **dict.fromkeys(("accelerate", "transformers"), "huggingface"),
+    **dict.fromkeys(("lightning", "pytorch_lightning"), "lightning"),
+    "datasets": "arrow_tables",
+}
+
 
 def frameworks() -> list[Any]:
     """Our modules for the frameworks that this process has loaded."""
@@ -161,7 +168,10 @@ def kind_of_anchor(value: Any) -> Kind:
 
 @cache
 def _kind_of_type(cls: type, *loaded: bool) -> Kind:
-    for framework in reversed(frameworks()):
+    packages = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    ours = [_LIBRARIES[package] for package in packages if package in _LIBRARIES]
+    libraries = [import_module(f"nbcluster.shipping.kinds.{name}") for name in ours]
+    for framework in (*libraries, *reversed(frameworks())):
         kind: Kind | None = framework.kind_of_type(cls)
         if kind:
             return kind

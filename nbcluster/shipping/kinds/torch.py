@@ -116,7 +116,18 @@ def _pickled_class(value: Any) -> type:
 
 def _module_contents(module: Any) -> tuple[type, Any]:
     cls: Any = _pickled_class(module)
-    return cls, cls.__getstate__(module)
+    state = cls.__getstate__(module)
+    if isinstance(state, dict) and (added := added_by_accelerate(state)):
+        state = {name: value for name, value in state.items() if name not in added}
+    return cls, state
+
+
+def added_by_accelerate(attributes: dict[str, Any]) -> list[str]:
+    """With its mark, a module would never be wrapped again. Its `forward` has mixed precision."""
+    names = [
+        name for name in ("_is_accelerate_prepared", "_original_forward") if name in attributes
+    ]
+    return names + ["forward"] * ("_original_forward" in names and "forward" in attributes)
 
 
 def _refill_module(module: Any, contents: tuple[type, Any]) -> None:

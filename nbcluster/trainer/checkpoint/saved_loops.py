@@ -26,7 +26,7 @@ from nbcluster.shipping import stable_names
 from nbcluster.shipping.standalone import pack_alone
 from nbcluster.trainer.checkpoint import differences
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
-from nbcluster.trainer.checkpoint.snapshot import CheckpointState, Snapshotter
+from nbcluster.trainer.checkpoint.snapshot import CheckpointState, OtherWeightsError, Snapshotter
 from nbcluster.trainer.checkpoint.stored_loop import StoredLoop, refusal
 from nbcluster.trainer.core import seeds
 from nbcluster.trainer.core.channel import Channel
@@ -78,6 +78,12 @@ class Checkpoints:
         saved = SavedLoop(self, number, loop, state, model, self._earlier.get(number))
         self.policy.note_surveyed(time.monotonic() - began)
         return saved
+
+    def own_state_of_next_loop(self) -> Any:
+        """What its `describe` gave, if it is to go on from a checkpoint."""
+        earlier = None if self.controls.is_in_saved_loop else self._earlier.get(self._loops)
+        part = earlier and earlier.parts[self.order.rank % len(earlier.parts)]
+        return part and stable_names.loads(self.blobs.open(part.extras))["own"]
 
     def arrays(self, *, with_shares: bool = True) -> differences.Arrays:
         return differences.arrays_in(self.namespace, self.inputs, with_shares=with_shares)
@@ -162,6 +168,8 @@ class SavedLoop:
                 return False
         except KeyError as error:
             raise self.refusal(f"it did not make the same variables ({error} is gone)") from None
+        except OtherWeightsError as error:
+            raise self.refusal(str(error)) from None
         cell.workspace.restore(self._part.files)
         cell.workspace.received.update(extras["received"])
         if self.earlier_ranks and cell.order.rank >= self.earlier_ranks:
@@ -283,8 +291,10 @@ class SavedLoop:
         return files
 
     def _pack_model(self, store: BlobStore) -> Parcel | None:
+        assert self._cell.checkpoint_state
         try:
-            return pack_alone(self._model, self._cell.namespace, store.add)
+            model = self._cell.checkpoint_state.for_the_user(self._model)
+            return pack_alone(model, self._cell.namespace, store.add)
         except OSError:
             raise
         except Exception:

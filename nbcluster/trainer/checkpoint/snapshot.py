@@ -42,6 +42,10 @@ _ABSENT = object()
 _IS_DISPOSABLE = re.compile("Tape|tqdm|_io\\.|Progbar")
 
 
+class OtherWeightsError(Exception):
+    """What a checkpoint left out, since the cell makes it, is not as it was."""
+
+
 class Outline(TypedDict):
     """A model or an optimizer, as far as its user would say that it has changed."""
 
@@ -69,6 +73,9 @@ class CheckpointState(Protocol):
         ids of what the loop has wound forward by itself."""
 
     def models_in(self, state: object) -> list[object]: ...
+
+    def for_the_user(self, trained: object) -> object:
+        """What `run.checkpoint()` gives of a loop's model or state."""
 
     def outline(self, holder: Any) -> Outline | None:
         """None if it is neither a model nor an optimizer, or has yet to be built."""

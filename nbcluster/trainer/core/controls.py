@@ -57,6 +57,7 @@ class Loop:
     saves_its_end: bool = False
     # A callback has ended it.
     is_over: bool = False
+    why_total_is_fixed: str | None = None
 
 
 def found_in(state: object, kind: Any) -> list[Any]:
@@ -134,10 +135,15 @@ class Controls:
             self.end_epoch(loop)
 
     def end_epoch(self, loop: Loop) -> None:
-        goes_on = loop.begun < loop.epochs and not self.stopped
-        if self._pause_each_epoch and goes_on and not self.is_catching_up:
-            self._set_paused(True, "paused")
+        if loop.begun < loop.epochs:
+            self.pause_if_stepping()
         self.exchange(loop, at_epoch_end=True)
+
+    def pause_if_stepping(self) -> bool:
+        """After an epoch, or in a loop that is steered by steps, after a step."""
+        if pauses := self._pause_each_epoch and not self.stopped and not self.is_catching_up:
+            self._set_paused(True, "paused")
+        return pauses
 
     def exchange(self, saving: Loop | None = None, *, at_epoch_end: bool = False) -> None:
         """Apply the controls that rank 0 has received, and wait here while paused.
@@ -268,6 +274,8 @@ class Controls:
         """Of one setting. Returns why not, if it cannot be made."""
         loop, epochs, rate = self._loops[-1], change.control.epochs, change.control.learning_rate
         if epochs is not None:
+            if loop.why_total_is_fixed:
+                return f"The number of epochs cannot be set: {loop.why_total_is_fixed}."
             if epochs < loop.begun:
                 reason = f"Epoch {loop.begun} has begun, so the total cannot be {epochs}."
                 return f"{reason} Use {loop.begun} or more, or Stop."

@@ -3,9 +3,10 @@
 Whatever else a replacement needs is bound to it beforehand, with `functools.partial`.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Function = Callable[..., Any]
@@ -13,6 +14,20 @@ Function = Callable[..., Any]
 
 def override(owner: Any, name: str, replacement: Function) -> None:
     setattr(owner, name, _wrap(getattr(owner, name), replacement))
+
+
+@contextlib.contextmanager
+def overridden(instance: Any, name: str, replacement: Function) -> Iterator[None]:
+    """One object's method, for a while. The original is its own class's, so a subclass's too."""
+    attributes = vars(instance)
+    before = attributes.get(name)
+    attributes[name] = functools.partial(replacement, getattr(instance, name))
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        if before is not None:
+            attributes[name] = before
 
 
 def override_everywhere(function: Function, replacement: Function) -> None:

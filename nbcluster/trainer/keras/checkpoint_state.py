@@ -39,6 +39,9 @@ class KerasState:
     def models_in(self, state: object) -> list[object]:
         return found_in(state, keras.Model)
 
+    def for_the_user(self, trained: object) -> object:
+        return trained
+
     def outline(self, holder: Any) -> Outline | None:
         if isinstance(holder, keras.Optimizer):
             return Outline(parts=[_optimizer_line(holder)], settings={}, options=_options(holder))

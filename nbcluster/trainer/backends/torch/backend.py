@@ -13,7 +13,9 @@ from nbcluster.shipping.kinds import torch as torch_kinds
 from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.torch import (
     collectives,
+    libraries,
     parallel,
+    positions,
     randomness,
     rates,
     rendezvous,
@@ -33,7 +35,7 @@ class Backend:
         self._defaults, self._summaries = torch_kinds.settings(), Summaries(context)
         self.checkpoint_state = CheckpointState(context, self._summaries)
         self._summaries.install()
-        for module in (collectives, parallel, randomness):
+        for module in (collectives, parallel, positions, randomness, libraries):
             module.install(context)
 
     def join(self, order: Execute) -> Gang:

@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Sampler, dataloader
 from nbcluster.shipping import kinds
 from nbcluster.shipping.kinds.torch import is_writer, unwrapped
 from nbcluster.shipping.unpacking import refill
-from nbcluster.trainer.backends.torch import parallel, randomness
+from nbcluster.trainer.backends.torch import frozen, libraries, parallel, randomness
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.summaries import Summaries
-from nbcluster.trainer.checkpoint.snapshot import Outline, Role, Way
+from nbcluster.trainer.checkpoint.snapshot import OtherWeightsError, Outline, Role, Way
 from nbcluster.trainer.core.controls import found_in
 
 _BY_CONTENTS = (
@@ -42,6 +42,8 @@ class CheckpointState:
 
     def role(self, value: Any) -> Role | None:
         kind = type(value)
+        if role := libraries.role(kind):
+            return role
         if issubclass(kind, (Module, *_BY_CONTENTS)):
             return "holder"
         if issubclass(kind, torch.Tensor):
@@ -64,6 +66,7 @@ class CheckpointState:
 
     def parts(self, holder: Any) -> Iterator[tuple[str, object]]:
         if isinstance(holder, Module):
+            self._context.frozen.note(holder)
             yield from holder.named_modules()
             yield from _tensors(holder).items()
         elif isinstance(holder, Optimizer):
@@ -87,8 +90,17 @@ class CheckpointState:
         rates = {f"{n}.p": m.p for n, m in modules if type(getattr(m, "p", None)) is float}
         return Outline(parts=[_line(module) for _, module in modules], settings=rates, options={})
 
+    def for_the_user(self, trained: object) -> object:
+        """Of a model with an adapter, only the weights that are not the pretrained ones."""
+        models = self.models_in(trained)
+        changed = [self._context.frozen.changed_weights(model) for model in models]
+        if not any(changed):
+            return trained
+        parts = [weights or model for weights, model in zip(changed, models, strict=True)]
+        return parts[0] if len(parts) == 1 else parts
+
     def export(self, model: Any, stem: Path) -> Path | None:
-        weights = model.state_dict()
+        weights = self._context.frozen.changed_weights(model) or model.state_dict()
         for name, value in weights.items():
             weights[name] = value.cpu() if isinstance(value, torch.Tensor) else value
         torch.save(weights, path := stem.with_suffix(".pt"))
@@ -97,7 +109,7 @@ class CheckpointState:
     def save(self, holders: Mapping[Way, Any]) -> object:
         self._summaries.flush()
         # By identity, so that a tensor that several holders share is pickled once.
-        read: dict[int, Any] = {}
+        read: dict[int, Any] = self._context.frozen.stand_ins()
         return {
             "holders": {way: _save(holder, read, self._orders) for way, holder in holders.items()},
             "random": [generator.get_state() for generator in randomness.generators(self._context)],
@@ -195,6 +207,13 @@ def _fits(holder: Any, state: Any) -> bool:
     if not isinstance(holder, Module):
         return True
     tensors = _tensors(holder)
+    for name, value in state["tensors"].items():
+        if (
+            isinstance(value, str)
+            and name in tensors
+            and frozen.fingerprint(tensors[name]) != value
+        ):
+            raise OtherWeightsError(f"the pretrained weights {name.strip('.')} have other values")
     is_waiting = any(is_lazy(tensors.get(name)) and v for name, v in state["tensors"].items())
     return not is_waiting and state["scalars"].keys() == dict(_own_modules(holder)).keys()
 
@@ -209,7 +228,7 @@ def _load(holder: Any, state: Any) -> None:
         for name, value in state["tensors"].items():
             if name in tensors and tensors[name].is_leaf:
                 _write(tensors[name], value)
-            elif value:
+            elif value and not isinstance(value, str):
                 owner, _, attribute = name.rpartition(".")
                 setattr(holder.get_submodule(owner), attribute, value[0])
     elif state:
@@ -219,7 +238,7 @@ def _load(holder: Any, state: Any) -> None:
 
 
 def _write(tensor: Any, state: Any) -> None:
-    if state is None:
+    if state is None or isinstance(state, str):
         return
     data, requires_grad, gradient = state
     tensor.grad = None

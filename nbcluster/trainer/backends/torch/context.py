@@ -1,6 +1,11 @@
 """The cell that is running, for the overrides to find."""
 
+from typing import Any
+from weakref import WeakKeyDictionary
+
 from nbcluster.trainer import backend
+from nbcluster.trainer.backends.torch.batches import Share
+from nbcluster.trainer.backends.torch.frozen import FrozenWeights
 from nbcluster.trainer.backends.torch.gang import Gang
 
 
@@ -11,3 +16,10 @@ class Context(backend.Context):
         self.has_stepped = False
         # DistributedDataParallel modules made so far.
         self.wrappers = 0
+        self.frozen = FrozenWeights()
+        # By loader: what decided its latest order, and what is to decide its next.
+        self.starts: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+        self.replays: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+        # Of the batch that a loader of Accelerate's gave last.
+        self.share: Share | None = None
+        self.has_accelerator = self.is_in_trainer = self.is_making_train_loader = False

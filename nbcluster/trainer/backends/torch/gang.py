@@ -69,8 +69,19 @@ class Gang:
 
     def meet(self, purpose: str, values: Sequence[float] = ()) -> list[float]:
         """Wait until all ranks have come for the same purpose, and return rank 0's values."""
+        return self._exchange(purpose, values)[0]
+
+    def agrees(self, purpose: str, value: int) -> bool:
+        return len({row[0] for row in self._exchange(purpose, [value])}) == 1
+
+    def any(self, purpose: str, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has it set."""
+        rows = self._exchange(purpose, [sum(1 << bit for bit, flag in enumerate(flags) if flag)])
+        return [any(int(row[0]) >> bit & 1 for row in rows) for bit in range(len(flags))]
+
+    def _exchange(self, purpose: str, values: Sequence[float]) -> list[list[float]]:
         if self.ranks == 1:
-            return list(values)
+            return [list(values)]
         count, note = self.collectives(), purpose.encode()[:_NOTE_BYTES]
         self._latest = (self._latest[0] + 1, count, zlib.crc32(note))
         padding = [0.0] * (_MOST_VALUES - len(values))
@@ -89,7 +100,7 @@ class Gang:
             theirs = bytes(map(int, rest[_MOST_VALUES:])).rstrip()
             if (their_count, theirs) != (count, note.rstrip()):
                 raise self._diverged(purpose, rank, theirs.decode(), int(their_count) - count)
-        return list(rows[0][1 : 1 + len(values)])
+        return [row[1 : 1 + len(values)] for row in rows]
 
     def tally(self) -> int | None:
         if self.has_diverged:

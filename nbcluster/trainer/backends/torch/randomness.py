@@ -1,6 +1,6 @@
 """All ranks draw the same numbers, except while they work on their own share of a batch.
 
-That is inside DistributedDataParallel's forward pass, and while a loader with a DistributedSampler
+That is inside DistributedDataParallel's forward pass, and while a loader that is shared out
 fetches. The numbers there follow from the rank and the shared generators' state. So they heed
 `torch.manual_seed`, need no place in a checkpoint, and however many a rank draws, the ranks agree
 again afterwards.
@@ -16,6 +16,7 @@ import xxhash
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, dataloader
 
+from nbcluster.trainer.backends.torch.batches import SharedBatches, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import seed_python
@@ -24,7 +25,7 @@ from nbcluster.trainer.core.seeds import seed_python
 def install(context: Context) -> None:
     override(DistributedDataParallel, "_run_ddp_forward", partial(_forward, context))
     override(dataloader._BaseDataLoaderIter, "__init__", partial(_start_loading, context))
-    override(dataloader._SingleProcessDataLoaderIter, "_next_data", _fetch)
+    override(dataloader._SingleProcessDataLoaderIter, "__init__", _fetch_apart)
 
 
 def seed_everything(seed: int) -> None:
@@ -73,6 +74,8 @@ def _forward(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_sharded(loader: Any) -> bool:
+    if isinstance(sharing := sharing_of(loader), SharedBatches):
+        return sharing.gang.ranks > 1
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     return any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
 
@@ -84,6 +87,7 @@ def _start_loading(context: Context, original: Any, iterator: Any, loader: Any) 
         # The loader's processes take their seeds from this, adding their own number.
         iterator._base_seed = (iterator._base_seed + (context.gang.rank << 16)) % 2**63
         iterator.own_numbers = _OwnNumbers(iterator._base_seed)
+        iterator.start["draws"] = iterator.own_numbers.has_drawn
 
 
 class _OwnNumbers:
@@ -95,6 +99,14 @@ class _OwnNumbers:
             random.Random(seed).getstate(),
             np.random.RandomState(seed % 2**32).get_state(),
         )
+        self._first = self._digest()
+
+    def has_drawn(self) -> bool:
+        return self._digest() != self._first
+
+    def _digest(self) -> int:
+        of_torch, of_python, of_numpy = self._states
+        return hash((of_torch.numpy().tobytes(), of_python, of_numpy[1].tobytes(), of_numpy[2]))
 
     def swap(self) -> None:
         others = torch.get_rng_state(), random.getstate(), np.random.get_state()
@@ -104,11 +116,17 @@ class _OwnNumbers:
         self._states = others
 
 
-def _fetch(original: Any, iterator: Any) -> Any:
-    if iterator.own_numbers is None:
-        return original(iterator)
-    iterator.own_numbers.swap()
+def _fetch_apart(original: Any, iterator: Any, loader: Any) -> None:
+    """Only the rows. The sampler draws from the numbers that the ranks share."""
+    original(iterator, loader)
+    if iterator.own_numbers is not None:
+        fetcher = iterator._dataset_fetcher
+        fetcher.fetch = partial(_fetch, iterator.own_numbers, fetcher.fetch)
+
+
+def _fetch(numbers: _OwnNumbers, fetch: Any, index: Any) -> Any:
+    numbers.swap()
     try:
-        return original(iterator)
+        return fetch(index)
     finally:
-        iterator.own_numbers.swap()
+        numbers.swap()

@@ -15,6 +15,64 @@ _RELATIVE = (
     lr_scheduler.MultiplicativeLR,
     lr_scheduler.ReduceLROnPlateau,
 )
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs", "eta_min", "_last_lr")
+# In the place of zero, from which no schedule could be scaled back.
+_LEAST_RATE = 1e-30
+KEEPS_ITS_LENGTH = (
+    "The cell's learning rate scheduler keeps the length that it was made with, whatever the "
+    "number of epochs is now."
+)
+
+
+def bare(value: Any) -> Any:
+    """Optimizers and schedulers without Accelerate's wrappers, in lists and dicts too."""
+    if isinstance(value, dict | list | tuple):
+        return [bare(part) for part in (value.values() if isinstance(value, dict) else value)]
+    inner = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+    name = inner.get(type(value).__name__)
+    return bare(getattr(value, name)) if name else value
+
+
+def scheduled_loop(epochs: int, optimizers: list[Any], schedulers: list[Any]) -> Loop:
+    """A library's loop, all of whose schedulers are known. They keep their shape, and are scaled to
+    pass through a new rate."""
+
+    def set_rate(rate: float) -> None:
+        for optimizer in optimizers:
+            group = optimizer.param_groups[0]
+            # Where the schedule is at zero, as when it warms up, the new rate is its peak.
+            now = float(group["lr"]) or float(group.get("initial_lr", 0))
+            own = [
+                each for each in schedulers if bare(getattr(each, "optimizer", None)) is optimizer
+            ]
+            if now and own:
+                for values in (*optimizer.param_groups, *map(vars, _with_inner(own))):
+                    _scale(values, max(rate, _LEAST_RATE) / now)
+            else:
+                _set_rate(optimizer, rate)
+
+    why_fixed = None if rate_of(optimizers) is not None else "the optimizer has none"
+    return Loop(epochs, lambda: rate_of(optimizers), set_rate, why_fixed)
+
+
+def replace_curve(scheduler: Any, curve: Any) -> None:
+    """Of a LambdaLR."""
+    scheduler.lr_lambdas = [curve] * len(scheduler.lr_lambdas)
+    scheduler._last_lr = [base * curve(scheduler.last_epoch) for base in scheduler.base_lrs]
+    for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=True):
+        group["lr"] = rate
+
+
+def _with_inner(schedulers: list[Any]) -> list[Any]:
+    return [x for s in schedulers for x in (s, *_with_inner(list(getattr(s, "_schedulers", ()))))]
+
+
+def _scale(values: dict[str, Any], factor: float) -> None:
+    for name in values.keys() & _RATES:
+        if isinstance(old := values[name], list):
+            values[name] = [each * factor for each in old]
+        else:
+            values[name] = old.mul_(factor) if torch.is_tensor(old) else old * factor
 
 
 def rate_of(state: Any) -> float | None:
@@ -24,6 +82,8 @@ def rate_of(state: Any) -> float | None:
 
 
 def controlled_loop(epochs: int, state: Any) -> Loop:
+    state = bare(state)
+
     def set_rate(rate: float) -> None:
         for optimizer in found_in(state, Optimizer):
             _set_rate(optimizer, rate)

@@ -32,6 +32,7 @@ def environment(order: Execute) -> dict[str, str]:
         "WORLD_SIZE": len(order.peers),
         "LOCAL_RANK": placement.local_rank,
         "LOCAL_WORLD_SIZE": placement.local_ranks,
+        "GROUP_RANK": placement.rank // placement.local_ranks,
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }

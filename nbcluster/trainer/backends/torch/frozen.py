@@ -1,0 +1,56 @@
+"""The pretrained weights under an adapter, which a checkpoint leaves out while they are unchanged.
+
+The cell loads them again in each pass, and the checkpoint has just enough to tell that they are the
+same.
+"""
+
+from typing import Any
+
+import torch
+import xxhash
+from torch.utils.weak import WeakIdKeyDictionary
+
+_SAMPLES = 1024
+
+
+class FrozenWeights:
+    """One for each cell."""
+
+    def __init__(self) -> None:
+        self._first_seen = WeakIdKeyDictionary()
+
+    def note(self, module: Any) -> None:
+        """As a loop begins."""
+        if any("peft_config" in vars(part) for part in module.modules()):
+            for weight in module.parameters():
+                is_plain = type(weight) is torch.nn.Parameter and not weight.is_meta
+                if is_plain and not weight.requires_grad and weight not in self._first_seen:
+                    self._first_seen[weight] = fingerprint(weight), weight._version
+
+    def stand_ins(self) -> dict[int, str]:
+        """By a tensor's identity, what a checkpoint holds in its place."""
+        return {
+            id(weight): first
+            for weight, (first, version) in self._first_seen.items()
+            if not weight.requires_grad
+            and (fingerprint(weight), weight._version) == (first, version)
+        }
+
+    def changed_weights(self, model: Any) -> dict[str, Any] | None:
+        """The rest of its state dict. None if that is all of it."""
+        unchanged = self.stand_ins()
+        weights = model.state_dict(keep_vars=True) if unchanged else {}
+        kept = {
+            name: value.detach() if torch.is_tensor(value) else value
+            for name, value in weights.items()
+            if id(value) not in unchanged
+        }
+        return kept if len(kept) < len(weights) else None
+
+
+def fingerprint(tensor: Any) -> str:
+    """By a sample, since reading a large model from its device takes seconds."""
+    flat = tensor.detach().reshape(-1)
+    sample = flat[:: len(flat) // _SAMPLES | 1].to("cpu", copy=True).contiguous()
+    digest = xxhash.xxh3_64_hexdigest(sample.view(torch.uint8).numpy())
+    return f"{tensor.dtype} {tuple(tensor.shape)} {digest}"

@@ -1,0 +1,1 @@
+"""Accelerate, and the Trainer of transformers that is built on it."""

@@ -1,0 +1,1 @@
+"""Lightning, under either of its names."""
