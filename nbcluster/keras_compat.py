@@ -86,6 +86,10 @@ def allow_jit_under_a_strategy() -> None:
         base_trainer._uses_multi_replica_tf_distribute = lambda model: False
 
 
+# Before, the TensorBoard callback did so whatever its `update_freq`.
+TENSORBOARD_WRITES_EACH_BATCH = VERSION < (3, 16)
+
+
 def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
     """The TensorBoard callback then gets each of its writers from `create(folder)`."""
     callback = keras.callbacks.TensorBoard

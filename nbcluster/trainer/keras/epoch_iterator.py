@@ -6,7 +6,6 @@ differently, and it votes in every step on whether the data has ended.
 
 import random
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -16,6 +15,7 @@ import numpy as np
 
 from nbcluster import keras_compat
 from nbcluster.trainer.keras.arrays import ArraySource
+from nbcluster.trainer.keras.prefetch import drawn_ahead
 from nbcluster.trainer.keras.seam import Batch, Reading, Seam, Source
 
 _STEPS_PER_VOTE = 50
@@ -72,7 +72,9 @@ class EpochIterator(keras_compat.EpochIterator):
 
     def _get_iterator(self) -> Iterator[Batch]:
         batches = self._checked(self.source.epoch())
-        return _drawn_ahead(batches, self.steps_per_execution) if self._prefetches else batches
+        if self._prefetches:
+            return drawn_ahead(batches, self.steps_per_execution, self._seam.gang.replicas)
+        return batches
 
     def _checked(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for index, batch in enumerate(batches):
@@ -179,28 +181,6 @@ class EpochIterator(keras_compat.EpochIterator):
 
     def _has_time(self, deadline: float) -> bool:
         return self.is_in_memory or not self._seam.gang.any(time.monotonic() > deadline, "replay")
-
-
-def _drawn_ahead(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
-    """Each knows of the next `count`. An error still comes only in its batch's turn."""
-    ahead: deque[Batch] = deque()
-
-    def hand_out(keep: int) -> Iterator[Batch]:
-        while len(ahead) > keep:
-            yield ahead[0]
-            # Whoever keeps a batch must not keep all later ones.
-            ahead.popleft().following = None
-
-    try:
-        for batch in batches:
-            if ahead:
-                ahead[-1].following = batch
-            ahead.append(batch)
-            yield from hand_out(count)
-    except Exception:
-        yield from hand_out(0)
-        raise
-    yield from hand_out(0)
 
 
 def _chance() -> int:

@@ -30,7 +30,7 @@ def evaluate(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
             steps_per_execution=model.steps_per_execution,
         )
     epoch.reset()
-    callbacks, logs = callback_list(model, given, epoch), {}
+    callbacks, logs = callback_list(model, given, epoch), dict[str, Any]()
     model.make_test_function()
     model.stop_evaluating = False
     callbacks.on_test_begin()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from nbcluster.keras_compat import TENSORBOARD_WRITES_EACH_BATCH
 from nbcluster.trainer.keras.epoch_iterator import EpochIterator
 from nbcluster.trainer.keras.stepper import Launched, Stepper
 
@@ -32,7 +33,9 @@ def executions(
     callbacks: Sequence[Any],
     mode: str,
 ) -> Iterator[Execution]:
-    if _can_run_ahead(function) and not any(_needs_each_step(each, mode) for each in callbacks):
+    waits = any(_needs_each_step(each, mode) for each in callbacks)
+    # One rank alone may have such a callback.
+    if _can_run_ahead(function) and not function.seam.gang.any(waits, "ahead"):
         yield from _ahead(function, epoch, on_begin)
         return
     with epoch.catch_stop_iteration():
@@ -52,7 +55,8 @@ def _needs_each_step(callback: Any, mode: str) -> bool:
     if kind in (library.ModelCheckpoint, library.BackupAndRestore):
         return bool(callback.save_freq != "epoch")
     if kind is library.TensorBoard:
-        return bool(callback.update_freq != "epoch" or callback._should_trace)
+        writes = TENSORBOARD_WRITES_EACH_BATCH or callback.update_freq != "epoch"
+        return bool(writes or callback._should_trace)
     hooks = [f"on_{mode}_batch_begin", f"on_{mode}_batch_end"]
     hooks += ["on_batch_begin", "on_batch_end"] if mode == "train" else []
     return kind is not library.ProgbarLogger and any(

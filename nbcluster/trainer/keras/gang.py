@@ -37,8 +37,7 @@ class Gang:
     def gather_objects(self, value: object, purpose: str) -> list[Any]:
         data = pickle.dumps(value, protocol=5)
         sizes = self.table([len(data)], purpose)[:, 0].astype(int)
-        # Whole words, and few distinct lengths, since each length leaves a record behind.
-        words = -(-int(sizes.max()) // 4096) * 512
+        words = -(-int(sizes.max()) // 8)
         rows = np.zeros((self.ranks, words), np.int64)
         rows[self.rank].view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
         return [pickle.loads(row.data) for row in self.sum_ranks(rows, purpose)]

@@ -31,6 +31,8 @@ class Batch:
     raw_checksums: Callable[[], list[float]] | None = None
     # The batch after it, if that has been drawn so that it can be on its way to the devices.
     following: "Batch | None" = None
+    # How many batches like it to launch in one call.
+    together: int = 1
 
     def whole(self) -> Any:
         return self.rows(0, self.total)

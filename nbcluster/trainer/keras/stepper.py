@@ -41,22 +41,22 @@ class Stepper:
     def launch(self, iterator: Iterator[Any], *, is_last: bool) -> Launched:
         began, cell, owner = time.perf_counter(), self.seam.cell, self.owner
         items = islice(iterator, self._model.steps_per_execution)
-        batches = [item if isinstance(item, Batch) else self.seam.batch(item) for item in items]
-        if not batches:
-            raise StopIteration
-        cell.reporter.steps_taken += self._trains * len(batches)
-        has_control = None
-        if is_last := is_last or cell.controls.has_change_due:
-            has_control = cell.controls.is_pending or bool(owner and owner.wants_to_save())
+        batches = (item if isinstance(item, Batch) else self.seam.batch(item) for item in items)
+        joins = owner.after_local_step if owner and cell.spec.sync_every > 1 else None
         launches, joining = [], 0.0
-        if owner and cell.spec.sync_every > 1:
-            for batch in batches:
-                launches.append(self._step.launch([batch], has_control))
+        for first in batches:
+            group = [first, *islice(batches, 0 if joins else first.together - 1)]
+            cell.reporter.steps_taken += self._trains * len(group)
+            has_control = None
+            if is_last := is_last or cell.controls.has_change_due:
+                has_control = cell.controls.is_pending or bool(owner and owner.wants_to_save())
+            launches.append(self._step.launch(group, has_control))
+            if joins:
                 joining -= time.perf_counter()
-                owner.after_local_step()
+                joins()
                 joining += time.perf_counter()
-        else:
-            launches.append(self._step.launch(batches, has_control))
+        if not launches:
+            raise StopIteration
         return Launched(launches, time.perf_counter() - began - joining, is_last)
 
     def read(self, executions: list[Launched]) -> list[Any]:

@@ -84,3 +84,11 @@ def test_a_lost_rank_ends_the_wait_of_all_others(orders):
 def test_a_rank_that_never_comes_is_named(orders, present, absent):
     with pytest.raises(ClusterError, match=f"Rank {absent} at .* could not be reached"):
         connect(orders([HERE] * 2, seconds=0.1)[present])
+
+
+def test_a_forked_child_cannot_write_to_its_parents_links(orders):
+    own, _ = on_each(connect, orders([HERE] * 2))
+    own.let_go()
+    with pytest.raises(ClusterError, match="A process that the cell has started"):
+        own.sum(np.ones(9))
+    assert not own._shared.any()

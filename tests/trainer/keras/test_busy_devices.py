@@ -1,8 +1,9 @@
 """What would leave a GPU idle, counted on logical devices."""
 
+import numpy as np
 import pytest
 
-from tests.support.parity import assert_close, on_cluster, on_one_process
+from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
 
 FIT = """
     x, y = np.tile(x[:100], (8, 1)), np.tile(y[:100], 8)
@@ -75,3 +76,35 @@ def test_a_callback_that_looks_at_each_step_finds_the_model_as_that_step_left_it
         cells, callbacks=f"keras.callbacks.LambdaCallback(on_train_batch_end={stop})"
     )
     assert (len(calls), reads) == (7 + 100, 7 + 5)
+
+
+@pytest.mark.parametrize("devices", [2, pytest.param(1, marks=pytest.mark.wide)])
+def test_a_short_last_batch_in_an_execution_keeps_its_own_weight(cells, devices):
+    # With open shapes, the first rank's rows look alike in batches of eight and of seven.
+    body = "out = fit(classifier(steps_per_execution=4), x[:63], y[:63], batch_size=8)"
+    assert_parity(cells, body, devices=devices, balance=True)
+
+
+@pytest.mark.wide
+def test_one_rank_alone_may_have_a_callback_for_each_step(cells):
+    body = """
+        import nbcluster
+        is_chief = not tf.distribute.has_strategy() or nbcluster.rank() == 0
+        out = fit(classifier(), x, y, callbacks=[keras.callbacks.TerminateOnNaN()] * is_chief)
+    """
+    assert_parity(cells, body, devices=2)
+
+
+def test_large_batches_are_launched_in_smaller_groups():
+    from nbcluster.trainer.keras.prefetch import drawn_ahead
+    from nbcluster.trainer.keras.seam import Batch
+
+    def failing_after(count, side):
+        yield from (Batch(64, lambda *_: np.zeros((1, side, side)), list) for _ in range(count))
+        raise OSError("unreadable")
+
+    for side, together in {28: 12, 320: 4, 2000: 1}.items():
+        batches = drawn_ahead(failing_after(20, side), steps=12, replicas=2)
+        assert [next(batches).together for _ in range(20)] == [together] * 20
+        with pytest.raises(OSError, match="unreadable"):
+            next(batches)

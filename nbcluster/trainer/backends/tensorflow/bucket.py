@@ -11,7 +11,7 @@ Buffers = dict[str, Tensor]
 # Takes a tensor back out of the summed buffers. It refers to no tensor of the graph that added it.
 Handle = Callable[["Reduced"], Tensor]
 
-_DYNAMIC = "sizes"
+_DYNAMIC, _EARLY = "sizes", "early"
 
 
 class Bucket:
@@ -28,7 +28,7 @@ class Bucket:
     def add(self, value: Tensor, wire: Any = None, early: int | None = None) -> Handle:
         dtype, shape = value.dtype, value.shape
         wire = wire or wire_dtype(dtype)
-        buffer = wire.name if early is None else f"{early:02} {wire.name}"
+        buffer = wire.name if early is None else f"{_EARLY} {early:02} {wire.name}"
         parts = self._buffers.setdefault(buffer, [])
         index = len(parts)
         parts.append(tf.reshape(tf.cast(value, wire), [-1]))
@@ -69,7 +69,7 @@ class Reduced:
 
 
 def is_early(buffer: str) -> bool:
-    return buffer[0].isdigit()
+    return buffer.startswith(_EARLY)
 
 
 def wire_dtype(dtype: Any) -> Any:

@@ -1,6 +1,9 @@
 """Starting TensorFlow on this rank's devices, and meeting the other ranks."""
 
 import os
+import socket
+import sys
+import time
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +17,8 @@ from nbcluster.trainer.backends.tensorflow.strategy_choice import Choice, choose
 from nbcluster.trainer.core import peers, port_filter
 from nbcluster.trainer.core.collective.all_reduce import AllReduce
 from nbcluster.trainer.core.collective.connecting import connect
+
+_SWITCH_SECONDS = 0.0005
 
 
 def form_gang(order: Execute) -> Gang:
@@ -30,6 +35,8 @@ def form_gang(order: Execute) -> Gang:
 
     # It has closed the rank's port again before TensorFlow's server opens it.
     hosts = connect(order)
+    # A sum takes the GIL several times, and would wait 5 ms for an input's thread at each.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     if choice.strategy == "mirrored":
         # It takes NCCL for GPUs by itself.
         devices = [device.name for device in tf.config.list_logical_devices(kind)]
@@ -39,11 +46,11 @@ def form_gang(order: Execute) -> Gang:
         os.environ["no_grpc_proxy"] = ",".join(h for h, _ in addresses)  # noqa: SIM112
         strategy = _multi_worker_strategy(order, choice)
         port_filter.admit_only(addresses[order.rank][1], [h for h, _ in addresses])
+        _await_peers(order)
     return Gang(hosts, strategy.extended.worker_devices, strategy, is_spread=is_spread)
 
 
 def require_equal_devices(gang: Gang) -> None:
-    """It also has each rank wait until all servers are up."""
     counts = gang.table([len(gang.devices), "GPU" in gang.devices[0]], "devices")
     if (counts != counts[0]).any():
         found = ", ".join(f"{n:.0f} {'GPU' if is_gpu else 'CPU'}" for n, is_gpu in counts)
@@ -90,3 +97,17 @@ def _multi_worker_strategy(order: Execute, choice: Choice) -> Any:
         return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     finally:
         collective_all_reduce_strategy.CollectiveAllReduceExtended = Extended.__base__
+
+
+def _await_peers(order: Execute) -> None:
+    """TensorFlow would wait for an unreachable peer for ever, and in silence."""
+    deadline = time.monotonic() + order.spec.limits.start_seconds
+    for rank, address in enumerate(peers.addresses(order)):
+        while True:
+            try:
+                socket.create_connection(address, timeout=2).close()
+                break
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise peers.unreachable(order, rank, error) from None
+                time.sleep(0.05)

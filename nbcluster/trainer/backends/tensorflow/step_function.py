@@ -25,7 +25,6 @@ from nbcluster.trainer.keras.seam import Batch, StepResults
 
 class _Launch(NamedTuple):
     pending: list[Pending]
-    last: Batch | None
     totals: list[int]
     own_rows: int
     gathering_seconds: float
@@ -47,13 +46,13 @@ class StepFunction:
         self._model, self._function = model, function
         self._rechecks: Rechecks | None = None
         self._balancer, self._placer = Balancer(self._gang), Placer(self._gang)
+        self._latest: Batch | None = None
         self._compiles = bool(model.jit_compile)
         self._adopt(None)
 
     def _adopt(self, plan: Plan | None) -> None:
         self._plan, self._is_deterministic = plan, is_op_determinism_enabled()
-        eager, steps = self._model.run_eagerly, self._model.steps_per_execution
-        self._traces = Traces(self._on_replicas, eager=eager, steps=steps)
+        self._traces = Traces(self._on_replicas, eager=self._model.run_eagerly)
         self._headers: dict[tuple[int, bool, bool], tuple[list[Share], Tensor]] = {}
 
     def launch(self, batches: Sequence[Batch], has_control: bool | None) -> "_Launch":
@@ -66,7 +65,7 @@ class StepFunction:
             ahead = ahead.following
             self._placer.prefetch(ahead, self._own_shares(ahead))
         rechecks, began = self._rechecks, time.perf_counter()
-        may_check = rechecks and self._gang.rank == 0 and has_control is not None
+        may_check = self._gang.rank == 0 and has_control is not None
         is_due = bool(may_check and rechecks and rechecks.is_due(lambda: _shape(parts[-1][0])))
         calls = [
             Call(
@@ -76,12 +75,14 @@ class StepFunction:
             )
             for batch, own in zip(batches, parts, strict=True)
         ]
-        was_traced, pending = self._traces(calls)
+        # A loop has one header. A rank's own rows may be as many in batches of different sizes.
+        totals = [batch.total for batch in batches]
+        may_loop = len(batches) == batches[0].together > 1 and len(set(totals)) == 1
+        was_traced, pending = self._traces(calls, may_loop=may_loop)
+        self._latest = batches[-1]
         return _Launch(
             pending,
-            # Only the last launch's is needed, and a batch may be large.
-            None if has_control is None else batches[-1],
-            [batch.total for batch in batches],
+            totals,
             sum(share.rows for batch in batches for share in self._own_shares(batch)),
             began - gathering,
             time.perf_counter() - began,
@@ -96,9 +97,10 @@ class StepFunction:
         totals = [total for launch in launches for total in launch.totals]
         own = sum(launch.own_rows for launch in launches)
         is_timed, is_balanced = all(launch.was_traced for launch in launches), self._is_balanced
+        batch, self._latest = self._latest, None
         if rechecks := self._rechecks:
             rechecks.note_step(seconds, len(totals))
-            if last.is_check_due and (batch := launches[-1].last):
+            if last.is_check_due and batch:
                 self._check_again(batch, rechecks)
         if is_balanced:
             busy = sum(launch.gathering_seconds for launch in launches) + seconds - network

@@ -52,15 +52,12 @@ class Call(NamedTuple):
 
 
 class Traces:
-    def __init__(
-        self, function: Callable[[list[Any], Tensor], Any], *, eager: bool, steps: int
-    ) -> None:
-        """`steps` is the number in a whole execution."""
-        self._function, self._eager, self._steps = function, eager, steps
+    def __init__(self, function: Callable[[list[Any], Tensor], Any], *, eager: bool) -> None:
+        self._function, self._eager = function, eager
         self._by_shape: dict[Any, _Trace] = {}
         self._traces: list[_Trace] = []
 
-    def __call__(self, calls: Sequence[Call]) -> tuple[bool, list[Pending]]:
+    def __call__(self, calls: Sequence[Call], *, may_loop: bool) -> tuple[bool, list[Pending]]:
         """Returns whether nothing had to be traced, and the outputs of the last step at least."""
         if self._eager or tf.config.functions_run_eagerly():
             return True, [self._eagerly(call) for call in calls]
@@ -69,15 +66,14 @@ class Traces:
             (call.total, *((leaf.dtype, *leaf.shape) for leaf in own))
             for call, own in zip(calls, leaves, strict=True)
         ]
-        is_known, pending = True, []
-        for call, own, key in zip(calls, leaves, keys, strict=True):
-            if key not in self._by_shape:
-                is_known, self._by_shape[key] = False, self._find(*call)
-            trace = self._by_shape[key]
-            if keys.count(key) == self._steps > 1 and trace.can_loop:
-                return is_known and trace.has_loop, [trace.loop(leaves, calls[-1].header)]
-            pending.append(trace(own, call.header))
-        return is_known, pending
+        is_known = all(key in self._by_shape for key in keys)
+        for call, key in zip(calls, keys, strict=True):
+            self._by_shape[key] = self._by_shape.get(key) or self._find(*call)
+        first = self._by_shape[keys[0]]
+        if may_loop and len(set(keys)) == 1 and first.can_loop:
+            return is_known and len(calls) in first.loops, [first.loop(leaves, calls[0].header)]
+        each = zip(calls, leaves, keys, strict=True)
+        return is_known, [self._by_shape[key](own, call.header) for call, own, key in each]
 
     def _eagerly(self, call: Call) -> Pending:
         logs, flags, network = self._function(call.parts, call.header)
@@ -116,7 +112,8 @@ class _Trace:
     def __init__(
         self, function: Any, total: int | None, specs: list[Any], parts: list[Any], header: Tensor
     ) -> None:
-        self.total, self.specs, self._loop = total, specs, None
+        self.total, self.specs = total, specs
+        self.loops: dict[int, Any] = {}
         is_absent = [leaf is None for leaf in tf.nest.flatten(parts)]
         skeleton = tf.nest.map_structure(lambda leaf: 0, parts)
 
@@ -146,10 +143,6 @@ class _Trace:
     def can_loop(self) -> bool:
         return all(self._is_scalar) and all(isinstance(s, tf.TensorSpec) for s in self.specs)
 
-    @property
-    def has_loop(self) -> bool:
-        return self._loop is not None
-
     def loop(self, steps: list[list[Tensor]], header: Tensor) -> Pending:
         """Several steps of one shape in one call. Unrolled, each would be compiled by itself."""
         devices, count = [leaf.device for leaf in steps[0]], len(steps)
@@ -170,14 +163,15 @@ class _Trace:
                 numbers, _ = self._graph(header, *on_devices(lambda s: s[index], stacks))
                 return index + 1, numbers + network * before[_NETWORK]
 
-            return tf.while_loop(lambda i, _: i < count, step, (0, nothing), parallel_iterations=1)[
-                1
-            ]
+            _, last = tf.while_loop(
+                lambda i, _: i < count, step, (0, nothing), parallel_iterations=1
+            )
+            return last
 
-        if self._loop is None:
+        if count not in self.loops:
             traced = tf.function(run, autograph=False)
-            self._loop = traced.get_concrete_function(_spec(header), *self.specs * count)
-        return Pending(_call(self._loop, [header, *steps]), partial(self._pack, ()))
+            self.loops[count] = traced.get_concrete_function(_spec(header), *self.specs * count)
+        return Pending(_call(self.loops[count], [header, *steps]), partial(self._pack, ()))
 
 
 def _call(graph: Any, arguments: list[Any]) -> Any:

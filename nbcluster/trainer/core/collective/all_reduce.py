@@ -6,7 +6,6 @@ the ranks, so the result is the same to the bit wherever the ranks are, and howe
 gradients are divided between collectives.
 """
 
-import functools
 import select
 import threading
 import zlib
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.core.collective.link import Link
 
 # A larger array goes in pieces, which bounds the memory that a sum needs beside it.
@@ -39,12 +39,24 @@ class AllReduce:
         self._rounds = 0
         # The number of collectives entered, and the latest one's key.
         self.latest = (0, 0)
+        self._is_forked = False
+
+    def let_go(self) -> None:
+        """In a forked child, which would otherwise hide its parent's end from the other ranks."""
+        self._is_forked = True
+        for link in self._links.values():
+            link.connection.close()
 
     def sum(self, values: Any, purpose: str = "") -> np.ndarray:
         """Ranks with different purposes, shapes or types do not meet."""
         array = np.asarray(values, order="C")
         if not self._links:
             return array.copy()
+        if self._is_forked:
+            raise ClusterError(
+                "A process that the cell has started cannot reach the other ranks. Call `fit`, "
+                "`evaluate` and `predict` from the cell itself."
+            )
         key = zlib.crc32(f"{purpose} {array.shape} {array.dtype.str}".encode())
         own, total = array.reshape(-1), _aligned_like(array)
         length = PIECE_BYTES // array.itemsize
@@ -94,13 +106,11 @@ class AllReduce:
         It is valid until the next round."""
         self._send(key, outgoing)
         for rank, array in incoming.items():
-            buffer = array.view(np.uint8)
-            get = functools.partial(np.empty_like if apart else np.asarray, buffer)
-            self._links[rank].expect(key, len(buffer), get)
+            self._links[rank].expect(key, array.nbytes, None if apart else array.view(np.uint8))
         # Each begins with the rank after it, so that not all send to the same one at once.
         others = sorted({*outgoing, *incoming}, key=lambda rank: (rank - self.rank) % self.ranks)
         _complete([self._links[rank] for rank in others])
-        return {rank: self._links[rank].received.view(a.dtype) for rank, a in incoming.items()}
+        return {rank: self._links[rank].take().view(a.dtype) for rank, a in incoming.items()}
 
     def _send(self, key: int, outgoing: Mapping[int, np.ndarray]) -> None:
         self._rounds += 1

@@ -1,6 +1,7 @@
 """Linking each rank to every other. A rank's port is open only meanwhile, and only to the gang."""
 
 import contextlib
+import os
 import resource
 import socket
 import struct
@@ -29,9 +30,11 @@ def connect(order: Execute) -> AllReduce:
         connections = {rank: _dial(order, rank, deadline) for rank in range(order.rank)}
         connections |= _accept(order, listener, deadline)
     try:
-        return _link(order, connections)
+        linked = _link(order, connections)
     except OSError:
         raise RankLostError("Another rank has gone.") from None
+    os.register_at_fork(after_in_child=linked.let_go)
+    return linked
 
 
 def _allow_files(ranks: int) -> None:

@@ -5,12 +5,12 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 
 # The collective's key, and where the bytes begin in the sender's shared memory.
 _HEADER = struct.Struct("!IQ")
+_NOTHING = np.empty(0, np.uint8)
 
 
 class RankLostError(Exception):
@@ -25,8 +25,8 @@ class Link:
         self._unsent: deque[memoryview] = deque()
         self._unfilled: deque[memoryview] = deque()
         self._header = bytearray(_HEADER.size)
-        self._due: tuple[int, int, Callable[[], np.ndarray]] | None = None
-        self.received = np.empty(0, np.uint8)
+        self._due: tuple[int, int, np.ndarray | None] | None = None
+        self._received = _NOTHING
 
     def send(self, key: int, data: np.ndarray, offset: int) -> None:
         """With `shares`, the data already lies at `offset`."""
@@ -34,8 +34,8 @@ class Link:
         if not self.shares and data.size:
             self._unsent.append(data.data)
 
-    def expect(self, key: int, size: int, buffer: Callable[[], np.ndarray]) -> None:
-        """`buffer` is asked for only if the bytes come over the connection."""
+    def expect(self, key: int, size: int, buffer: np.ndarray | None) -> None:
+        """Bytes that come over the connection go to `buffer`, or else to a new one."""
         self._unfilled.append(memoryview(self._header))
         self._due = key, size, buffer
 
@@ -45,6 +45,10 @@ class Link:
             return self._write() | self._read()
         except OSError:
             raise RankLostError("Another rank has gone.") from None
+
+    def take(self) -> np.ndarray:
+        received, self._received = self._received, _NOTHING
+        return received
 
     def _write(self) -> int:
         while self._unsent:
@@ -68,16 +72,16 @@ class Link:
                 self._open_message(*due)
         return 0
 
-    def _open_message(self, key: int, size: int, buffer: Callable[[], np.ndarray]) -> None:
+    def _open_message(self, key: int, size: int, buffer: np.ndarray | None) -> None:
         their_key, offset = _HEADER.unpack(self._header)
         if their_key != key:
             # The scheduler sees that the ranks are in different places, and names the line.
             threading.Event().wait()
         if self._memory is not None:
-            self.received = self._memory[offset : offset + size]
+            self._received = self._memory[offset : offset + size]
         else:
-            self.received = buffer()
-            self._unfilled.extend([self.received.data] if size else [])
+            self._received = np.empty(size, np.uint8) if buffer is None else buffer
+            self._unfilled.extend([self._received.data] if size else [])
 
 
 def _drop(views: deque[memoryview], count: int) -> None:

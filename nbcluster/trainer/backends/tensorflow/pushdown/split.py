@@ -122,7 +122,9 @@ class _OwnRows:
             return raw, tuple(rows(raw, start, end)), tf.stack([start, end])
 
         threads = tf.data.AUTOTUNE if deferred.is_parallel else None
-        self._own = _like(original, raw.map(plain(own_rows), threads).prefetch(2))
+        # One call on a device may take many batches.
+        ahead = tf.data.AUTOTUNE if gang.has_devices else 2
+        self._own = _like(original, raw.map(plain(own_rows), threads).prefetch(ahead))
         bound = tf.TensorSpec([], tf.int32)
         self._rows = functools.cache(lambda: _traced(rows, raw.element_spec, bound, bound))
 
