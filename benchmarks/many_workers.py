@@ -2,7 +2,8 @@
 
 `python -m benchmarks.many_workers [data] [checkpoints] [steps]`
 
-The kernel, the scheduler and each worker have a network namespace, whose link is capped.
+The kernel, the scheduler and each worker have a network namespace, whose link is capped. With
+`data` and `steps`, it ends with a model of larger gangs.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import os
 import subprocess
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import dask.config
 import numpy as np
 
 import nbcluster
+from benchmarks import scaling_model
 from tests.cluster.faults.bed import Bed
 from tests.support import wait_until
 from tests.support.sockets import socket_bytes
@@ -91,11 +94,12 @@ def data(bed, workers):
     before, sent = bed.traffic(), bed.kernel_sent()
     seconds = send(np.frombuffer(os.urandom(PAYLOAD), "uint8"))
     into, _, _, out = (bed.traffic() - before) / PAYLOAD
-    return (
+    print(
         f"kernel sends {(bed.kernel_sent() - sent) / PAYLOAD:.3f}, scheduler takes {into:.3f} and "
         f"sends {out:.3f}; at all workers in {seconds:.1f} s, "
         f"{seconds * LINK_BITS / 8 / PAYLOAD:.2f} times one copy's time"
     )
+    return {"seconds": seconds}
 
 
 def checkpoints(bed, workers):
@@ -104,7 +108,7 @@ def checkpoints(bed, workers):
         run = bed.cluster.submit(LOSES_A_RANK, names, workers=workers)
         assert run.result()["is_restored"]
     _, mirrored, into, out = (bed.traffic() - before) / PAYLOAD
-    return (
+    print(
         f"scheduler takes {into:.3f}, sends {out:.3f} to workers for a recovery, "
         f"and {mirrored:.3f} to the kernel"
     )
@@ -146,11 +150,12 @@ def steps(bed, workers):
     rate = (run.epoch - first) / WINDOW_SECONDS
     run.stop()
     run.wait()
-    return (
+    print(
         f"a step: {busy[0] / rate:.2f} reports, {busy[1] / rate:.2f} polls and "
         f"{(busy[3] - idle[3]) / rate:.2f} ms of CPU over idle, at {rate:.1f} steps a second; "
         f"idle, a second: {idle[2]:.1f} heartbeats and {idle[3]:.1f} ms"
     )
+    return {"heartbeats": busy[2], "busy_ms": busy[3]}
 
 
 def main():
@@ -158,7 +163,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=[*parts, []], metavar="PART")
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 8, 16])
-    arguments = parser.parse_args()
+    arguments, figures = parser.parse_args(), {name: {} for name in parts}
+    warnings.simplefilter("ignore", nbcluster.ClusterWarning)
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
@@ -167,7 +173,10 @@ def main():
         for workers in arguments.workers:
             bed.keep(workers)
             for name in arguments.parts or parts:
-                print(f"{workers:3} workers, {name}: {parts[name](bed, workers)}", flush=True)
+                print(f"{workers:3} workers, {name}: ", end="", flush=True)
+                figures[name][workers] = parts[name](bed, workers)
+    if figures["data"] and len(figures["steps"]) > 2:
+        scaling_model.report(figures["data"], figures["steps"], PAYLOAD, LINK_BITS / 8)
 
 
 if __name__ == "__main__":
