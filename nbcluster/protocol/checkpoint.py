@@ -30,10 +30,12 @@ class Part(Message, frozen=True):
     extras: Blob
     # Written since the loop began.
     files: list[File]
+    # Its share of the state that is split between the ranks.
+    shards: list[File] = []
 
     @property
     def blobs(self) -> list[Blob]:
-        return [self.extras, *blobs_of(self.state, self.files)]
+        return [self.extras, *blobs_of(self.state, [*self.files, *self.shards])]
 
 
 class Snapshot(Message, frozen=True):
@@ -44,6 +46,10 @@ class Snapshot(Message, frozen=True):
     @property
     def blobs(self) -> list[Blob]:
         return [blob for part in self.parts for blob in part.blobs]
+
+    @property
+    def shards(self) -> list[File]:
+        return [file for part in self.parts for file in part.shards]
 
 
 class Checkpoint(Message, frozen=True):

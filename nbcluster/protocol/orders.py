@@ -70,7 +70,9 @@ class Prepare(Message, frozen=True):
         checkpoint = self.resumption.checkpoint if self.resumption else None
         snapshots = checkpoint.snapshots if checkpoint else []
         parts = (saved.parts[self.placement.rank % len(saved.parts)] for saved in snapshots)
-        return [*self.spec.blobs, *(blob for part in parts for blob in part.blobs)]
+        # Which of them overlap its own is known only once the cell has sharded the model.
+        shards = blobs_of(None, [file for saved in snapshots for file in saved.shards])
+        return [*self.spec.blobs, *(blob for part in parts for blob in part.blobs), *shards]
 
     @property
     def all_blobs(self) -> list[Blob]:
@@ -201,10 +203,13 @@ class Saved(Message, frozen=True):
     # From rank 0.
     counts: Counts = Counts()
     weights: list[File] = []
+    # The model's blobs that are other ranks' shards.
+    elsewhere: list[Blob] = []
 
     @property
     def blobs(self) -> list[Blob]:
-        return self.part.blobs + blobs_of(self.model, self.weights)
+        others = set(self.elsewhere)
+        return self.part.blobs + [b for b in blobs_of(self.model, self.weights) if b not in others]
 
 
 class Unsaved(Message, frozen=True):

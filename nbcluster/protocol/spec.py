@@ -83,6 +83,8 @@ class Limits(Message, frozen=True):
     checkpoint_seconds: float = 60
     checkpoint_share: float = 0.02
     checkpoint_bytes: int = 2**33
+    # Of sharded values that come back whole.
+    model_bytes: int = 2**33
 
 
 class Storage(Message, frozen=True):

@@ -33,6 +33,17 @@ class Preamble:
     submodules: set[str] = field(default_factory=set)
 
 
+class _StandIn(bytearray):
+    blob: Blob
+
+
+def stored_buffer(blob: Blob) -> pickle.PickleBuffer:
+    """It is unpickled as the bytes of a blob that is stored already, perhaps by another rank."""
+    stand_in = _StandIn(blob.digest.encode())
+    stand_in.blob = blob
+    return pickle.PickleBuffer(stand_in)
+
+
 class Reducer(cloudpickle.Pickler):
     """Pickles by `kinds`, and refers to the namespace and to `known` objects by number."""
 
@@ -135,7 +146,9 @@ class Packer(Reducer):
         settings = kinds.settings() if self.sends_settings else {}
         head = pickle.dumps((self._preamble.sources, sorted(self._preamble.submodules), settings))
         stream = store(head + self._stream.getbuffer())
-        return Parcel(stream, [store(buffer) for buffer in self._buffers])
+        return Parcel(
+            stream, [b.obj.blob if isinstance(b.obj, _StandIn) else store(b) for b in self._buffers]
+        )
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
@@ -182,9 +195,9 @@ class Packer(Reducer):
 
     def _take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
-        if view.nbytes >= SMALLEST_BLOB:
+        if is_apart := view.nbytes >= SMALLEST_BLOB or isinstance(view.obj, _StandIn):
             self._buffers.append(view)
-        return view.nbytes < SMALLEST_BLOB
+        return not is_apart
 
 
 _INSTALLED = (sys.prefix, sys.base_prefix)

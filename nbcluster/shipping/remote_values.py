@@ -21,6 +21,16 @@ class Origin:
     framework: Framework = "tensorflow"
 
 
+@dataclass(frozen=True)
+class Staying:
+    """A sharded value that the ranks have agreed to keep."""
+
+    description: str
+    can_travel: bool
+    # The models that come back, and whose tensors it shares.
+    copies: tuple[str, ...] = ()
+
+
 class _NotHereError(ClusterError, AttributeError):
     """An AttributeError, so that `hasattr` and IPython's display can look at a placeholder."""
 

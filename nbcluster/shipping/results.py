@@ -17,7 +17,7 @@ from nbcluster.shipping import kinds, modules, random_state, registry
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.diagnosis import culprit, models_inside
 from nbcluster.shipping.packing import Packer
-from nbcluster.shipping.remote_values import Origin, RemoteValue
+from nbcluster.shipping.remote_values import Origin, RemoteValue, Staying
 from nbcluster.shipping.unpacking import Unpacker, apply_settings, refill, settle
 
 # The cell's last expression travels under this name.
@@ -58,6 +58,7 @@ class ResultPacker(Packer):
         watch: ChangeWatch,
         folder: Path,
         generators: random_state.State,
+        staying: Mapping[str, Staying] = {},
     ) -> None:
         known = watch.known
         if not spec.in_place:
@@ -70,6 +71,7 @@ class ResultPacker(Packer):
         self.sends_settings = kinds.settings() != watch.settings_before
         self.notices: list[str] = []
         self.remote_values: dict[str, RemoteValue] = {}
+        self._staying = staying
 
         values = assigned_names(inputs, namespace)
         unchanged_names = {n: v for n, v in inputs.items() if n in namespace and n not in values}
@@ -93,7 +95,9 @@ class ResultPacker(Packer):
         self, watch: ChangeWatch, named: Mapping[str, Any], assigned: Mapping[str, Any]
     ) -> set[str]:
         """Add what can be updated in place; return the names that must come back whole."""
-        changed = set(watch.changed())
+        # An input that has been sharded, and stays, leaves the notebook's object as it was.
+        left = [watch.reachable(assigned[name]) for name in self._staying]
+        changed = set(watch.changed()).difference(*left)
         holders = {name: watch.reachable(value) & changed for name, value in named.items()}
         names = {name for name, inside in holders.items() if inside}
         if not self._spec.in_place:
@@ -145,6 +149,9 @@ class ResultPacker(Packer):
 
     def _add_value(self, name: str, value: object, *, any_size: bool) -> None:
         trial, error = self._trial(value)
+        if staying := self._staying.get(name):
+            self._leave(name, staying, tuple(trial.globals_read))
+            return
         too_large = trial.size > self._spec.limits.return_bytes and not trial.weight_bytes
         if error is None and (any_size or not too_large):
             self.add("name", name, value)
@@ -156,14 +163,18 @@ class ResultPacker(Packer):
                 part, leaf = culprit(name, value, self.namespace)
                 cause = "it" if part == name else f"{part}, a {type(leaf).__name__},"
                 description = f"{type(value).__name__}; {cause} cannot be pickled"
-            if copies := models_inside(value, self.namespace):
-                description += f"; it keeps its own copy of {', '.join(copies)}"
-            needs = tuple(trial.globals_read)
-            origin = _origin(self._spec, self._workers)
-            self.remote_values[name] = RemoteValue(
-                origin, name, description, not error, needs, copies
-            )
-            self.add("name", name, self.remote_values[name])
+            inside = models_inside(value, self.namespace)
+            copies = tuple(model for model in inside if model not in self._staying)
+            self._leave(name, Staying(description, not error, copies), tuple(trial.globals_read))
+
+    def _leave(self, name: str, value: Staying, needs: tuple[str, ...]) -> None:
+        description, origin = value.description, _origin(self._spec, self._workers)
+        if value.copies:
+            description += f"; it keeps its own copy of {', '.join(value.copies)}"
+        self.remote_values[name] = RemoteValue(
+            origin, name, description, value.can_travel, needs, value.copies
+        )
+        self.add("name", name, self.remote_values[name])
 
 
 def _unset_output(name: str, assigned: Collection[str]) -> str:

@@ -67,6 +67,12 @@ _HOMES = {
         "torch same": "_same",
         "torch sampler": "_refill_sampler",
     },
+    "shipping.kinds.torch_shards": {
+        "torch no mesh": "no_mesh",
+        "torch shard": "from_checkpoint",
+        "torch sharded tensor": "_tensor",
+        "torch whole tensor": "from_pieces",
+    },
     "shipping.kinds.torch_tensors": {
         "torch default generator": "_default_generator",
         "torch device": "device_here",

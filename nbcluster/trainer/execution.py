@@ -188,20 +188,24 @@ class Executor:
         cell.controls.refuse_leftovers()
         cell.reporter.advise(len(order.peers), spec.sync_every)
 
-        assigned = assigned_names(inputs, namespace)
         parcel = None
-        if watch:
-            if last is not None and spec.in_place:
-                namespace[LAST_EXPRESSION] = last
-            packer = ResultPacker(
-                spec, order.workers, inputs, namespace, watch, self._workspace.folder, moved
-            )
-            for notice in packer.notices:
-                outbox.notice(notice)
-            parcel = packer.seal(self._blobs.add)
-            assigned = {
-                name: assigned[name] for name in packer.remote_values.keys() & assigned.keys()
-            }
+        with cell.checkpoints.shards.returning(inputs, namespace) as staying:
+            # In the notebook, such an input's name is bound anew.
+            inputs = {name: value for name, value in inputs.items() if name not in staying}
+            assigned = assigned_names(inputs, namespace)
+            if watch:
+                if last is not None and spec.in_place:
+                    namespace[LAST_EXPRESSION] = last
+                folder = self._workspace.folder
+                packer = ResultPacker(
+                    spec, order.workers, inputs, namespace, watch, folder, moved, staying
+                )
+                for notice in packer.notices:
+                    outbox.notice(notice)
+                parcel = packer.seal(self._blobs.add)
+                assigned = {
+                    name: assigned[name] for name in packer.remote_values.keys() & assigned.keys()
+                }
         # Other ranks learn which of these are wanted only from the next run.
         self._remote_values.update({(spec.id, name): value for name, value in assigned.items()})
         return parcel

@@ -36,8 +36,13 @@ def stored_model(stored: Stored, namespace: Mapping[str, Any]) -> tuple[Entry, A
 def _open(stored: Stored, entry: Entry, namespace: Mapping[str, Any]) -> tuple[Entry, Any]:
     files = ", ".join(f"{stored.folder.place}/{WEIGHTS}/{name}" for name in entry.weights)
     advice = f" Build the model, and load its weights from {files}." if files else ""
+    if files.endswith(".metadata"):
+        advice += " Copy that file to `.metadata` beside it, for torch.distributed.checkpoint.load."
     if not (model := stored.checkpoint(entry).model):
-        raise ClusterError(f"The model of {stored.record.name} could not be pickled.{advice}")
+        why = "could not be pickled"
+        if any(name.endswith(".metadata") for name in entry.weights):
+            why = f"is sharded, and too large for the notebook, or {why}"
+        raise ClusterError(f"The model of {stored.record.name} {why}.{advice}")
     with stored.copy_of(model.blobs, settings.scratch_folder()) as copies:
         try:
             return entry, open_alone(model, copies.open, namespace)

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+from distributed.system import MEMORY_LIMIT
+
 from nbcluster import settings
 from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connect.connection import Connection
@@ -128,4 +131,12 @@ def limits() -> Limits:
         checkpoint_seconds=settings.seconds("checkpoint.interval"),
         checkpoint_share=settings.share("checkpoint.share"),
         checkpoint_bytes=settings.size("checkpoint.limit"),
+        model_bytes=_room_for_models(),
     )
+
+
+def _room_for_models() -> int:
+    """A model's pieces lie beside it as it is built, and it must be able to go out again."""
+    # Dask's figure heeds a container's limit.
+    free = min(psutil.virtual_memory().available, MEMORY_LIMIT - psutil.Process().memory_info().rss)
+    return max(0, min(settings.size("ship.limit"), int(free) // 2))

@@ -13,7 +13,7 @@ from nbcluster import incell
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping import kinds, paths, remote_values
 from nbcluster.shipping.functions import Reduction
-from nbcluster.shipping.kinds import Kind, constant, replace_attributes, torch_tensors
+from nbcluster.shipping.kinds import Kind, constant, replace_attributes, torch_shards, torch_tensors
 
 # By name, since importing these takes seconds, or loads TensorFlow.
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
@@ -23,6 +23,8 @@ _WRITER = "torch.utils.tensorboard.writer.SummaryWriter"
 def kind_of_type(cls: type) -> Kind | None:
     if cls in torch_tensors.KINDS:
         return torch_tensors.KINDS[cls]
+    if sharded := torch_shards.kind_of_type(cls):
+        return sharded
     if cls is DistributedSampler:
         return _SAMPLER
     if _is_wrapper(cls):
@@ -111,12 +113,13 @@ def _by_contents(contents: Any, refill: Any, **more: Any) -> Kind:
 def _pickled_class(value: Any) -> type:
     """`parametrize` gives a module a class of its own, which refuses to be pickled."""
     is_parametrized = "parametrizations" in vars(value).get("_modules", ())
-    return type(value).__base__ if is_parametrized else type(value)  # type: ignore[return-value]
+    cls = torch_shards.plain_class(value)
+    return cls.__base__ if is_parametrized else cls  # type: ignore[return-value]
 
 
 def _module_contents(module: Any) -> tuple[type, Any]:
     cls: Any = _pickled_class(module)
-    state = cls.__getstate__(module)
+    state = torch_shards.plain_state(cls.__getstate__(module))
     if isinstance(state, dict) and (added := added_by_accelerate(state)):
         state = {name: value for name, value in state.items() if name not in added}
     return cls, state

@@ -26,6 +26,7 @@ from nbcluster.shipping import stable_names
 from nbcluster.shipping.standalone import pack_alone
 from nbcluster.trainer.checkpoint import differences
 from nbcluster.trainer.checkpoint.policy import CheckpointPolicy
+from nbcluster.trainer.checkpoint.shards import Shards, ShardWriter
 from nbcluster.trainer.checkpoint.snapshot import CheckpointState, OtherWeightsError, Snapshotter
 from nbcluster.trainer.checkpoint.stored_loop import StoredLoop, refusal
 from nbcluster.trainer.core import seeds
@@ -61,6 +62,7 @@ class Checkpoints:
         self.last_loop = max(self._earlier, default=None)
         controls.is_catching_up = checkpoint is not None
         self._loops = self.saves = 0
+        self.shards = Shards()
         self.inputs: dict[str, Any] = {}
         # As the first loop began.
         self._arrays: differences.Arrays | None = None
@@ -73,6 +75,7 @@ class Checkpoints:
             return None
         number, self._loops = self._loops, self._loops + 1
         began = time.monotonic()
+        self.shards.settle()
         if self._arrays is None and self.order.spec.storage:
             self._arrays = self.arrays()
         saved = SavedLoop(self, number, loop, state, model, self._earlier.get(number))
@@ -132,6 +135,7 @@ class SavedLoop:
         self.resumes_at = earlier.position if earlier else None
         self.earlier_ranks = len(earlier.parts) if earlier else None
         if earlier:
+            self._shards = earlier.shards
             self._part = earlier.parts[cell.order.rank % len(earlier.parts)]
             self._extras = stable_names.loads(cell.blobs.open(self._part.extras))
             if self._extras["run"] != spec.id:
@@ -164,8 +168,9 @@ class SavedLoop:
         if self._stored:
             self._stored.check()
         try:
-            if not self._snapshotter.restore(self._part.state, cell.blobs.open, spared):
-                return False
+            with cell.shards.loading(self._shards, self.earlier_ranks or 0):
+                if not self._snapshotter.restore(self._part.state, cell.blobs.open, spared):
+                    return False
         except KeyError as error:
             raise self.refusal(f"it did not make the same variables ({error} is gone)") from None
         except OtherWeightsError as error:
@@ -218,7 +223,8 @@ class SavedLoop:
         cell.saves += 1
         report: Saved | Unsaved
         try:
-            report = self._write(is_last)
+            with cell.shards.saving() as writer:
+                report = self._write(is_last, writer)
         except Exception as error:
             report = Unsaved(cell.order.spec.id, cell.saves)
             self._report_failure(error, is_last)
@@ -230,7 +236,7 @@ class SavedLoop:
         if cell.order.rank == 0:
             cell.policy.keep_up()
 
-    def _write(self, is_last: bool) -> Saved:
+    def _write(self, is_last: bool, writer: ShardWriter) -> Saved:
         cell, loop = self._cell, self._loop
         steps, own = self.describe()
         entropy = seeds.entropy()
@@ -259,24 +265,32 @@ class SavedLoop:
         state = self._snapshotter.pack(store.add)
         extras["unsaved"] = self._snapshotter.unsaved
         files = cell.workspace.save_changes(self._files_before, store)
+        assert cell.checkpoint_state
+        shards = writer.write(store, cell.checkpoint_state.models_in(self._model))
+        model = self._pack_model(store, writer) if cell.order.rank == 0 else None
         reporter, points = cell.reporter, cell.reporter.outbox.counts
         return Saved(
             cell.order.spec.id,
             cell.saves,
             Position(self._number, loop.begun - bool(steps), steps),
-            Part(state, store.add(stable_names.dumps(extras)), files),
-            self._pack_model(store) if cell.order.rank == 0 else None,
+            Part(state, store.add(stable_names.dumps(extras)), files, shards),
+            model,
             cell.controls.controls_taken,
             is_last,
             Counts(reporter.moment, dict(points), cell.controls.changes, reporter.position),
-            self._export(store) if is_stored and cell.order.rank == 0 else [],
+            self._export(store, writer) if is_stored and cell.order.rank == 0 else [],
+            writer.elsewhere(model, store),
         )
 
-    def _export(self, store: BlobStore) -> list[File]:
+    def _export(self, store: BlobStore, writer: ShardWriter) -> list[File]:
         """Each file's name is what follows the epoch in the stored one's."""
         framework, files = self._cell.checkpoint_state, []
         assert framework
         for index, model in enumerate(models := framework.models_in(self._model)):
+            name = "" if len(models) == 1 else f"-{self._snapshotter.name_of(model) or index}"
+            if sharded := writer.export(model, store):
+                files.append(File(name + sharded.path, sharded.content))
+                continue
             try:
                 path = framework.export(model, store.folder / "weights")
             except OSError:
@@ -286,15 +300,15 @@ class SavedLoop:
                 self._cell.reporter.outbox.notice(f"A model could not be saved. {why}")
                 continue
             if path:
-                name = "" if len(models) == 1 else f"-{self._snapshotter.name_of(model) or index}"
                 files.append(File(name + "".join(path.suffixes), store.take_file(path)))
         return files
 
-    def _pack_model(self, store: BlobStore) -> Parcel | None:
+    def _pack_model(self, store: BlobStore, writer: ShardWriter) -> Parcel | None:
         assert self._cell.checkpoint_state
         try:
             model = self._cell.checkpoint_state.for_the_user(self._model)
-            return pack_alone(model, self._cell.namespace, store.add)
+            with writer.whole(model):
+                return pack_alone(model, self._cell.namespace, store.add)
         except OSError:
             raise
         except Exception:

@@ -59,6 +59,9 @@ class Workspace:
         }
         self._imports.reset(spec.import_paths, spec.files)
 
+    def contains(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self._root)
+
     def stamps(self) -> dict[str, Stamp]:
         return dict(self._entries())
 

@@ -23,6 +23,7 @@ from nbcluster.trainer.backends.torch import (
 from nbcluster.trainer.backends.torch.checkpoint_state import CheckpointState
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.gang import Gang, RanksDiverged
+from nbcluster.trainer.backends.torch.sharding.shards import TorchShards
 from nbcluster.trainer.backends.torch.summaries import Summaries
 from nbcluster.trainer.core.controls import Loop, found_in
 
@@ -35,6 +36,8 @@ class Backend:
         self._defaults, self._summaries = torch_kinds.settings(), Summaries(context)
         self.checkpoint_state = CheckpointState(context, self._summaries)
         self._summaries.install()
+        self._shards = TorchShards(context)
+        self._shards.install()
         for module in (collectives, parallel, positions, randomness, libraries):
             module.install(context)
 
@@ -58,6 +61,7 @@ class Backend:
     def scope(self, cell: Cell) -> Iterator[None]:
         context, gang = self.context, self.context.gang
         os.environ.update(rendezvous.environment(cell.order))
+        self._shards.begin(cell)
         self._forget_earlier_cells(gang)
         randomness.seed_everything(cell.spec.seed)
         context.begin()
@@ -67,6 +71,7 @@ class Backend:
                 yield
         finally:
             gang.after_epoch = lambda: None
+            self._shards.end()
         is_apart = gang.collectives() == collectives_before and not collectives.subgroups()
         if gang.ranks > 1 and context.has_stepped and is_apart and not context.wrappers:
             cell.outbox.notice(
@@ -84,7 +89,8 @@ class Backend:
         # What was compiled for an earlier cell's classes would only fill the cache.
         torch.compiler.reset()
         for group in collectives.subgroups():
-            torch.distributed.destroy_process_group(group)
+            if group.group_name not in self._shards.meshes.group_names():
+                torch.distributed.destroy_process_group(group)
         if gang.device.type == "cuda":
             torch.cuda.set_device(gang.device)
             torch.cuda.empty_cache()

@@ -14,10 +14,12 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Sampler, dataloader
 
 from nbcluster.shipping import kinds
+from nbcluster.shipping.kinds import torch_shards
 from nbcluster.shipping.kinds.torch import is_writer, unwrapped
 from nbcluster.shipping.unpacking import refill
 from nbcluster.trainer.backends.torch import frozen, libraries, parallel, randomness
 from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.backends.torch.sharding import checkpoints as sharded
 from nbcluster.trainer.backends.torch.summaries import Summaries
 from nbcluster.trainer.checkpoint.snapshot import OtherWeightsError, Outline, Role, Way
 from nbcluster.trainer.core.controls import found_in
@@ -48,6 +50,7 @@ class CheckpointState:
             return "holder"
         if issubclass(kind, torch.Tensor):
             is_held = is_lazy(value) or value.requires_grad or value.numel() <= _LARGEST_HELD
+            is_held = is_held or torch_shards.is_sharded(value)
             return "holder" if is_held and value.is_leaf else None
         if issubclass(kind, (DataLoader, Sampler)):
             if (
@@ -62,7 +65,7 @@ class CheckpointState:
             return "scope"
         if is_writer(kind):
             return "scalars"
-        return "inert" if issubclass(kind, _INERT) else None
+        return "inert" if issubclass(kind, _INERT) or torch_shards.is_mesh(value) else None
 
     def parts(self, holder: Any) -> Iterator[tuple[str, object]]:
         if isinstance(holder, Module):
@@ -242,7 +245,9 @@ def _write(tensor: Any, state: Any) -> None:
         return
     data, requires_grad, gradient = state
     tensor.grad = None
-    if (tensor.shape, tensor.dtype) != (data.shape, data.dtype) or tensor.is_sparse:
+    if torch_shards.is_sharded(tensor) or torch_shards.is_sharded(data):
+        sharded.put(tensor, data)
+    elif (tensor.shape, tensor.dtype) != (data.shape, data.dtype) or tensor.is_sparse:
         tensor.data = data
     elif not torch.equal(tensor, data.to(tensor.device)):
         # In place, so that its views follow. An expanded tensor could not be written to.

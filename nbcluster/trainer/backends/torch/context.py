@@ -16,6 +16,8 @@ class Context(backend.Context):
         self.has_stepped = False
         # DistributedDataParallel modules made so far.
         self.wrappers = 0
+        # Whether FullyShardedDataParallel has been used.
+        self.has_flat_shards = False
         self.frozen = FrozenWeights()
         # By loader: what decided its latest order, and what is to decide its next.
         self.starts: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()

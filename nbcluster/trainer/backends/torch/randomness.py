@@ -44,7 +44,7 @@ def _digest(generator: Any, salt: int = 0) -> int:
 
 
 @torch.compiler.disable
-def _part(context: Context) -> list[tuple[Any, Any, int]]:
+def part(context: Context) -> list[tuple[Any, Any, int]]:
     if not context.running or context.gang.ranks == 1:
         return []
     parted = []
@@ -56,7 +56,7 @@ def _part(context: Context) -> list[tuple[Any, Any, int]]:
 
 
 @torch.compiler.disable
-def _rejoin(parted: list[tuple[Any, Any, int]]) -> None:
+def rejoin(parted: list[tuple[Any, Any, int]]) -> None:
     for generator, shared, untouched in parted:
         # A model that draws nothing leaves the shared numbers as they are in one process.
         has_drawn = _digest(generator) != untouched
@@ -66,11 +66,11 @@ def _rejoin(parted: list[tuple[Any, Any, int]]) -> None:
 
 
 def _forward(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
-    parted = _part(context)
+    parted = part(context)
     try:
         return original(*args, **kwargs)
     finally:
-        _rejoin(parted)
+        rejoin(parted)
 
 
 def _is_sharded(loader: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Models that are split between the ranks, as by `fully_shard`."""
