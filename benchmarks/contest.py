@@ -77,24 +77,31 @@ class Contest:
 
     def in_turn(self, closer=1, **variants):
         """Each gives the seconds of a step. `ours` and `limit` get `closer` times the rounds."""
-        times = Times(list)
+        times = Times(dict)
         for number in range(closer * self._rounds):
             for name, measure in variants.items():
-                is_due = number < self._rounds or name in ("ours", "limit")
-                if is_due and (name != "stock" or self._has_stock):
-                    times[name].append(measure())
+                if name == "stock":
+                    # It takes as long as all the others, and is far from them.
+                    is_due = self._has_stock and number % 3 == 0
+                else:
+                    is_due = number < self._rounds or name in ("ours", "limit")
+                if is_due:
+                    times[name][number] = measure()
         return times
 
 
 class Times(defaultdict):
+    """Each variant's seconds, by round."""
+
     def ratio(self, variant, to="ours"):
-        return median(a / b for a, b in zip(self[variant], self[to], strict=False))
+        rounds = self[variant].keys() & self[to].keys()
+        return median(self[variant][number] / self[to][number] for number in rounds)
 
     def print_row(self, case, also):
         stock = f"{self.ratio('stock'):.1f}x" if self["stock"] else ""
         cells = (
             case,
-            f"{1000 * median(self['ours']):.1f}",
+            f"{1000 * median(self['ours'].values()):.1f}",
             stock,
             f"{self.ratio('limit'):.0%}",
             also,

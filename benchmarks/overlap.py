@@ -41,7 +41,7 @@ def row(contest, model):
         stock=lambda: contest.stock(whole),
     )
     wire.cap(contest.seats, None)
-    times["limit"] = list(map(max, times["compute"], times["exchange"]))
+    times["limit"] = {n: max(each, times["exchange"][n]) for n, each in times["compute"].items()}
     also = (
         f"{times.ratio('ours', 'limit'):.2f} times the longer; the exchange alone takes "
         f"{times.ratio('exchange', 'compute'):.2f} times the computing"

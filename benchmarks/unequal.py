@@ -32,7 +32,7 @@ def row(contest, model):
             limit=lambda: contest.apart(step(BATCH * 3 // 4), step(BATCH // 4)),
             stock=lambda: contest.stock(step()),
         )
-    times["unhindered"] = [unhindered] * len(times["even"])
+    times["unhindered"] = dict.fromkeys(times["even"], unhindered)
     slow = f"one worker {times.ratio('even', 'unhindered'):.1f} times as slow"
     times.print_row(
         f"`--balance`: {model}", f"{times.ratio('even'):.2f}x an even split, with {slow}"
