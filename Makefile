@@ -97,7 +97,7 @@ $(PACKAGES): pyproject.toml | .venv/bin/uv
 # With pip, which follows its own settings for where to find a CPU build.
 .venv/.torch: | $(PACKAGES)
 	"$(BIN)/python" -m pip install --quiet torch==2.13.0
-	$(INSTALL) accelerate transformers
+	$(INSTALL) accelerate datasets lightning peft transformers trl
 	touch $@
 
 .PRECIOUS: build/versions/%/.installed

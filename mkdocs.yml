@@ -58,6 +58,7 @@ nav:
       - guides/stored-runs.md
       - guides/sweeps.md
       - guides/pytorch.md
+      - guides/language-models.md
       - guides/accelerators.md
       - guides/speed.md
       - guides/ssh.md

@@ -134,6 +134,8 @@ class Progress(Message, frozen=True):
     input_obstacle: str | None = None
     # Whether --balance is off, and would apply.
     can_balance: bool = False
+    # The rows of one step on all ranks, where the cell gives a batch size for each.
+    global_batch: int | None = None
 
 
 class Applied(Message, frozen=True, tag="Steered"):

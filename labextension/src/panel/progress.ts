@@ -22,6 +22,8 @@ export function progressText(
     parts.push(`epoch ${outOf(Math.min(epoch + 1, epochs ?? Infinity), epochs)}`);
     if ((step || steps) && !brief) parts.push(`step ${outOf(step, steps)}`);
   }
+  if (progress.global_batch && !brief)
+    parts.push(`global batch ${formatCount(progress.global_batch)}`);
   // Nothing moves, so there is no speed and no time left.
   if (!ended && (state === "recovering" || state === "paused")) return parts.join(" · ");
   if (samples_per_second && !brief) parts.push(`${formatCompact(samples_per_second)} samples/s`);

@@ -18,6 +18,7 @@ export interface Progress {
   samples_per_second: number | null;
   seconds_left: number | null;
   learning_rate: number | null;
+  global_batch?: number | null;
   split: Record<"compute" | "input" | "network", number> | null;
 }
 

@@ -9,6 +9,7 @@ test.each<[string, Partial<Progress>, string]>([
   ["running", SPEED, "epoch 3/10 · step 50/100 · 12.3k samples/s · 1 min 15 s left"],
   ["running", { epochs: null, step: 1200, steps: null }, "epoch 3 · step 1,200"],
   ["running", { step: 0, steps: null, seconds_left: 0 }, "epoch 3/10 · 0 s left"],
+  ["paused", { global_batch: 2048 }, "epoch 3/10 · step 50/100 · global batch 2,048"],
   ["running", { epoch: 10, step: 0 }, "epoch 10/10 done"],
   ["running", { epoch: 10, step: 5 }, "epoch 10/10 · step 5/100"],
   ["paused", { step: 0 }, "epoch 2/10 done"],

@@ -16,6 +16,7 @@ from nbcluster.client.filenames import local_path
 from nbcluster.client.run.permit import Permit
 from nbcluster.protocol.blobs import Bytes, Span, blob_of_file, split
 from nbcluster.protocol.spec import Blob, File, Parcel
+from nbcluster.shipping import held
 from nbcluster.shipping.paths import DRAFTS, on_worker
 
 OpenBlob = Callable[[Blob], Bytes]
@@ -38,7 +39,11 @@ def fetch_values(connection: Connection, parcel: Parcel) -> OpenBlob:
         opened.add(blob)
         return bytearray(fetched[blob]) if is_repeat else fetched[blob]
 
-    connection.download(parcel.blobs, write)
+    missing = dict.fromkeys(parcel.blobs)
+    for blob, data in held.find(parcel.buffers):
+        fetched[blob][:] = data
+        del missing[blob]
+    connection.download(missing, write)
     return open_blob
 
 

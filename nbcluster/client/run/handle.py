@@ -144,6 +144,7 @@ class Run:
 
         Returns:
             The model. For `nbcluster.epochs`, the one model in `state`, or else all of `state`.
+            Of a `peft` model, a state dict without the frozen weights.
 
         Raises:
             ClusterError: If no checkpoint has been saved, or none can be reached.

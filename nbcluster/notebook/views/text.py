@@ -149,6 +149,8 @@ class TextProgress:
             parts.append(f"epoch {progress.epoch}/{progress.epochs}")
         if progress.step and progress.steps:
             parts.append(f"step {progress.step}/{progress.steps}")
+        if progress.global_batch:
+            parts.append(f"global batch {progress.global_batch:,}")
         for label, key in (("loss", "train/batch_loss"), ("val_loss", "validation/epoch_loss")):
             if key in record.series and record.series[key].values:
                 parts.append(f"{label} {record.series[key].values[-1]:.4g}")

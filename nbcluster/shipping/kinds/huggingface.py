@@ -133,7 +133,7 @@ def _reduce_trainer(trainer: Any) -> Reduction:
 
 def _handler_contents(handler: Any) -> dict[str, Any]:
     loaders = {"train_dataloader": None, "eval_dataloader": None}
-    return vars(handler) | loaders | {"optimizer": _bare(handler.optimizer)}
+    return dict(vars(handler)) | loaders | {"optimizer": _bare(handler.optimizer)}
 
 
 _KINDS = {

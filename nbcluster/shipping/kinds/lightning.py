@@ -29,8 +29,9 @@ def kind_of_type(cls: type) -> Kind | None:
 
 def relative(path: Any) -> Any:
     """Lightning makes paths absolute, and the notebook's folder is elsewhere for each rank."""
-    if isinstance(path, str | Path) and Path(path).is_relative_to(here := Path.cwd()):
-        return Path(path).relative_to(here).as_posix()
+    if path and isinstance(path, str | Path) and "://" not in str(path):
+        whole = (here := Path.cwd()) / path
+        return whole.relative_to(here).as_posix() if whole.is_relative_to(here) else path
     return path
 
 
@@ -52,7 +53,8 @@ def _portable(value: Any) -> dict[str, Any]:
 
 
 def _best_paths(callback: Any) -> list[str]:
-    return [relative(path) for path in (*callback.best_k_models, callback.last_model_path) if path]
+    paths = (callback.best_model_path, callback.last_model_path)
+    return [relative(path) for path in paths if path]
 
 
 def _log_folder(logger: Any) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbcluster.shipping import held
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import Kind, constant
 
@@ -37,12 +38,18 @@ def _bytes(storage: Any) -> np.ndarray:
 
 
 def _reduce_storage(storage: Any) -> Reduction:
-    return _storage, (_bytes(storage), storage.device.type)
+    return _storage, (_bytes(_noted(storage)), storage.device.type)
 
 
 def _storage(data: np.ndarray, device: str) -> Any:
     tensor = torch.from_numpy(data).to(device_here(device), copy=data.nbytes < _MAP_ABOVE)
-    return tensor.untyped_storage()
+    return _noted(tensor.untyped_storage())
+
+
+def _noted(storage: Any) -> Any:
+    if storage.device.type == "cpu":
+        held.note(storage, storage.nbytes(), _bytes)
+    return storage
 
 
 def _refill_storage(storage: Any, data: np.ndarray) -> None:

@@ -34,6 +34,7 @@ class Reporter:
         self.steps_taken = 0
         self._samples = self._own_samples = 0
         self._compute = self._input = self._network = 0.0
+        self._has_split = True
         self._clock: tuple[float, float] | None = None
         self._seconds_left: float | None = None
         self._status_time = self._paused_at = 0.0
@@ -109,6 +110,14 @@ class Reporter:
         self._compute += max(call - wait, 0)
         self._network += wait
 
+    def time_whole_step(self, samples: int, own: int, seconds: float) -> None:
+        """Where the framework does not tell how a step's time divides."""
+        self._has_split = False
+        self.time_step(samples, own, 0, seconds, 0)
+
+    def set_global_batch(self, rows: int | None) -> None:
+        self._progress = replace(self._progress, global_batch=rows)
+
     def skip_time(self, seconds: float) -> None:
         """Leave a pause out of the estimate of the time left."""
         if self._clock:
@@ -153,7 +162,9 @@ class Reporter:
             step=self._step,
             seconds_left=self._seconds_left,
             samples_per_second=self._samples / total if total else None,
-            split=TimeSplit(self._compute, self._input, self._network) if total else None,
+            split=TimeSplit(self._compute, self._input, self._network)
+            if total and self._has_split
+            else None,
         )
         if progress != self._published:
             self._published = progress

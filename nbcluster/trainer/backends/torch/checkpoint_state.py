@@ -43,7 +43,7 @@ class CheckpointState:
         self._orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
     def role(self, value: Any) -> Role | None:
-        kind = type(value)
+        kind: Any = type(value)
         if role := libraries.role(kind):
             return role
         if issubclass(kind, (Module, *_BY_CONTENTS)):
@@ -71,7 +71,10 @@ class CheckpointState:
         if isinstance(holder, Module):
             self._context.frozen.note(holder)
             yield from holder.named_modules()
-            yield from _tensors(holder).items()
+            for name, tensor in _tensors(holder).items():
+                # A metric of torchmetrics replaces its tensors, which nothing else refers to.
+                if "_defaults" not in vars(holder.get_submodule(name.rpartition(".")[0])):
+                    yield name, tensor
         elif isinstance(holder, Optimizer):
             yield from ((str(index), weight) for index, weight in enumerate(_weights(holder)))
 

@@ -44,10 +44,8 @@ def _next_index(context: Context, original: Any, iterator: Any) -> Any:
     """A sampler draws its order when it is first asked."""
     if iterator.is_new:
         iterator.is_new, sampler = False, iterator.sampler
-        generator, attributes = (
-            getattr(sampler, "generator", None),
-            getattr(sampler, "__dict__", {}),
-        )
+        generator: Any = getattr(sampler, "generator", None)
+        attributes = getattr(sampler, "__dict__", {})
         has_generator = isinstance(generator, torch.Generator)
         replay, iterator.replay = iterator.replay, None
         if replay and "random" in replay:

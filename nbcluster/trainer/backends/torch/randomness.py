@@ -94,7 +94,7 @@ class _OwnNumbers:
     """What a loader's own process would have, for a loader that has none."""
 
     def __init__(self, seed: int) -> None:
-        self._states = (
+        self._states: Any = (
             torch.Generator("cpu").manual_seed(seed).get_state(),
             random.Random(seed).getstate(),
             np.random.RandomState(seed % 2**32).get_state(),

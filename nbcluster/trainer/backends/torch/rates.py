@@ -46,7 +46,10 @@ def scheduled_loop(epochs: int, optimizers: list[Any], schedulers: list[Any]) ->
                 each for each in schedulers if bare(getattr(each, "optimizer", None)) is optimizer
             ]
             if now and own:
-                for values in (*optimizer.param_groups, *map(vars, _with_inner(own))):
+                for values in (
+                    *optimizer.param_groups,
+                    *(each.__dict__ for each in _with_inner(own)),
+                ):
                     _scale(values, max(rate, _LEAST_RATE) / now)
             else:
                 _set_rate(optimizer, rate)

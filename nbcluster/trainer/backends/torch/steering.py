@@ -52,8 +52,8 @@ def width_for(context: Context, batch_size: int | None) -> int:
 
 def containers_of(*owners: Any) -> list[dict[str, Any]]:
     """Attributes that a loop may change in place, such as a list of losses."""
-    kinds = (list, dict, set, torch.Tensor, torch.nn.Module)
-    own = vars(torch.nn.Module())
+    kinds = (list, dict, set, torch.nn.Module)
+    own = {*vars(torch.nn.Module()), "_defaults"}
     return [
         {k: v for k, v in sorted(vars(owner).items()) if isinstance(v, kinds) and k not in own}
         for owner in owners
@@ -122,6 +122,7 @@ class Steering:
             loop.begun += 1
             self.steps, self._losses, self._evaluated = steps_done, [0, 0], {}
         reporter.begin_epoch(loop.begun - 1, loop.epochs, steps, loop.learning_rate())
+        reporter.set_global_batch(self._global_batch)
         self._clock = time.perf_counter()
 
     def wind(self, batches: Iterator[Any], unwrap: Any = None) -> None:
@@ -160,7 +161,7 @@ class Steering:
             self._losses = [self._losses[0] + logs["loss"], self._losses[1] + 1]
         if (rate := self.loop.learning_rate()) is not None:
             reporter.set_learning_rate(rate)
-        reporter.time_step(self._rows[0], self._rows[1], 0, now - self._clock, 0)
+        reporter.time_whole_step(self._rows[0], self._rows[1], now - self._clock)
         reporter.steps_taken += 1
         reporter.end_batch(self.steps, logs)
         self.steps, self._rows = self.steps + 1, [0, 0]

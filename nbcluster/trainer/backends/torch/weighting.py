@@ -43,7 +43,8 @@ def weigh(
     back from the device.
     """
     kind, count = _read(loss.grad_fn, loss.output_nr)
-    is_total = getattr(loss.grad_fn, "_saved_reduction", None) == _SUM
+    # A sum that has been scaled may have been so for the number of ranks.
+    is_total = getattr(_behind_sink(loss.grad_fn, loss.output_nr), "_saved_reduction", None) == _SUM
     if items is not None and kind not in ("row mean", "label mean"):
         # It spans all the batches whose gradients are accumulated, so it counts with no rows too.
         count, is_total = items, False
@@ -71,8 +72,15 @@ def exchange(gang: Gang, values: Sequence[Any]) -> Any:
     return table
 
 
+def _behind_sink(node: Any, output: int) -> Any:
+    """DistributedDataParallel may pass all of a module's outputs through one node of its own."""
+    if node is None or not node.name().startswith("_DDPSink"):
+        return node
+    return node.next_functions[output][0] if output < len(node.next_functions) else None
+
+
 def _read(node: Any, output: int, depth: int = 0) -> Reading:
-    if node is None or depth > _DEEPEST:
+    if (node := _behind_sink(node, output)) is None or depth > _DEEPEST:
         return _UNKNOWN
     name = node.name().partition("Backward")[0]
     reduction = getattr(node, "_saved_reduction", None)
@@ -82,11 +90,9 @@ def _read(node: Any, output: int, depth: int = 0) -> Reading:
         is_labels = name.startswith("NllLoss")
         return ("label mean", node._saved_total_weight) if is_labels else ("row mean", None)
     edges = node.next_functions
-    if name == "_DDPSink":
-        return _read(*edges[output], depth + 1) if output < len(edges) else _UNKNOWN
     if name not in _LINEAR or (name == "Div" and edges[1:] and edges[1][0]):
         return _UNKNOWN
-    terms = [_read(*edge, depth + 1) for edge in edges if edge[0]]
+    terms = [_read(inner, index, depth + 1) for inner, index in edges if inner]
     if name == "Div" and terms[0][0] == "sum":
         divisor = torch.as_tensor(node._saved_other)
         return ("quotient", divisor.abs()) if divisor.numel() == 1 else _UNKNOWN

@@ -12,7 +12,6 @@ import signal
 
 def control(message):
     '''As if the user had sent it just now.'''
-    import inspect
     from nbcluster.protocol import controls
     if nbcluster.rank() == 0:
         cell = nbcluster.incell.membership.epochs.args[1]

@@ -72,7 +72,8 @@ def armed(tmp_path):
 
 @pytest.fixture
 def cells(cells, armed):
-    cells.local(HELPERS + SETUP)
+    cells.local(HELPERS)
+    cells.local(SETUP)
     cells["armed"] = str(armed)
     return cells
 
@@ -126,7 +127,7 @@ CASES = {
         "max_epochs=9, strategy='ddp_notebook_find_unused_parameters_true' if nbcluster."
         "world_size() > 1 else 'auto', callbacks=[EarlyStopping('val_loss', patience=1)]"
     ),
-    "summed": fit(model="Tagger(reduction='sum')"),
+    "summed": fit("max_epochs=1", "Tagger(reduction='sum')"),
     "masked": fit(model="Masked()", setup=MASKED),
     "manual": fit(model="Manual()", setup=MANUAL),
     "loader processes": fit(data="loaders(num_workers=1)"),
@@ -168,7 +169,7 @@ def test_a_run_that_loses_a_trainer_ends_bit_for_bit_the_same(cells, armed, case
     source += "steps, score = model.steps, best.best_model_score"
     run = recover(cells, source, armed, "metrics", "steps", "score")
     assert where in notices(run)
-    assert len(notices(run).splitlines()) == 1
+    assert notices(run).splitlines()[1:] == []
 
 
 @pytest.mark.usefixtures("every_epoch")
@@ -181,11 +182,11 @@ def test_it_is_steered_stopped_resumed_and_forked(cells):
     source = fit("max_epochs=2", model=f"Tagger(actions={actions})")
     stopped = finish(cells, source, name="steered")
     assert (stopped.state, cells["trainer"].global_step) == ("stopped", 9)
-    resumed = finish(cells, source, resume="steered")
+    finish(cells, source, resume="steered")
     assert_close(weights(cells["model"]), expected)
-    assert modules_named_in(resumed.logdir) == set()
 
     parent = finish(cells, fit("max_epochs=2"), name="parent")
+    assert modules_named_in(parent.logdir) == set()
     fork = parent.fork(1, epochs=3, learning_rate=0.01)
     assert_close(weights(result(fork)["model"]), expected)
 

@@ -5,9 +5,10 @@ import json
 import pytest
 
 import nbcluster
-from nbcluster.protocol.events import Refused
+from nbcluster.protocol.events import Progress, Refused
 from tests.client.stored.cells import finish, modules_named_in, result
 from tests.support import events_of, in_ci, notices, wait_until
+from tests.trainer.backends.torch.conftest import IMPORTS
 from tests.trainer.backends.torch.libraries import (
     HELPERS,
     LANGUAGE,
@@ -39,7 +40,8 @@ before = trainer.evaluate()["eval_loss"]
 loss = trainer.train().training_loss
 logged = [log.get("loss", log.get("eval_loss", 0)) for log in trainer.state.log_history]
 predicted = trainer.predict(held_out)
-predicted = predicted.predictions[:, :2], predicted.label_ids, predicted.metrics["test_loss"]
+outputs, labels, metrics = predicted
+predicted = outputs[:, :2], labels.clip(0), metrics["test_loss"]
 """
 CASES = {
     "tokens, accumulated": "model, args = build(), "
@@ -71,7 +73,7 @@ class Own(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(inputs["input_ids"], attention_mask=inputs["attention_mask"])
         logits = outputs.logits[:, :-1].transpose(1, 2)
-        loss = nn.functional.cross_entropy(logits, inputs["labels"][:, 1:])
+        loss = nn.functional.cross_entropy(logits, inputs["labels"][:, 1:], 1 + torch.arange(32.0))
         assert len(self.accelerator.gather(inputs["labels"][:, 0])) <= 4
         return (loss, outputs) if return_outputs else loss
 """,
@@ -94,6 +96,9 @@ def test_it_trains_evaluates_and_predicts_as_one_process(cells, case):
     source = TRAIN.format(setup=CASES[case], trainer="Own" if "Own" in CASES[case] else "Trainer")
     run = compare(cells, source, "before", "loss", "logged", "predicted")
     assert notices(run) == ""
+    if case == "tokens, accumulated":
+        assert events_of(run, Progress)[-1].global_batch == 16
+        assert len(run.scalars["validation/epoch_loss"]) == 2
     assert len(run.scalars["train/batch_loss"]) == cells["trainer"].state.global_step
 
 
@@ -216,7 +221,6 @@ def train(actions="", **given):
 
 
 def test_a_long_epoch_is_stepped_steered_stopped_and_resumed(cells):
-    cells.local(train(num_train_epochs=1, lr_scheduler_type="constant"))
     source = train(num_train_epochs=1)
     run = cells.start(source, step=True, name="long")
     for steps in (1, 2):
@@ -280,6 +284,79 @@ def test_a_callback_on_one_rank_saves_and_stops_all_and_its_checkpoint_resumes(c
     expected = weights(cells["model"])
     cells.remote(source)
     assert_close(weights(cells["model"]), expected)
+
+
+LORA = """
+import peft
+model = peft.get_peft_model(
+    transformers.AutoModelForCausalLM.from_pretrained(pretrained),
+    peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True),
+)
+args = arguments(num_train_epochs={epochs}, lr_scheduler_type="constant")
+Trainer(model, args, collate, data).train();
+"""
+
+
+def test_an_adapter_s_run_stores_and_fetches_only_the_adapter(cells, tmp_path, monkeypatch):
+    cells["pretrained"] = str(tmp_path / "pretrained")
+    cells.local("base = build(n_inner=2**14); base.save_pretrained(pretrained)")
+    size = (tmp_path / "pretrained" / "model.safetensors").stat().st_size
+    first = finish(cells, LORA.format(epochs=1), name="adapter")
+    assert sum(path.stat().st_size for path in first.logdir.rglob("*")) < size / 8
+    adapter = nbcluster.load("adapter").checkpoint()
+    assert_close(adapter, {k: v for k, v in weights(cells["model"]).items() if "lora" in k}, 0)
+
+    fetched, connection = [], cells.cluster._session.connection
+    download = connection.download
+    monkeypatch.setattr(
+        connection, "download", lambda blobs, write: download(seen(list(blobs), fetched), write)
+    )
+    finish(cells, LORA.format(epochs=2), resume="adapter")
+    assert 0 < sum(blob.size for blob in fetched) < size / 4
+    assert_close(
+        cells["model"].transformer.h[0].mlp.c_fc.weight,
+        cells["base"].transformer.h[0].mlp.c_fc.weight,
+        0,
+    )
+
+    cells.local("base.lm_head.weight.data += 1; base.save_pretrained(pretrained)")
+    with pytest.raises(nbcluster.RemoteError, match=r"pretrained weights \S+ have other values"):
+        result(cells.start(LORA.format(epochs=3), resume="adapter"))
+
+
+def seen(blobs, record):
+    record += blobs
+    return blobs
+
+
+@pytest.mark.wide
+def test_a_sweep_in_a_kernel_brings_back_the_best_trial(kernel):
+    kernel.run(IMPORTS + LANGUAGE)
+    kernel.run("""
+        %%cluster --sweep rate=1e-6,0.5
+        rate = 1e-6
+        args = arguments(learning_rate=rate, eval_strategy="epoch")
+        trainer = Trainer(build(), args, collate, data, data)
+        trainer.train()
+    """)
+    assert kernel.value("(rate, trainer.args.learning_rate, trainer.state.global_step)") == (
+        0.5,
+        0.5,
+        12,
+    )
+
+
+@pytest.mark.wide
+def test_what_would_hang_or_train_apart_is_refused(cells):
+    with pytest.raises(nbcluster.RemoteError, match="auto_find_batch_size=True would"):
+        cells.remote(train(auto_find_batch_size=True))
+    with pytest.raises(nbcluster.RemoteError, match=r"Trainer\.evaluate or predict"):
+        cells.remote("""
+            trainer = Trainer(build(), arguments(), collate, data)
+            if nbcluster.rank() == 0:
+                trainer.evaluate(held_out)
+            trainer.train()
+        """)
 
 
 ACCELERATE = """

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.core.overrides import overridden
 
 _IGNORED = -100
+_CROSS_ENTROPY = (
+    "input",
+    "target",
+    "weight",
+    "size_average",
+    "ignore_index",
+    "reduce",
+    "reduction",
+)
 
 
 @contextlib.contextmanager
@@ -43,9 +53,11 @@ def evaluation_loop(
     def step(own_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not (share := context.share):
             return own_step(model, inputs, *args, **kwargs)
-        count = _labels_in(trainer, inputs, share) if share.rows else 0
-        with counting_own_labels(trainer):
+        counts = [_labels_in(trainer, inputs, share)]
+        noting = overridden(torch.nn.functional, "cross_entropy", partial(_note_count, counts))
+        with counting_own_labels(trainer), noting:
             loss, *rest = own_step(model, inputs, *args, **kwargs)
+        count = counts[:2][-1] if share.rows else 0
         if loss is not None and loss.numel() == 1:
             loss = weighting.weigh(context.gang, loss.detach(), share, items=count)[0]
         return loss, *rest
@@ -54,8 +66,18 @@ def evaluation_loop(
         return original(trainer, *args, **kwargs)
 
 
-def _labels_in(trainer: Any, inputs: Any, share: Share) -> Any:
+def _note_count(counts: list[Any], original: Any, *args: Any, **kwargs: Any) -> Any:
     """With no gradients, there is no graph to tell what a loss is a mean of."""
+    given = dict(zip(_CROSS_ENTROPY, args, strict=False)) | kwargs
+    if given.get("reduction", "mean") == "mean" and not given["target"].is_floating_point():
+        target, weight = given["target"], given.get("weight")
+        counted = target != given.get("ignore_index", _IGNORED)
+        counts.append((counted if weight is None else weight[target * counted] * counted).sum())
+    return original(*args, **kwargs)
+
+
+def _labels_in(trainer: Any, inputs: Any, share: Share) -> Any:
+    """As the Trainer counts them."""
     labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
     if not torch.is_tensor(labels):
         return share.rows

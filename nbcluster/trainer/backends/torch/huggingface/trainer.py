@@ -80,7 +80,7 @@ class _Train(TrainerCallback):
         self._items: Any = None
         self._loss: Any = 0.0
         self._is_training = self._is_in_step = self._has_weighed = self._has_stepped = False
-        for name, replacement in {
+        replacements: dict[str, Any] = {
             "get_train_dataloader": self._make_loader,
             "_run_epoch": self._run_epochs,
             "get_resumed_dataloader": self._skip_batches,
@@ -89,7 +89,8 @@ class _Train(TrainerCallback):
             "compute_loss": self._compute_loss,
             "_maybe_log_save_evaluate": self._log_save_evaluate,
             "_save_rng_state": self._save_rng_state,
-        }.items():
+        }
+        for name, replacement in replacements.items():
             exits.enter_context(overridden(trainer, name, replacement))
         self._others = list(trainer.callback_handler.callbacks)
         trainer.add_callback(self)
@@ -123,6 +124,7 @@ class _Train(TrainerCallback):
                 trainer,
                 trainer.optimizer,
                 trainer.accelerator.scaler,
+                trainer._tr_loss,
                 callbacks,
                 containers_of(trainer),
             ],

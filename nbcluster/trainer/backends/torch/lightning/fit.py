@@ -128,13 +128,15 @@ class _Fit:
         done = self._epoch_loop.batch_progress.current.ready // trainer.accumulate_grad_batches
         if trainer.max_steps > 0:
             before = trainer.global_step - (steering.steps if steering.resumes_within else done)
-            steps = min(steps or math.inf, trainer.max_steps - before)
+            steps = min(steps or trainer.max_steps, trainer.max_steps - before)
         # Lightning's own ckpt_path counts on from within an epoch, but reads it from the start.
         steering.begin_epoch(steps, self._loaders, done)
         steering.position.taken, self._is_cut_short = 0, False
         if steering.resumes_within:
             self._set_total(steering.loop.epochs)
             steering.wind(iter(fetcher), unwrap=lambda item: item[0])
+            # Or it would take the next batch for the epoch's first, and reset what is logged.
+            trainer._logger_connector._first_loop_iter = False
             fetcher.fetched = max(fetcher.fetched, self._epoch_loop.batch_progress.current.ready)
             has_ended = 0 < trainer.max_steps <= trainer.global_step
             if has_ended or steering.is_stopped or steering.loop.is_over:
