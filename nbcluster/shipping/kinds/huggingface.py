@@ -106,7 +106,8 @@ def _bare(optimizer: Any) -> Any:
 
 
 def _trainer_contents(trainer: Any) -> dict[str, Any]:
-    if getattr(trainer, "is_fsdp_enabled", False) or getattr(trainer, "deepspeed", None):
+    sharding = ("is_fsdp_enabled", "deepspeed", "is_distributed_loading_by_transformers")
+    if any(getattr(trainer, name, None) for name in sharding):
         raise TypeError("its model is sharded over the ranks")
     contents = {name: value for name, value in vars(trainer).items() if name not in _OF_THE_PROCESS}
     return contents | {

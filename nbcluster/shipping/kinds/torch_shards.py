@@ -9,11 +9,14 @@ import io
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from nbcluster.protocol.errors import ClusterError
+from nbcluster.shipping import kinds
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import Kind, torch_tensors
 
@@ -23,7 +26,11 @@ Reducer = Callable[[Any], Reduction]
 _reducer: ContextVar[Reducer | None] = ContextVar("reducer", default=None)
 _loader: ContextVar[Callable[..., Any]] = ContextVar("loader")
 _OF_SHARDING = ("torch.distributed.fsdp.", "torch.distributed.tensor.")
-_MARKS = ("__composable_api_state_key", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
+_MARKS = (
+    *("__composable_api_state_key", "_is_fsdp_managed_module", "_fsdp_use_orig_params"),
+    # Those of a model that transformers has sharded as it loaded it.
+    *("_is_distributed_loading_by_transformers", "_mesh_manager", "_fsdp_size"),
+)
 
 
 def _class_if_loaded(module: str, name: str) -> Any:
@@ -46,6 +53,9 @@ def is_sharded_module(value: object) -> bool:
 def kind_of_type(cls: type) -> Kind | None:
     if issubclass(cls, _class_if_loaded("tensor", "DTensor")):
         return _SHARDED
+    if any(base.__name__ == "PreTrainedConfig" for base in cls.__mro__):
+        usual = kinds.kind_by_pickling(cls)
+        return replace(usual, reduce=partial(_reduce_config, usual))
     return _MESH if issubclass(cls, _class_if_loaded("device_mesh", "DeviceMesh")) else None
 
 
@@ -78,6 +88,16 @@ def _reduce_tensor(tensor: Any) -> Reduction:
     own = {name: value for name, value in vars(tensor).items() if name != "_is_param"}
     extras = is_leaf and tensor.requires_grad, tensor.grad if is_leaf else None, own
     return _tensor, (build, arguments, is_parameter), extras, None, None, torch_tensors._set_extras
+
+
+def _reduce_config(usual: Kind, config: Any) -> Reduction:
+    """With its `distributed_config`, a whole model would look for other ranks as it is saved."""
+    if _reducer.get() and vars(config).get("distributed_config"):
+        state = {
+            name: value for name, value in vars(config).items() if name != "distributed_config"
+        }
+        return *config.__reduce_ex__(5)[:2], state, None, None, kinds.replace_attributes
+    return usual.reduce(config) if usual.reduce else NotImplemented  # type: ignore[no-any-return]
 
 
 def _tensor(build: Callable[..., Any], arguments: tuple[Any, ...], is_parameter: bool) -> Any:

@@ -22,6 +22,8 @@ class Fsdp:
         # Parameters that a shard has taken the place of.
         self._replaced: Any = WeakIdKeyDictionary()
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
+        # By sharded parameter, the memory that is gathered from.
+        self._padded: Any = WeakIdKeyDictionary()
         self._parted: dict[int, Any] = {}
 
     def install(self, package: Any) -> None:
@@ -32,6 +34,7 @@ class Fsdp:
         override(state, "_post_forward", self._end_forward)
         state._post_forward = torch.compiler.disable(state._post_forward)
         override(inner._fsdp_param.FSDPParam, "_init_sharded_param", self._shard)
+        override(inner._fsdp_param.FSDPParam, "reset_sharded_param", self._pad_once)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._check))
 
     def reshard(self) -> None:
@@ -68,6 +71,16 @@ class Fsdp:
         for value in inputs.values():
             if issubclass(type(value), torch.optim.Optimizer):
                 _exchange(value, whole, holder.sharded_param)
+
+    def _pad_once(self, original: Any, holder: Any) -> None:
+        """Weights that are tied after sharding, as transformers ties its embeddings, have two
+        holders. Each would pad a short shard anew, and the first then never see an update."""
+        weight = getattr(holder._module_info.module, holder._module_info.param_name)
+        padded = self._padded.get(weight)
+        if type(padded) is torch.Tensor and padded.data_ptr() == weight._local_tensor.data_ptr():
+            holder._sharded_param_data = padded
+        original(holder)
+        self._padded[weight] = holder._sharded_param_data
 
     def _check(self, optimizer: Any, *_: Any) -> None:
         if optimizer in self._checked:

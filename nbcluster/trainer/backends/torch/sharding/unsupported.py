@@ -56,7 +56,8 @@ def _accelerator(
     if context.running and is_asked and accelerator.device.type == "cpu":
         context.cell.outbox.notice(
             "Trainer and Accelerate apply their FSDP options only on GPUs, so each rank holds the "
-            "whole model. To shard it on CPUs, use `fully_shard` in a loop of your own."
+            "whole model. To shard it on CPUs, use `fully_shard` in a loop of your own, or give "
+            "`from_pretrained` a distributed_config with an fsdp_size."
         )
 
 

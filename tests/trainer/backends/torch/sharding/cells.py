@@ -43,6 +43,7 @@ def train(model, optimizer):
 
 x = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 """
+MARKS = "__composable", "_is_fsdp", "_fsdp_use", "_is_distributed", "_mesh"
 MAKE = """
 torch.manual_seed(0)
 model = shard(Net({dropout}){options})
@@ -96,4 +97,6 @@ def assert_plain(model):
     assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
     for module in model.modules():
         assert not type(module).__name__.startswith("FSDP")
-        assert not [n for n, v in vars(module).items() if "fsdp" in n or ("hooks" in n and v)]
+        assert not [
+            n for n, v in vars(module).items() if n.startswith(MARKS) or ("hooks" in n and v)
+        ]

@@ -1,10 +1,12 @@
 """The options of Lightning and Trainer for FSDP, on CPUs."""
 
+import shutil
+
 import pytest
 
 import nbcluster
 from tests.client.stored.cells import finish, result
-from tests.support import notices
+from tests.support import in_ci, notices
 from tests.trainer.backends.torch import libraries
 from tests.trainer.backends.torch.sharding.cells import assert_close, assert_plain
 
@@ -43,12 +45,40 @@ def fit(model, epochs, **options):
         **{"enable_checkpointing": False} | options,
     ).fit(model, DataLoader(data, 6 // ranks), DataLoader(data, 13))
 """
+SAVE_LLAMA = """
+torch.manual_seed(0)
+transformers.LlamaForCausalLM(transformers.LlamaConfig(
+    vocab_size=32, hidden_size=16, intermediate_size=20, num_hidden_layers=1, num_attention_heads=2,
+    pad_token_id=0, bos_token_id=0, eos_token_id=0, tie_word_embeddings=True,
+)).save_pretrained("pretrained")
+"""
+TRAINER = """
+ranks = nbcluster.world_size()
+layout = {{"distributed_config": {{"fsdp_size": ranks}}}} if ranks > 1 else {{}}
+model = transformers.AutoModelForCausalLM.from_pretrained("pretrained", **layout)
+assert not layout or type(model.lm_head.weight).__name__ == "DTensor"
+{adapt}
+options = arguments(batch=6, num_train_epochs={epochs}, lr_scheduler_type="constant")
+options.max_grad_norm = 0.3
+trainer = Trainer(model, options, collate, data, callbacks=[At({{5: die_if_armed}})])
+trainer.train()
+trainer.save_model("tuned")
+"""
+ADAPTERS = {
+    "every weight": "",
+    "LoRA": """
+import peft
+torch.manual_seed(1)
+model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"]))
+""",
+}
 
 
 def weights(values):
     return libraries.weights(values["model"])
 
 
+@pytest.mark.wide
 @pytest.mark.filterwarnings("ignore")
 def test_lightnings_model_parallel_strategy_is_exact_and_comes_back_plain(cells):
     cells.local(LIGHTNING)
@@ -91,3 +121,33 @@ def test_trainers_fsdp_option_says_that_it_does_not_shard_on_cpus(cells):
     run = libraries.compare(cells, source)
     assert "each rank holds the whole model" in notices(run)
     assert "whole model" not in notices(cells.remote(source.replace('{"fsdp": True}', "{}")))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("adapter", in_ci(ADAPTERS, "every weight"))
+def test_trainer_on_a_model_that_is_sharded_as_it_loads(cells, adapter):
+    cells.local(libraries.LANGUAGE + SAVE_LLAMA)
+    source = TRAINER.format(epochs=2, adapt=ADAPTERS[adapter])
+    cells.local(source)
+    expected, library = weights(cells), cells["transformers"]
+    shutil.rmtree("tuned")
+    cells.remote(source)
+    assert_close(weights(cells), expected)
+    assert_plain(model := cells["model"])
+    assert model.generate(cells["torch"].tensor([[1, 2]]), max_new_tokens=2).shape[1] > 2
+    model.save_pretrained("again")
+    saved = [library.AutoModelForCausalLM.from_pretrained(name) for name in ("tuned", "again")]
+    assert_close(saved[0].state_dict(), saved[1].state_dict(), 0)
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("ignore")
+def test_trainer_recovers_within_an_epoch_and_resumes_on_other_workers(cells, armed):
+    """On three ranks the tied embedding has a short shard, which FSDP pads."""
+    cells.local(libraries.LANGUAGE + SAVE_LLAMA)
+    libraries.recover(cells, TRAINER.format(epochs=2, adapt=""), armed)
+
+    cells.local(source := TRAINER.format(epochs=3, adapt=""))
+    expected = weights(cells)
+    finish(cells, TRAINER.format(epochs=1, adapt=""), name="llama")
+    assert_close(weights(result(finish(cells, source, resume="llama", workers=3))), expected)
