@@ -59,6 +59,7 @@ nav:
       - guides/sweeps.md
       - guides/pytorch.md
       - guides/language-models.md
+      - guides/sharding.md
       - guides/accelerators.md
       - guides/speed.md
       - guides/ssh.md
