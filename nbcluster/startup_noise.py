@@ -1,6 +1,6 @@
-"""Leaving out what TensorFlow says at every start, and nothing else.
+"""Leaving out what TensorFlow says at every start, one such line of PyTorch's, and nothing else.
 
-Its own TF_CPP_MIN_LOG_LEVEL cannot do that: some of these lines have the level of real errors.
+TensorFlow's TF_CPP_MIN_LOG_LEVEL cannot do that: some of these lines have the level of real errors.
 """
 
 import os
@@ -24,6 +24,11 @@ _WITH_NO_GPU = (
     "Could not find cuda drivers on your machine",
     "failed call to cuInit",
     "TF-TRT Warning: Could not find TensorRT",
+)
+
+# Trainer and Lightning cells get this option without asking, since one process needs none.
+_UNUSED_PARAMETERS = re.compile(
+    r"(\[rank\d+\]:)?\[W[^]]+\] Warning: find_unused_parameters=True was"
 )
 
 
@@ -50,7 +55,7 @@ class NoiseFilter:
 def _is_noise(line: str) -> bool:
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
         return False
-    if line.startswith((_BANNER, _HINT)):
+    if line.startswith((_BANNER, _HINT)) or _UNUSED_PARAMETERS.match(line):
         return True
     if not (head := re.match(_HEAD, line)):
         return False

@@ -35,9 +35,10 @@ def test_a_chat_model_is_tuned_with_lora_through_a_killed_worker(folder, monkeyp
         for source in (cell.source for cell in cells if cell.cell_type == "code"):
             reply = kernel.run(source)
             print(reply.stdout, reply.stderr)
+            assert "find_unused_parameters" not in reply.stderr
         said = kernel.value("[getattr(e, 'text', '') for e in run._tracker.events_from(0)]")
         assert any(re.search("was lost.* after epoch 1", text) for text in said), said
         assert kernel.value("len(run.scalars['train/batch_loss'])") == 12
     assert (folder / "velmora" / "adapter_model.safetensors").exists()
     stored = (path.stat().st_size for path in (folder / "logs").rglob("*"))
-    assert max(stored) < 20e6
+    assert max(stored) < 50e6

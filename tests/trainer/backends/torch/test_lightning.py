@@ -4,6 +4,7 @@ import pytest
 
 from tests.client.stored.cells import finish, modules_named_in, result
 from tests.support import in_ci, notices
+from tests.trainer.backends.torch.conftest import IMPORTS
 from tests.trainer.backends.torch.libraries import HELPERS, assert_close, compare, recover, weights
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(900)]
@@ -189,6 +190,20 @@ def test_it_is_steered_stopped_resumed_and_forked(cells):
     assert modules_named_in(parent.logdir) == set()
     fork = parent.fork(1, epochs=3, learning_rate=0.01)
     assert_close(weights(result(fork)["model"]), expected)
+
+
+@pytest.mark.wide
+def test_a_cell_with_all_defaults_runs_quietly_in_a_kernel(kernel):
+    kernel.run(IMPORTS + SETUP)
+    reply = kernel.run("""
+        %%cluster -n 2
+        trainer = L.Trainer(max_epochs=2)
+        trainer.fit(model := Tagger(), *loaders())
+    """)
+    print(reply.stdout, reply.stderr)
+    assert "nbcluster:" not in reply.stderr
+    assert "find_unused_parameters" not in reply.stderr
+    assert kernel.value("(trainer.global_step, trainer.world_size)") == (12, 1)
 
 
 def test_a_trainer_goes_to_the_workers_and_back_with_its_files(cells, folder):
