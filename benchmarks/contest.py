@@ -26,13 +26,15 @@ class Contest:
         self.cluster, _ = pinned_cluster(stack, seats)
         self._logdir = stack.enter_context(tempfile.TemporaryDirectory())
         x, y = workload.load()
-        self._names = {"workload": workload, "input_kinds": input_kinds, "x": x, "y": y}
+        rows = workload.BATCH * max(workload.STEPS.values())
+        self._names = {"workload": workload, "input_kinds": input_kinds}
+        self._names |= {"x": x[:rows], "y": y[:rows]}
         warnings.filterwarnings("ignore", "(?s).*of the training time")
 
     def ours(self, expression, names=None, **flags):
         names = self._names | (names or {})
-        self.run = self.cluster.submit(CELL.format(expression), names, logdir=self._logdir, **flags)
-        return self.run.result()["result"]
+        run = self.cluster.submit(CELL.format(expression), names, logdir=self._logdir, **flags)
+        return run.result()["result"]
 
     @cached_property
     def stock(self):
@@ -53,6 +55,9 @@ class Contest:
         """One process of plain Keras with all cores, and the first GPU."""
         cores = [core for seat in self.seats for core in seat.cores]
         return self._rivals("keras", [Seat(cores, self.seats[0].gpu)], [{}])
+
+    def start_rivals(self):
+        return self.apart, self._has_stock and self.stock
 
     def _rivals(self, role, seats, variables):
         processes = [

@@ -4,6 +4,7 @@ It reads an expression from standard input, and answers with its value.
 """
 
 import contextlib
+import functools
 import os
 import sys
 
@@ -28,6 +29,8 @@ def main(role):
         import keras
 
         scope = contextlib.nullcontext
+    # Tracing a model anew for each round would only make the rounds longer.
+    workload.build = functools.cache(workload.build)
     x, y = workload.load()
     names = {"workload": workload, "input_kinds": input_kinds, "x": x, "y": y}
     for expression in sys.stdin:

@@ -19,6 +19,8 @@ def row(contest, model):
     def step(batch=BATCH):
         return speed.step(model, batch, STEPS[model])
 
+    # Before the busy processes, which would only slow the rivals' imports down.
+    contest.start_rivals()
     unhindered = contest.ours(step())
     with ExitStack() as stack:
         cores = ",".join(map(str, contest.seats[1].cores))
