@@ -189,7 +189,7 @@ def traffic(cells, name):
 
 
 def _blob_folder(dask_scheduler):
-    plugin = next(each for name, each in dask_scheduler.plugins.items() if "nbcluster" in name)
+    plugin = next(each for each in dask_scheduler.plugins.values() if hasattr(each, "_blobs"))
     return str(plugin._blobs._blobs.folder)
 
 

@@ -14,7 +14,7 @@ from nbcluster.shipping.kinds import Kind, replace_attributes
 from nbcluster.shipping.kinds.torch import _by_contents, _empty
 
 _LOOPS = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
-_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _PATHS = (
     *("dirpath", "best_model_path", "kth_best_model_path", "last_model_path"),
     *("_last_checkpoint_saved", "_default_root_dir", "_root_dir", "_save_dir"),
@@ -89,7 +89,7 @@ def _trainer_contents(trainer: Any) -> dict[str, Any]:
         "limits": (fit.min_epochs, fit.max_epochs, fit.min_steps, fit.max_steps),
         "progress": [getattr(trainer, name).state_dict() for name in _LOOPS],
         "sources": [loop._data_source for loop in _all_loops(trainer)],
-        "metrics": {name: getattr(trainer._logger_connector, name) for name in _METRICS},
+        "metrics": {name: getattr(trainer._logger_connector, name) for name in METRICS},
     }
 
 

@@ -178,7 +178,8 @@ def _optimizer_weights(optimizer: Any) -> int:
 
 
 def _loader_contents(loader: Any) -> dict[str, Any]:
-    return dict(vars(loader)) | {"_iterator": None}
+    """One that a cell has shared out among its ranks comes back as it was before."""
+    return dict(vars(vars(loader).get("unshared", loader))) | {"_iterator": None}
 
 
 def _sampler_contents(sampler: Any) -> tuple[dict[str, Any], bool]:

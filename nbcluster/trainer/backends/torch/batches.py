@@ -161,7 +161,7 @@ def shared(loader: Any, gang: Gang, width: int) -> Any:
         batches = loader.batch_sampler
         own = copy.copy(batches) if type(batches) is BatchSampler else batches
         attributes["batch_sampler"] = SharedBatches(gang, width, own)
-    attributes["_iterator"] = None
+    attributes |= {"_iterator": None, "unshared": loader}
     return result
 
 

@@ -24,4 +24,8 @@ class Context(backend.Context):
         self.replays: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
         # Of the batch that a loader of Accelerate's gave last.
         self.share: Share | None = None
+        # Whether all ranks are working on the same rows, and so should draw the same numbers.
+        self.has_same_rows = False
+        # Of the global batch of the Lightning fit in progress, for loaders that it makes anew.
+        self.width: int | None = None
         self.has_accelerator = self.is_in_trainer = self.is_making_train_loader = False

@@ -45,6 +45,12 @@ def _before_step(context: Context, placed: Any, optimizer: Any, args: Any, kwarg
             optimizer.load_state_dict(optimizer.state_dict())
 
 
+def trainable(wrapper: Any) -> set[int]:
+    """It averages the gradients of only those weights that were trainable when it was made."""
+    weights = wrapper.parameters() if isinstance(wrapper, DistributedDataParallel) else ()
+    return {id(weight) for weight in weights if weight.requires_grad}
+
+
 def describe(wrapper: Any, orders: MutableMapping[Any, list[int]]) -> tuple[bool, list[int] | None]:
     """After its first step it sorts the gradients into buckets, in the order in which they came.
     With three ranks or more, a gradient's place decides the order of its sum, and so its bits."""

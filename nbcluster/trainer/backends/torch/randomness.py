@@ -45,7 +45,7 @@ def _digest(generator: Any, salt: int = 0) -> int:
 
 @torch.compiler.disable
 def part(context: Context) -> list[tuple[Any, Any, int]]:
-    if not context.running or context.gang.ranks == 1:
+    if not context.running or context.gang.ranks == 1 or context.has_same_rows:
         return []
     parted = []
     for generator in generators(context):

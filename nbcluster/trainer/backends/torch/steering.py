@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.backends.torch import parallel, rates
 from nbcluster.trainer.backends.torch.batches import Share, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
@@ -48,6 +49,14 @@ def width_for(context: Context, batch_size: int | None) -> int:
     saved = context.cell.checkpoints.own_state_of_next_loop()
     is_kept = isinstance(saved, dict) and saved["width"] and saved["batch_size"] == batch_size
     return int(saved["width"]) if is_kept else context.gang.ranks
+
+
+def by_class(callbacks: Sequence[Any]) -> dict[str, list[Any]]:
+    """So that a resumed cell with one more callback still finds each one's state."""
+    found: dict[str, list[Any]] = {}
+    for callback in callbacks:
+        found.setdefault(type(callback).__name__, []).append(callback)
+    return found
 
 
 def containers_of(*owners: Any) -> list[dict[str, Any]]:
@@ -189,6 +198,7 @@ class Steering:
 
     def end_epoch(self, logs: Mapping[str, float], *, is_whole: bool) -> None:
         """One that was cut short is saved as of its last step, from where it can be continued."""
+        self._require_equal_rates()
         total, count = self._losses
         loss = {"loss": total / count} if count else {}
         self._cell.reporter.end_epoch({**loss, **logs, **self._evaluated})
@@ -197,6 +207,15 @@ class Steering:
             self._cell.controls.end_epoch(self.loop)
         else:
             self._cell.controls.exchange(self.loop if is_whole else None, at_epoch_end=True)
+
+    def _require_equal_rates(self) -> None:
+        groups = (group for each in self._training.optimizers for group in each.param_groups)
+        own = repr([float(group.get("lr") or 0) for group in groups]).encode()
+        if not self._context.gang.agrees("the learning rates", xxhash.xxh32_intdigest(own)):
+            raise ClusterError(
+                "The ranks' learning rates have come to differ, and so would their weights. A "
+                "scheduler was given each rank's own loss: average it over the ranks first."
+            )
 
     def _describe(self) -> tuple[int, dict[str, Any]]:
         return self.steps, {

@@ -43,8 +43,10 @@ def weigh(
     back from the device.
     """
     kind, count = _read(loss.grad_fn, loss.output_nr)
-    # A sum that has been scaled may have been so for the number of ranks.
-    is_total = getattr(_behind_sink(loss.grad_fn, loss.output_nr), "_saved_reduction", None) == _SUM
+    is_total = kind == "sum"
+    if is_total and _factor(_behind_sink(loss.grad_fn, loss.output_nr)) == gang.ranks:
+        # It was written for torchrun, and has allowed for the averaging.
+        count, is_total = 1, False
     if items is not None and kind not in ("row mean", "label mean"):
         # It spans all the batches whose gradients are accumulated, so it counts with no rows too.
         count, is_total = items, False
@@ -72,6 +74,13 @@ def exchange(gang: Gang, values: Sequence[Any]) -> Any:
     return table
 
 
+def _factor(node: Any) -> Any:
+    """Of a multiplication by a number."""
+    other = getattr(node, "_saved_other", None) if node.name().startswith("Mul") else None
+    is_number = other is not None and torch.as_tensor(other).device.type == "cpu"
+    return float(other) if is_number and torch.as_tensor(other).numel() == 1 else None  # type: ignore[arg-type]
+
+
 def _behind_sink(node: Any, output: int) -> Any:
     """DistributedDataParallel may pass all of a module's outputs through one node of its own."""
     if node is None or not node.name().startswith("_DDPSink"):
@@ -84,7 +93,11 @@ def _read(node: Any, output: int, depth: int = 0) -> Reading:
         return _UNKNOWN
     name = node.name().partition("Backward")[0]
     reduction = getattr(node, "_saved_reduction", None)
-    if reduction == _SUM or node.name() == "SumBackward0":
+    if node.name() == "SumBackward0":
+        summed = node.next_functions[0][0]
+        is_of_means = summed is not None and summed.name().startswith(("Stack", "Mean"))
+        return _UNKNOWN if is_of_means else ("sum", None)
+    if reduction == _SUM:
         return "sum", None
     if reduction == _MEAN:
         is_labels = name.startswith("NllLoss")

@@ -2,6 +2,7 @@
 
 import pytest
 
+import nbcluster
 from tests.client.stored.cells import finish, modules_named_in, result
 from tests.support import in_ci, notices
 from tests.trainer.backends.torch.conftest import IMPORTS
@@ -121,7 +122,34 @@ class Old(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.2)
 """
+AWKWARD = """
+class Awkward(Tagger):
+    '''It sums its loss, unfreezes a layer, and draws numbers in validation.'''
+    def __init__(self):
+        super().__init__()
+        self.net[0].requires_grad_(False)
+        L.seed_everything(3, verbose=False)
+        torch.rand(1)
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(self.current_epoch > 0)
+    def training_step(self, batch, index):
+        each = nn.functional.cross_entropy(self(batch[0]), batch[1], reduction="none")
+        labels = int((batch[1] >= 0).sum())
+        self.log("each", each.sum() / labels, on_step=False, on_epoch=True, batch_size=labels)
+        return 0.1 * each.sum() + 0.01 * self(batch[0]).square().sum()
+    def validation_step(self, batch, index):
+        self.log("val_loss", torch.rand(()))
+"""
+TWICE = """
+both = L.pytorch.utilities.CombinedLoader([loaders()[0]])
+class Listed(Tagger):
+    def training_step(self, batch, index):
+        return self.loss(batch[0])
+L.Trainer(**QUIET, max_epochs=1).fit(first := Listed(), both, loaders()[1])
+"""
 CASES = {
+    "awkward": fit(model="Awkward()", setup=AWKWARD),
+    "loader used twice": fit(model="first", data="(both, loaders()[1])", setup=TWICE),
     "accumulated": fit("max_epochs=3, accumulate_grad_batches=4, devices=1"),
     "by steps": fit("max_steps=8, val_check_interval=2", data="loaders(6, shuffle=False)"),
     "stopped early": fit(
@@ -136,7 +164,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", in_ci(CASES, "accumulated", "by steps"))
+@pytest.mark.parametrize("case", in_ci(CASES, "accumulated", "awkward"))
 def test_it_trains_evaluates_and_predicts_as_one_process(cells, case):
     run = compare(cells, CASES[case], "metrics", "predicted")
     assert notices(run) == ""
@@ -171,6 +199,31 @@ def test_a_run_that_loses_a_trainer_ends_bit_for_bit_the_same(cells, armed, case
     run = recover(cells, source, armed, "metrics", "steps", "score")
     assert where in notices(run)
     assert notices(run).splitlines()[1:] == []
+
+
+@pytest.mark.wide
+def test_a_fit_from_a_checkpoint_of_its_own_recovers(cells, armed):
+    source = """
+        first = L.Trainer(**QUIET, max_epochs=1)
+        first.fit(Tagger(), *loaders())
+        first.save_checkpoint("first.ckpt")
+        trainer = L.Trainer(**QUIET, max_epochs=4, reload_dataloaders_every_n_epochs=2)
+        model = Tagger(0.2, {15: die_if_armed})
+        trainer.fit(model, *loaders(), ckpt_path="first.ckpt")
+    """
+    recover(cells, source, armed)
+
+
+@pytest.mark.wide
+def test_validation_by_the_clock_is_agreed_and_rates_that_differ_are_refused(cells):
+    cells.remote(
+        fit("max_epochs=3, val_check_interval={'milliseconds': 20}", "Manual()", setup=MANUAL)
+    )
+    cells.local(
+        "def part(model): model.trainer.optimizers[0].param_groups[0]['lr'] = nbcluster.rank()"
+    )
+    with pytest.raises(nbcluster.RemoteError, match="learning rates have come to differ"):
+        cells.remote(fit(model="Tagger(actions={1: lambda: part(model)})"))
 
 
 @pytest.mark.usefixtures("every_epoch")

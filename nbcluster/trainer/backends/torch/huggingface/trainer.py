@@ -20,11 +20,11 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, get
 
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.kinds.torch import unwrapped
-from nbcluster.trainer.backends.torch import rates, weighting
+from nbcluster.trainer.backends.torch import parallel, rates, weighting
 from nbcluster.trainer.backends.torch.batches import Share, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.huggingface import losses
-from nbcluster.trainer.backends.torch.steering import Steering, Training, containers_of
+from nbcluster.trainer.backends.torch.steering import Steering, Training, by_class, containers_of
 from nbcluster.trainer.core.overrides import overridden, override
 
 _NEEDED = ("_run_epoch", "get_resumed_dataloader", "_get_num_items_in_batch")
@@ -125,7 +125,7 @@ class _Train(TrainerCallback):
                 trainer.optimizer,
                 trainer.accelerator.scaler,
                 trainer._tr_loss,
-                callbacks,
+                by_class(callbacks),
                 containers_of(trainer),
             ],
             loaders=[loader],
@@ -145,6 +145,7 @@ class _Train(TrainerCallback):
         """All of them, when the Trainer asks for the first."""
         trainer, state = self._trainer, self._trainer.state
         self._require_shared_gradients(given["model"])
+        self._wrapped = parallel.trainable(given["model"])
         self._asked = state.num_train_epochs, state.max_steps
         self._is_stream = state.num_train_epochs == sys.maxsize
         self._steps_per_epoch = given["num_update_steps_per_epoch"]
@@ -240,6 +241,12 @@ class _Train(TrainerCallback):
     def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._context.share = share = self._shares.popleft() if self._shares else None
         self._steering.count_batch(share)
+        is_apart = not parallel.trainable(self._trainer.model_wrapped) <= self._wrapped
+        if is_apart and self._context.gang.ranks > 1:
+            raise ClusterError(
+                "Weights were unfrozen during training, and the ranks would not share their "
+                "gradients. Unfreeze them between two calls of train, each with a new Trainer."
+            )
         self._is_in_step, self._has_weighed = self._weighs and share is not None, False
         try:
             with losses.counting_own_labels(self._trainer) if self._weighs else _NOTHING:

@@ -12,17 +12,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from nbcluster.shipping.kinds.lightning import load_progress
-from nbcluster.trainer.backends.torch import rates, weighting
+from nbcluster.shipping.kinds.lightning import METRICS, load_progress
+from nbcluster.trainer.backends.torch import parallel, rates, weighting
 from nbcluster.trainer.backends.torch.batches import Share, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.lightning import logged
-from nbcluster.trainer.backends.torch.steering import Steering, Training, containers_of
+from nbcluster.trainer.backends.torch.steering import Steering, Training, by_class, containers_of
 from nbcluster.trainer.core.overrides import overridden
 
 _PREFIX = re.compile(r"^(train(ing)?|val(id|idation)?)[_/]")
-_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 def run(context: Context, library: Any, original: Any, loop: Any) -> None:
@@ -49,12 +49,17 @@ class _Fit:
         self._share: Share | None = None
         self._losses: list[Any] = []
         self._has_validated = self._is_cut_short = False
+        self._wrapped = parallel.trainable(trainer.strategy.model)
+        # The epoch at which the loaders were last made anew, if a checkpoint says so.
+        self._reloaded: float | None = None
         for owner, name, replacement in (
             (self._fit_loop, "on_run_start", self._begin),
             (self._fit_loop, "on_advance_end", self._end_epoch),
             (self._epoch_loop, "on_run_start", self._begin_epoch),
             (self._epoch_loop, "advance", self._advance),
             (self._epoch_loop, "on_advance_end", self._end_batch),
+            (self._epoch_loop, "_should_check_val_fx", self._is_validation_due),
+            (self._epoch_loop, "_get_monitor_value", self._monitored),
             (trainer.strategy, "training_step", self._step),
             (trainer.strategy, "backward", self._backward),
         ):
@@ -82,7 +87,11 @@ class _Fit:
             wrapper=trainer.strategy.model,
             optimizers=list(trainer.optimizers),
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
-            others=[self._saved_callbacks, trainer.datamodule, containers_of(module, *metrics)],
+            others=[
+                by_class(self._saved_callbacks),
+                trainer.datamodule,
+                containers_of(module, *metrics),
+            ],
             loaders=self._loaders,
             batch_size=getattr(self._loaders[0], "batch_size", None),
             accumulation=trainer.accumulate_grad_batches,
@@ -99,6 +108,8 @@ class _Fit:
                 "short last batch of another makes the result differ from one process's."
             )
         self._steering = steering = Steering(self._context, training, self._exits)
+        self._exits.callback(setattr, self._context, "width", self._context.width)
+        self._context.width = (sharing := sharing_of(self._loaders[0])) and sharing.width
         steering.begin()
         if steering.resumes_within:
             # Lightning is about to count this epoch's start again.
@@ -125,6 +136,10 @@ class _Fit:
     def _begin_epoch(self, original: Any, fetcher: Any) -> None:
         trainer, steering, steps = self._trainer, self._steering, self._steps_per_epoch
         original(fetcher)
+        reloaded, self._reloaded = self._reloaded, None
+        every = trainer.reload_dataloaders_every_n_epochs
+        if reloaded is not None and trainer.current_epoch - reloaded < every:
+            self._fit_loop._last_train_dl_reload_epoch = reloaded
         done = self._epoch_loop.batch_progress.current.ready // trainer.accumulate_grad_batches
         if trainer.max_steps > 0:
             before = trainer.global_step - (steering.steps if steering.resumes_within else done)
@@ -164,6 +179,7 @@ class _Fit:
 
     def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         gang, results = self._context.gang, self._epoch_loop._results
+        self._wrap_unfrozen()
         if not self._share or gang.ranks == 1:
             output = original(*args, **kwargs)
         else:
@@ -179,6 +195,28 @@ class _Fit:
             self._losses.append(loss.detach())
         return output
 
+    def _wrap_unfrozen(self) -> None:
+        """As by BackboneFinetuning. Or each rank would train those weights on its own rows."""
+        strategy, context = self._trainer.strategy, self._context
+        if not (trainable := parallel.trainable(strategy.model)) <= self._wrapped:
+            strategy.model._remove_autograd_hooks()
+            wrappers, strategy.model = context.wrappers, self._trainer.lightning_module
+            strategy.configure_ddp()
+            # A later pass wraps it again here, so a checkpoint need not warn of it.
+            context.wrappers, self._wrapped = wrappers, trainable
+
+    def _is_validation_due(self, original: Any, fetcher: Any) -> bool:
+        is_due = bool(original(fetcher))
+        if self._trainer._val_check_time_interval is None:
+            return is_due
+        return self._context.gang.any("the time for validation", [is_due])[0]
+
+    def _monitored(self, original: Any, name: str) -> Any:
+        """Rank 0's, so that a scheduler decides the same on all."""
+        if (value := original(name)) is None:
+            return None
+        return self._context.gang.meet(f"a scheduler's {name}", [float(value)])[0]
+
     def _backward(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         gang, is_manual = (
             self._context.gang,
@@ -193,7 +231,7 @@ class _Fit:
         logs = _numbers(self._epoch_loop.val_loop._results, trainer.callback_metrics, "on_epoch")
         is_within = not self._epoch_loop._num_ready_batches_reached()
         self._steering.report_evaluation(
-            logs, within_epoch=is_within or trainer.val_check_interval != 1.0
+            logs, within_epoch=is_within or getattr(trainer, "val_check_interval", None) != 1.0
         )
 
     def _end_batch(self, original: Any, fetcher: Any) -> None:
@@ -260,24 +298,31 @@ class _Fit:
         trainer, connector = self._trainer, self._trainer._logger_connector
         for logger in trainer.loggers:
             logger.save()
-        return {
+        saved = {
             "progress": self._fit_loop.state_dict(),
             "limits": (self._asked, (trainer.max_epochs, trainer.max_steps)),
-            "callbacks": [each.state_dict() for each in self._saved_callbacks],
+            "callbacks": {each.state_key: each.state_dict() for each in self._saved_callbacks},
             "precision": trainer.precision_plugin.state_dict(),
             "data": trainer.datamodule.state_dict() if trainer.datamodule else None,
-            "metrics": {name: dict(getattr(connector, name)) for name in _METRICS},
+            "metrics": {name: dict(getattr(connector, name)) for name in METRICS},
             "logged": logged.save(self._epoch_loop._results),
             "accumulation": trainer.accumulate_grad_batches,
+            "reloaded": self._fit_loop._last_train_dl_reload_epoch,
         }
+        # Another rank, with another device, may take this one's part.
+        return dict(tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), saved))
 
     def _load(self, saved: dict[str, Any]) -> None:
         trainer, saved = self._trainer, copy.deepcopy(saved)
         load_progress(self._fit_loop, saved["progress"])
+        self._reloaded = saved["reloaded"]
+        # The cell's own ckpt_path lies further back, and is no longer being resumed.
+        for loop in (self._fit_loop, self._epoch_loop, self._epoch_loop.val_loop):
+            loop.on_iteration_done()
         if saved["limits"][0] == self._asked:
             self._fit_loop.max_epochs, self._epoch_loop.max_steps = saved["limits"][1]
-        for callback, state in zip(self._saved_callbacks, saved["callbacks"], strict=False):
-            if state:
+        for callback in self._saved_callbacks:
+            if state := saved["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
         if saved["precision"]:
             trainer.precision_plugin.load_state_dict(saved["precision"])

@@ -34,22 +34,25 @@ class StepLogs:
     def finish(self, loss: Any) -> Any:
         """A collective. Returns the loss, weighted."""
         names = zlib.crc32(" ".join(key for _, key, _, _ in self._held).encode())
-        values = [value for _, _, value, _ in self._held]
-        own = [names, self._share.rows, *values, *[0] * (_MOST_VALUES - len(values))]
+        own: list[Any] = [names]
+        for _, key, value, batch_size in self._held:
+            is_counted = self._share.rows and self._results[key].meta.on_epoch
+            own += [value, batch_size if is_counted else self._share.rows]
+        own += [0] * (1 + 2 * _MOST_VALUES - len(own))
         if loss is None:
             weighted, table = None, weighting.exchange(self._gang, [0, 0, *own])[:, 2:]
         else:
             weighted, table = weighting.weigh(self._gang, loss, self._share, others=own)
-        is_same, rows = (table[:, 0] == names).all(), table[:, 1]
-        for column, (update, key, value, batch_size) in enumerate(self._held, 2):
-            meta = self._results[key].meta
-            merged = _merge(meta, table[:, column], rows).to(value.device)
+        is_same = (table[:, 0] == names).all()
+        for column, (update, key, value, batch_size) in enumerate(self._held):
+            meta, sizes = self._results[key].meta, table[:, 2 + 2 * column]
+            merged = _merge(meta, table[:, 1 + 2 * column], sizes).to(value.device)
             if weighted is not None and meta.is_mean_reduction:
                 merged = torch.where(value == loss.detach(), weighted.detach(), merged)
             merged = torch.where(is_same.to(value.device), merged, value).reshape(value.shape)
-            is_by_rows = batch_size == self._share.rows or not self._share.rows
+            size = torch.where(is_same, sizes.sum(), batch_size).to(value.device, torch.int64)
             dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
-            update(key, merged.to(dtype), self._share.total if is_by_rows else batch_size)
+            update(key, merged.to(dtype), size)
         return weighted
 
 

@@ -37,7 +37,11 @@ def install(context: Context, library: ModuleType) -> None:
     override(data, "_prepare_dataloader", partial(_prepare_loader, context))
     override(library.callbacks.ModelCheckpoint, "setup", _set_up_checkpoints)
     override(part("loops.fit_loop")._FitLoop, "run", partial(fit.run, context, library))
-    override(part("loops.evaluation_loop")._EvaluationLoop, "run", _evaluate)
+    override(part("loops.evaluation_loop")._EvaluationLoop, "run", partial(_evaluate, context))
+    override(part("loops.prediction_loop")._PredictionLoop, "run", partial(_evaluate, context))
+    # These would go back to the seed of `seed_everything` at each call, as one process does not.
+    for name in ("ddp", "fsdp", "model_parallel"):
+        part(f"strategies.{name}").reset_seed = lambda: None
     # At SIGTERM the run saves a checkpoint and goes on. Lightning would end the cell.
     signals = part("trainer.connectors.signal_connector")._SignalConnector
     signals.register_signal_handlers = lambda self: None
@@ -108,32 +112,39 @@ def _prepare_loader(
     """Only training is shared out. Evaluation may collect its outputs in any list, and so is right
     only if each rank sees all of the data."""
     trainer = connector.trainer
-    if not context.running or not isinstance(loader, DataLoader):
+    if not context.running:
         return original(connector, loader, shuffle, mode)
+    # Lightning puts what this returns into the user's own CombinedLoader.
+    loader = getattr(loader, "unshared", loader)
     is_asked = trainer._accelerator_connector.use_distributed_sampler
     if mode != "train":
         with overridden(connector, "_requires_distributed_sampler", lambda *_: False):
             return original(connector, loader, shuffle, mode)
     layout = trainer.distributed_sampler_kwargs or {}
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    if is_stream and context.gang.ranks > 1:
+    has_rows = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    is_ours = is_asked and layout.get("num_replicas") == context.gang.ranks
+    if is_ours and has_rows and batches.can_share(loader):
+        width = context.width or steering.width_for(context, loader.batch_size)
+        return batches.shared(loader, context.gang, width)
+    if context.gang.ranks > 1 and not batches.is_distributed(loader):
         context.cell.outbox.notice(
-            "Lightning does not share out an IterableDataset. Unless yours picks its rows by "
-            "nbcluster.rank(), all ranks train on the same batches."
+            "The training data is left to Lightning, as under torchrun, so the result can differ "
+            "from one process's. With an IterableDataset, a list or use_distributed_sampler=False, "
+            "all ranks train on the same batches, unless you pick them by nbcluster.rank()."
         )
-    is_ours = is_asked and layout.get("num_replicas") == context.gang.ranks and not is_stream
-    if not is_ours or not batches.can_share(loader):
-        return original(connector, loader, shuffle, mode)
-    return batches.shared(loader, context.gang, steering.width_for(context, loader.batch_size))
+    return original(connector, loader, shuffle, mode)
 
 
-def _evaluate(original: Any, loop: Any) -> Any:
+def _evaluate(context: Context, original: Any, loop: Any) -> Any:
     loop.setup_data()
     loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
     is_asked = loop.trainer._accelerator_connector.use_distributed_sampler
     with contextlib.ExitStack() as exits:
         if is_asked and not any(map(batches.is_distributed, loaders)):
-            exits.enter_context(_unsynced(loop))
+            exits.callback(setattr, context, "has_same_rows", context.has_same_rows)
+            context.has_same_rows = True
+            if loop._results is not None:
+                exits.enter_context(_unsynced(loop))
         if loop.trainer.state.fn != "fit":
             # It would set up again, and so ask the module for its loaders twice.
             exits.enter_context(overridden(loop, "setup_data", lambda _: None))
@@ -147,8 +158,13 @@ def _unsynced(loop: Any) -> Iterator[None]:
     def log(original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs | {"sync_dist": False})
 
-    modules = loop.trainer.lightning_module.modules()
-    metrics = [each for each in modules if getattr(each, "sync_on_compute", False)]
+    trainer = loop.trainer
+    held = [part for callback in trainer.callbacks for part in vars(callback).values()]
+    found = (*trainer.lightning_module.modules(), *held)
+    # One that has counts by now has them from training, where each rank has rows of its own.
+    metrics = [
+        m for m in found if getattr(m, "sync_on_compute", None) is True and not m._update_count
+    ]
     for metric in metrics:
         metric.sync_on_compute = metric._to_sync = False
     try:
@@ -156,4 +172,5 @@ def _unsynced(loop: Any) -> Iterator[None]:
             yield
     finally:
         for metric in metrics:
-            metric.sync_on_compute = metric._to_sync = True
+            # One that keeps its counts will be computed later.
+            metric.sync_on_compute = metric._to_sync = not metric._update_count
