@@ -11,13 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.backends.torch import randomness
 from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.backends.torch.sharding.allocator import Allocator
 from nbcluster.trainer.backends.torch.sharding.meshes import spans_the_gang
 from nbcluster.trainer.core.overrides import override
 
 
 class Fsdp:
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self.allocator = context, Allocator()
         self._states: weakref.WeakSet[Any] = weakref.WeakSet()
         # Parameters that a shard has taken the place of.
         self._replaced: Any = WeakIdKeyDictionary()
@@ -46,9 +47,11 @@ class Fsdp:
     def _note(self, original: Any, state: Any, *args: Any, **kwargs: Any) -> None:
         original(state, *args, **kwargs)
         self._states.add(state)
+        self.allocator.set(is_thrifty=state._device.type == "cpu")
 
     def _begin_forward(self, original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         """As under DistributedDataParallel, each rank's rows get their own dropout."""
+        self.allocator.set(is_thrifty=state._device.type == "cpu")
         is_outermost = state._state_ctx.iter_forward_root is None
         result = original(state, *args, **kwargs)
         groups = (g for each in state._state_ctx.all_states for g in each._fsdp_param_groups)

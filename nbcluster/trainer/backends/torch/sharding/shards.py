@@ -45,7 +45,8 @@ class TorchShards(Shards):
         self._was_asked = unsupported.ASKS_FOR_FSDP in os.environ
 
     def end(self) -> None:
-        """Given the option, Accelerate sets this variable, which would bind later cells."""
+        self._fsdp.allocator.set(is_thrifty=False)
+        # Given the option, Accelerate sets this variable, which would bind later cells.
         if not self._was_asked:
             os.environ.pop(unsupported.ASKS_FOR_FSDP, None)
 
