@@ -97,7 +97,7 @@ def _reduce_config(usual: Kind, config: Any) -> Reduction:
             name: value for name, value in vars(config).items() if name != "distributed_config"
         }
         return *config.__reduce_ex__(5)[:2], state, None, None, kinds.replace_attributes
-    return usual.reduce(config) if usual.reduce else NotImplemented  # type: ignore[no-any-return]
+    return usual.reduce(config) if usual.reduce else NotImplemented
 
 
 def _tensor(build: Callable[..., Any], arguments: tuple[Any, ...], is_parameter: bool) -> Any:
