@@ -10,7 +10,6 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(1200)]
 DEMO = ROOT / "demo_notebooks" / "pytorch_language_model.ipynb"
 
 
-@pytest.mark.wide
 def test_the_language_model_learns_its_facts(cluster, folder, monkeypatch):
     """The notebook ends by checking what it trained."""
     monkeypatch.setattr("tests.support.PATIENCE", 600)
@@ -27,6 +26,7 @@ def test_the_language_model_learns_its_facts(cluster, folder, monkeypatch):
         assert kernel.value("len(nbcluster.current().runs()[-1].scalars['velmora/loss'])") == 24
 
 
+@pytest.mark.wide
 def test_a_chat_model_is_tuned_with_lora_through_a_killed_worker(folder, monkeypatch):
     """On workers of its own. The notebook ends by checking what the model answers."""
     monkeypatch.setattr("tests.support.PATIENCE", 600)
