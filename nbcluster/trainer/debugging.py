@@ -11,6 +11,7 @@ from nbcluster.protocol.orders import Finished
 from nbcluster.trainer.backend import Cell, Gang
 from nbcluster.trainer.core import stacks
 from nbcluster.trainer.core.channel import Channel
+from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.post_mortem import PostMortem, has_users_frames
 from nbcluster.trainer.core.prompts import Prompts
 from nbcluster.trainer.core.workspace import Workspace
@@ -20,12 +21,14 @@ class Debugging:
     def __init__(self, channel: Channel, workspace: Workspace) -> None:
         self._channel, self._workspace = channel, workspace
         self._run = ""
+        self._outbox: Outbox | None = None
         self._prompts: Prompts | None = None
         self._post_mortem: PostMortem | None = None
         stacks.dump_at_signal(Path.cwd())
         channel.on_debugging = self._obey
 
     def prompts(self, cell: Cell, gang: Gang) -> Prompts:
+        self._outbox = cell.outbox
         self._run, folder = cell.spec.id, self._workspace.folder
         self._prompts = Prompts(self._channel, self._run, cell.reporter, gang.tally, folder)
         return self._prompts
@@ -36,6 +39,7 @@ class Debugging:
 
     def finish(self, report: Finished) -> None:
         """Returns once no post mortem needs the cell's names."""
+        self._outbox = None
         self._channel.send(replace(report, keeps_frames=self._post_mortem is not None))
         if self._post_mortem:
             self._post_mortem.serve()
@@ -53,4 +57,7 @@ class Debugging:
                 post_mortem.tell(order)
 
     def _locate(self, run: str) -> None:
+        # An abort may follow, and would lose the text that a large gang holds back.
+        if outbox := self._outbox:
+            outbox.flush()
         self._channel.send(stacks.locate(run, self._workspace.folder))

@@ -35,7 +35,7 @@ class StallWatch:
         self._looked, self._used = time.monotonic(), time.process_time()
         self._idle_rounds, self._prompts = 0, prompts
         # Where steps are long, every rank stays at a collective in every step.
-        self._pace = pacing.shared(STALL_SECONDS, len(order.peers))
+        self._pace = pacing.shared(STALL_SECONDS if order.rank else 0, len(order.peers))
 
     def __call__(self) -> None:
         elapsed = time.monotonic() - self._looked

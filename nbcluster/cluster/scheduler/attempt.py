@@ -1,7 +1,7 @@
 """One gang's attempt at a run, from Prepare until every rank has finished."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal
 
 from nbcluster.cluster.scheduler.instructions import Instruction, Send
@@ -45,7 +45,7 @@ class Attempt:
     def workers(self) -> list[str]:
         return list(dict.fromkeys(placement.worker for placement in self.placements))
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Runs with equal keys can share trainers, whose peers and devices are fixed for life."""
         spec = self.spec

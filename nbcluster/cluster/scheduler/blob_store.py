@@ -15,7 +15,7 @@ from nbcluster.protocol.spec import Blob
 class SchedulerBlobs:
     """Its handlers run on the scheduler's event loop, so disk work goes to a thread."""
 
-    def __init__(self, needed: Callable[[], Iterable[Blob]], workers: Container[str] = ()) -> None:
+    def __init__(self, needed: Callable[[], Iterable[Blob]], workers: Container[str]) -> None:
         self._needed = needed
         self.sources = Sources(workers)
         self._folder = tempfile.TemporaryDirectory(

@@ -37,7 +37,10 @@ def cut_off(finished: Mapping[int, Finished]) -> int | None:
 
 def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -> Failure | None:
     """The failure to report, if some rank is in a collective that another will never enter."""
-    for rank, stuck in sorted(waiting.items()):
+    # One rank stands for all that are in the same place, or this would take the square of them.
+    places = {(each.count, each.key): rank for rank, each in sorted(waiting.items(), reverse=True)}
+    waiting = {rank: waiting[rank] for rank in sorted(places.values())}
+    for rank, stuck in waiting.items():
         reasons = [
             f"rank {other} finished the cell without it"
             for other, report in finished.items()
@@ -61,4 +64,5 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
 def straggler(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -> int | None:
     """An idle rank that others wait for. It may only be asleep, so it is named and not ended."""
     idle = {rank: report.count for rank, report in sorted(waiting.items()) if report.is_idle}
-    return next((rank for rank in idle if finished or idle[rank] < max(idle.values())), None)
+    furthest = max(idle.values(), default=0)
+    return next((rank for rank in idle if finished or idle[rank] < furthest), None)

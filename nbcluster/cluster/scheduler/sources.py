@@ -25,6 +25,7 @@ class Sources:
     def route(self, worker: str, blobs: list[Blob]) -> Routes:
         groups: defaultdict[int, list[int]] = defaultdict(list)
         for index, blob in enumerate(blobs):
+            # By identity, since hashing a long tuple for each blob would take too long.
             groups[id(self._askers.get(blob.digest))].append(index)
         routes = []
         for indexes in groups.values():

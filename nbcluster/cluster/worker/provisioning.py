@@ -89,7 +89,8 @@ class Provisioner:
         ours, known = await asyncio.to_thread(environment.current), self._comparisons
         comparison = known.pop(needs.catalog, None)
         if comparison is None or comparison.ours is not ours:
-            await self._download([needs.catalog])
+            # The scheduler would not wait for as long as a peer may take to fail.
+            await self._spreader.fetch([needs.catalog], 0, trusts_peers=False)
             catalog = decode(bytes(self._blobs.open(needs.catalog)), Catalog)
             comparison = Comparison(catalog, ours)
             # It reads what the rest rely on.
@@ -196,7 +197,7 @@ class Provisioner:
 
     async def _unpack(self, provision: Provision, archive: Archive) -> Path:
         await provision.make_room(archive.blob.size)
-        await self._download([archive.blob])
+        await self._spreader.fetch([archive.blob], settings.seconds("stall-timeout"))
         try:
             path = self._blobs.path(archive.blob)
             await provision.make_room(await asyncio.to_thread(archives.unpacked_size, path))
@@ -204,9 +205,6 @@ class Provisioner:
         finally:
             # It stays only for other workers to fetch.
             self._blobs.demote(archive.blob)
-
-    async def _download(self, blobs: list[Blob]) -> None:
-        await self._spreader.fetch(blobs, settings.seconds("stall-timeout"))
 
 
 @lru_cache(maxsize=1024)

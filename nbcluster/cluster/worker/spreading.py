@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 SMALLEST_SPREAD = 2**16
 # For how long a peer that did not answer is left alone.
 AVOID_SECONDS = 300
-_ABSENT, _NOT_YET = "absent", "not yet"
+_ABSENT, _NOT_YET, _STALLED = "absent", "not yet", "stalled"
 
 
 @dataclass
@@ -47,13 +47,17 @@ class Spreader:
         self._coming: dict[Blob, _Fetch] = {}
         self._avoided_until: dict[str, float] = {}
 
-    async def fetch(self, blobs: Iterable[Blob], patience: float) -> None:
+    async def fetch(
+        self, blobs: Iterable[Blob], patience: float, *, trusts_peers: bool = True
+    ) -> None:
         """`patience` is how long a peer may stay silent."""
-        wanted, trusts_peers = list(blobs), True
+        # Small ones first, so that a run which shares only those need not wait for the rest.
+        wanted = sorted(blobs, key=lambda blob: blob.size)
         while wanted := await asyncio.to_thread(self._blobs.missing, wanted):
             if not (own := [blob for blob in wanted if blob not in self._coming]):
                 # Another rank of this worker is fetching them.
-                await self._coming[wanted[0]].changed.wait()
+                while other := self._coming.get(wanted[0]):
+                    await other.changed.wait()
                 continue
             try:
                 await self._fetch(own, patience, trusts_peers)
@@ -63,17 +67,25 @@ class Spreader:
                 logger.warning("A blob arrived damaged. Fetching it from the scheduler")
                 trusts_peers = False
             else:
-                wanted = list(set(wanted).difference(own))
+                fetched = set(own)
+                wanted = [blob for blob in wanted if blob not in fetched]
 
-    async def serve(self, spans: bytes, turn: int) -> bytes | str:
-        """A fetch waits only for those with an earlier turn, so none can wait in a circle."""
+    async def serve(self, spans: bytes, turn: int, seconds: float | None = None) -> bytes | str:
+        """A fetch waits only for those with an earlier turn, so none can wait in a circle.
+
+        It answers within `seconds`, since a silent worker is taken for a broken one.
+        """
         wanted: list[Span] = decode(spans, list[Span])
         if sum(span.length for span in wanted) > BATCH_BYTES or not all(map(_is_inside, wanted)):
             return _ABSENT
         if fetch := self._yet_to_bring(wanted):
             if fetch.turn > turn:
                 return _ABSENT
-            await fetch.changed.wait()
+            try:
+                async with asyncio.timeout(seconds):
+                    await fetch.changed.wait()
+            except TimeoutError:
+                return _STALLED
             if self._yet_to_bring(wanted):
                 return _NOT_YET
         drafts = {s.blob: self._coming[s.blob].name for s in wanted if s.blob in self._coming}
@@ -101,8 +113,8 @@ class Spreader:
                 given: Routes = decode(answer, Routes)
                 fetch.turn, routes = given.turn, given.routes
                 fetch.announce()
-            for route in routes:
-                peers = route.peers if trusts_peers else []
+            for route in sorted(routes, key=lambda each: sum(blobs[i].size for i in each.blobs)):
+                peers = list(route.peers) if trusts_peers else []
                 for spans in batches(blobs[index] for index in route.blobs):
                     data = await self._read(spans, peers, fetch.turn, patience)
                     await asyncio.to_thread(self._blobs.write, fetch.name, spans, data)
@@ -117,8 +129,10 @@ class Spreader:
             fetch.announce()
 
     async def _read(self, spans: list[Span], peers: list[str], turn: int, patience: float) -> Bytes:
+        """A peer whose own fetch has stalled is taken out of `peers`."""
         request = {"op": "nbcluster_serve", "spans": encode(spans), "turn": turn}
-        for peer in peers:
+        request["seconds"] = patience / 2
+        for peer in list(peers):
             if time.monotonic() < self._avoided_until.get(peer, 0):
                 continue
             try:
@@ -130,7 +144,9 @@ class Spreader:
                 )
                 self._avoided_until[peer] = time.monotonic() + AVOID_SECONDS
                 continue
-            if isinstance(answer, Bytes) and len(answer) == sum(span.length for span in spans):
+            if answer == _STALLED:
+                peers.remove(peer)
+            elif isinstance(answer, Bytes) and len(answer) == sum(span.length for span in spans):
                 return answer
         data: Bytes = await self._worker.scheduler.nbcluster_read(spans=encode(spans))
         return data
@@ -138,7 +154,9 @@ class Spreader:
     async def _call(self, peer: str, request: dict[str, object], patience: float) -> object:
         """Dask's own call has no time limit, and if cancelled it waits to close in good order."""
         pool = self._worker.rpc
-        comm = await asyncio.wait_for(pool.connect(peer), settings.seconds("connect-timeout"))
+        # Not `wait_for`, which before Python 3.12 may swallow a cancellation.
+        async with asyncio.timeout(settings.seconds("connect-timeout")):
+            comm = await pool.connect(peer)
         try:
             async with asyncio.timeout(patience):
                 await comm.write(dict(request))

@@ -104,6 +104,10 @@ class Outbox:
             text += "\n[The rest is dropped: it is over the setting nbcluster.output.keep.]\n"
             self._room = -math.inf
         self._room -= len(text)
+        held = self._events[-1] if self._events else None
+        if isinstance(held, Output) and held.stream == self._stream:
+            text = held.text + text
+            self._events.pop()
         self._events.append(Output(self.rank, self._stream, text))
 
     def _pump(self) -> None:
@@ -113,15 +117,15 @@ class Outbox:
     def _must_wait(self) -> bool:
         """In a large gang, text that keeps coming from the other ranks goes in larger batches."""
         is_only_text = all(isinstance(event, Output) for event in self._events)
-        return bool(self.rank and self._text and is_only_text and not self._pace.take())
+        return bool(self.rank and self._events and is_only_text and not self._pace.take())
 
     def _send_batch(self, is_paced: bool) -> None:
         for poll in list(self.pollers):
             poll()
         with self._lock:
+            self._end_text()
             if is_paced and self._must_wait():
                 return
-            self._end_text()
             events, self._events = self._events, []
             events[:0] = self._media.take(is_paced=is_paced)
             if self._points:

@@ -104,6 +104,9 @@ class Reporter:
         self._estimate()
 
     def time_step(self, samples: int, own: int, fetch: float, call: float, wait: float) -> None:
+        if not self._samples:
+            # The panel's advice needs each rank's speed soon, however late training begins.
+            self._status_seconds = STATUS_SECONDS
         self._samples += samples
         self._own_samples += own
         self._input += fetch

@@ -79,7 +79,7 @@ class Steers(keras.callbacks.Callback):
         from nbcluster.protocol.controls import Set, Stop
         control = {controls!r}.get(int(self.model.optimizer.iterations))
         if control and nbcluster.rank() == 0:
-            self.model.train_function._seam.cell.controls._inbox.put(eval(control))
+            self.model.train_function.seam.cell.controls._inbox.put(eval(control))
 history = model.fit(data, epochs={epochs}, verbose=0, callbacks=[Steers()]).history
 del Steers
 """

@@ -20,5 +20,5 @@ def test_a_gang_that_has_ended_takes_no_blob_from_the_next():
             is_current.return_value = False
         return await late, await store.undertake("run", 1, blobs, lambda: True)
 
-    with closing(SchedulerBlobs(list)) as store:
+    with closing(SchedulerBlobs(list, ())) as store:
         assert asyncio.run(scenario(store)) == (encode([]), blobs)

@@ -126,8 +126,24 @@ def test_pieces_are_passed_on_early_and_a_loss_costs_only_the_rest(play):
 def test_a_peer_that_falls_silent_is_gone_round(play):
     async def scenario(swarm, first, second):
         fetching = await swarm.begin_and_hold()
-        await second.fetch(swarm.blob, patience=0.5)
+        await second.fetch(swarm.blob, patience=2)
         assert not fetching.done()
+        # It is only its own fetch that has stalled.
+        assert not second.spreader._avoided_until
+        swarm.let_on.set()
+        await fetching
+
+    play(scenario, 2)
+
+
+def test_a_run_does_not_wait_for_the_large_blobs_of_another(play):
+    async def scenario(swarm, first, second):
+        shared = swarm.store.add(os.urandom(PIECE))
+        swarm.limit = 3 * PIECE
+        fetching = asyncio.create_task(first.fetch(swarm.blob, shared))
+        await swarm.held.wait()
+        await second.fetch(shared)
+        assert swarm.sent == 3 * PIECE
         swarm.let_on.set()
         await fetching
 

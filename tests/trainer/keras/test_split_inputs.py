@@ -440,7 +440,7 @@ def test_any_range_of_rows_is_right(cells):
             model.compile(loss="mse")
             model.make_test_function()
             data = tf.data.Dataset.range(6).map(lambda i: (2 * i, i)).batch(6)
-            batch = next(EpochIterator(model.test_function._seam, data).source.epoch())
+            batch = next(EpochIterator(model.test_function.seam, data).source.epoch())
             assert batch.raw_checksums
             pairs = combinations(range(7), 2)
             return {pair: batch.rows(*pair)[0].numpy().tolist() for pair in pairs}
