@@ -109,7 +109,8 @@ class _Fit:
             )
         self._steering = steering = Steering(self._context, training, self._exits)
         self._exits.callback(setattr, self._context, "width", self._context.width)
-        self._context.width = (sharing := sharing_of(self._loaders[0])) and sharing.width
+        sharing = sharing_of(self._loaders[0])
+        self._context.width = sharing.width if sharing else None
         steering.begin()
         if steering.resumes_within:
             # Lightning is about to count this epoch's start again.
