@@ -110,4 +110,4 @@ def step_seconds(tf, keras, data, batch=BATCH):
         on_epoch_end=lambda *_: marks.append(time.perf_counter()),
     )
     model.fit(data, verbose=0, callbacks=[timer])
-    return (marks[1] - marks[0]) / (int(model.optimizer.iterations) - 3)
+    return (marks[1] - marks[0]) / (int(model.optimizer.iterations.numpy()) - 3)
