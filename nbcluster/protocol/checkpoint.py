@@ -5,6 +5,9 @@ from nbcluster.protocol.message import Message
 from nbcluster.protocol.spec import Blob, File, Parcel, blobs_of
 
 CHECKPOINT_FORMAT = 2
+# Only of one that has shards, so that a reader of format 2 still opens the others.
+SHARDED_FORMAT = 3
+USABLE_FORMATS = CHECKPOINT_FORMAT, SHARDED_FORMAT
 
 
 class Position(Message, frozen=True):
@@ -50,6 +53,10 @@ class Snapshot(Message, frozen=True):
     @property
     def shards(self) -> list[File]:
         return [file for part in self.parts for file in part.shards]
+
+
+def format_of(snapshots: list[Snapshot]) -> int:
+    return SHARDED_FORMAT if any(each.shards for each in snapshots) else CHECKPOINT_FORMAT
 
 
 class Checkpoint(Message, frozen=True):

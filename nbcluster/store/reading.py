@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from nbcluster.protocol.blobs import BlobStore, Span, batches, blob_of
-from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Checkpoint
+from nbcluster.protocol.checkpoint import USABLE_FORMATS, Checkpoint
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.message import decode
 from nbcluster.protocol.spec import Blob, RunSpec
@@ -66,7 +66,7 @@ class Stored:
 
     def checkpoint(self, entry: Entry) -> Checkpoint:
         checkpoint = self._decoded(entry.index, Checkpoint)
-        if checkpoint.format > CHECKPOINT_FORMAT:
+        if checkpoint.format > max(USABLE_FORMATS):
             raise ClusterError(f"The checkpoint has format {checkpoint.format}. Upgrade nbcluster.")
         return checkpoint
 

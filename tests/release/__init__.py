@@ -7,4 +7,6 @@ import yaml
 FROZEN = Path(__file__).parent / "v0_1_0"
 # A log folder with a stored run of format 1.
 STORED = Path(__file__).parent / "stored-run-1"
+# The same, with a checkpoint of format 3.
+SHARDED = Path(__file__).parent / "sharded-run-3"
 SURFACE = yaml.safe_load((FROZEN / "surface.yaml").read_text())

@@ -11,3 +11,17 @@ model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "tanh"), kera
 model.compile(keras.optimizers.Adam(0.05), "mse")
 history = model.fit(x, y, batch_size=8, epochs={}, verbose=0).history
 """
+
+# Of the sharded run, on two ranks under PyTorch 2.13.
+SHARDED_CELL = """
+import nbcluster, torch
+from torch.distributed.fsdp import fully_shard
+torch.manual_seed(0)
+model = fully_shard(torch.nn.Linear(4, 3, bias=False))
+torch.nn.init.zeros_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), 1.0, momentum=0.5)
+for epoch in nbcluster.epochs({}, state=[model, optimizer]):
+    optimizer.zero_grad()
+    (model(torch.arange(4.0)[None]) * torch.arange(3.0)).sum().backward()
+    optimizer.step()
+"""

@@ -12,7 +12,7 @@ from typing import Any
 from nbcluster import settings
 from nbcluster.client.connect.connection import Connection
 from nbcluster.protocol.blobs import BlobStore
-from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Checkpoint, Position
+from nbcluster.protocol.checkpoint import USABLE_FORMATS, Checkpoint, Position
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.standalone import open_alone
 
@@ -77,7 +77,7 @@ class CheckpointMirror:
             return open_alone(self._held.model, self._store().open, namespace)
 
     def _copy(self, latest: Checkpoint | None) -> None:
-        if not latest or not latest.model or latest.format != CHECKPOINT_FORMAT:
+        if not latest or not latest.model or latest.format not in USABLE_FORMATS:
             return
         store, blobs = self._store(), latest.model.blobs
         self._connection.download(store.missing(blobs), partial(store.write, "scheduler"))

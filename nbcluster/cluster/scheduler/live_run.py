@@ -9,7 +9,7 @@ from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish
 from nbcluster.cluster.scheduler.prompts import Prompts
 from nbcluster.protocol import events, orders
-from nbcluster.protocol.checkpoint import Checkpoint, Snapshot
+from nbcluster.protocol.checkpoint import Checkpoint, Snapshot, format_of
 from nbcluster.protocol.controls import Control, Stop
 from nbcluster.protocol.events import Event, State
 from nbcluster.protocol.media import Media
@@ -132,7 +132,7 @@ class LiveRun:
         while len(kept) > 1 and _size(kept) > self.spec.limits.checkpoint_bytes:
             del kept[0]
         self.checkpoint = Checkpoint(
-            kept, leader.model, leader.controls, counts=leader.counts, weights=leader.weights
+            kept, leader.model, leader.controls, format_of(kept), leader.counts, leader.weights
         )
 
     def wants(self, now: float) -> int:

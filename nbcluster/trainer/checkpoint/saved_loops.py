@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nbcluster.protocol.blobs import BlobStore
-from nbcluster.protocol.checkpoint import CHECKPOINT_FORMAT, Part, Position, Snapshot
+from nbcluster.protocol.checkpoint import USABLE_FORMATS, Part, Position, Snapshot
 from nbcluster.protocol.controls import Set
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
 from nbcluster.protocol.events import Notice, State, StateChanged
@@ -56,7 +56,7 @@ class Checkpoints:
         self.namespace, self.checkpoint_state = namespace, checkpoint_state
         self.controls, self.reporter, self.policy = controls, reporter, policy
         checkpoint = order.resumption.checkpoint if order.resumption else None
-        if checkpoint and checkpoint.format != CHECKPOINT_FORMAT:
+        if checkpoint and checkpoint.format not in USABLE_FORMATS:
             raise ClusterError(f"The checkpoint has format {checkpoint.format}. Upgrade nbcluster.")
         self._earlier = {s.position.loop: s for s in checkpoint.snapshots} if checkpoint else {}
         self.last_loop = max(self._earlier, default=None)
