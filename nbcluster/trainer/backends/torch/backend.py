@@ -69,6 +69,8 @@ class Backend:
         try:
             with self._summaries.streaming():
                 yield
+            # Its files are among the cell's results.
+            self._shards.background.wait()
         finally:
             gang.after_epoch = lambda: None
             self._shards.end()

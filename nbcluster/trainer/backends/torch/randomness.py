@@ -1,6 +1,6 @@
 """All ranks draw the same numbers, except while they work on their own share of a batch.
 
-That is inside DistributedDataParallel's forward pass, and while a loader that is shared out
+That is inside the forward pass of DDP or of a sharded model, and while a loader that is shared out
 fetches. The numbers there follow from the rank and the shared generators' state. So they heed
 `torch.manual_seed`, need no place in a checkpoint, and however many a rank draws, the ranks agree
 again afterwards.
@@ -20,6 +20,11 @@ from nbcluster.trainer.backends.torch.batches import SharedBatches, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import seed_python
+
+# The upper half of the seed of a CPU's generator that has parted, which draws by the lower half
+# alone. The mark goes with the state, so it is right again when activation checkpointing restores
+# that.
+_PARTED = 0x6E62636C
 
 
 def install(context: Context) -> None:
@@ -47,10 +52,14 @@ def _digest(generator: Any, salt: int = 0) -> int:
 def part(context: Context) -> list[tuple[Any, Any, int]]:
     if not context.running or context.gang.ranks == 1 or context.has_same_rows:
         return []
+    if torch.initial_seed() >> 32 == _PARTED:
+        return []
     parted = []
     for generator in generators(context):
         shared = generator.get_state()
-        generator.manual_seed(_digest(generator, 1 + context.gang.rank))
+        seed = _digest(generator, 1 + context.gang.rank)
+        is_marked = generator is torch.default_generator
+        generator.manual_seed(_PARTED << 32 | seed % 2**32 if is_marked else seed)
         parted.append((generator, shared, _digest(generator)))
     return parted
 

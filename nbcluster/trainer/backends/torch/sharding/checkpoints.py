@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import Blob, File, Parcel
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import torch_shards
-from nbcluster.trainer.backends.torch.sharding import pieces
+from nbcluster.trainer.backend import Cell
+from nbcluster.trainer.backends.torch.sharding import pieces, unreduced
 from nbcluster.trainer.backends.torch.sharding.meshes import Meshes, Outline, outline_of
 from nbcluster.trainer.checkpoint.shards import ShardWriter
 
@@ -25,8 +26,9 @@ _ANOTHER_FAILED = "Another rank could not write its shards."
 
 
 class Writer(ShardWriter):
-    def __init__(self, namespace: Mapping[str, Any], model_bytes: int) -> None:
-        self._namespace, self._model_bytes = namespace, model_bytes
+    def __init__(self, cell: Cell) -> None:
+        self._cell, self._namespace = cell, cell.checkpoints.namespace
+        self._model_bytes = cell.spec.limits.model_bytes
         self._tensors = pieces.Tensors()
         self._has_met = False
         self._written: pieces.Written | None = None
@@ -58,6 +60,7 @@ class Writer(ShardWriter):
             )
         if not self._tensors.by_key:
             return []
+        unreduced.check(self._cell, enumerate(models))
         metadata = self._tensors.save(folder := store.folder / "shards")
         own: dict[str, Blob] | None = None
         try:

@@ -1,7 +1,8 @@
 """Moving the files that each rank has written into a folder of its own, a piece at a time."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.backends.torch.context import Context
-from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.core.overrides import overridden, override
 
 _PIECE_BYTES = 2**24
 
@@ -37,24 +39,57 @@ def share_saves(context: Context, saver: Any) -> None:
 def _save(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
     """A relative path is another folder on each rank, and only rank 0's comes back. So each gets
     the whole checkpoint, as if they had one disk."""
-    metadata, given = original(*args, **kwargs), inspect.signature(original).bind(*args, **kwargs)
-    path, group = (
-        getattr(given.arguments["storage_writer"], "path", None),
-        given.arguments.get("process_group"),
-    )
-    if not context.running or given.arguments.get("no_dist") or not isinstance(path, Path):
-        return metadata
-    if not context.cell.checkpoints.workspace.contains(path):
-        return metadata
-    rank = dist.get_rank(group)
-    own = [*path.glob(f"__{rank}[_.]*"), *(path.glob(".metadata") if rank == 0 else ())]
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    writer, group, cell = given["storage_writer"], given.get("process_group"), context.running
+    path = getattr(writer, "path", None)
+    if not cell or given.get("no_dist") or not isinstance(path, Path):
+        return original(*args, **kwargs)
+    if not cell.checkpoints.workspace.contains(path):
+        return original(*args, **kwargs)
+    writes: list[Any] = []
+    finishes: list[Callable[[], object]] = []
 
+    def write(write_data: Any, *args: Any, **kwargs: Any) -> Any:
+        writes.append(write_data(*args, **kwargs))
+        return writes[-1]
+
+    def put_off(finish: Any, *args: Any, **kwargs: Any) -> None:
+        finishes.append(partial(finish, *args, **kwargs))
+
+    # Hugging Face's writer can finish by joining all ranks' files, which are not there yet.
+    joined = getattr(writer, "consolidated_output_path", None)
+    with (
+        overridden(writer, "write_data", write),
+        overridden(writer, "finish", put_off) if joined else contextlib.nullcontext(),
+    ):
+        metadata = original(*args, **kwargs)
+    rank, places = dist.get_rank(group), [r.storage_data for w in writes for r in w.value()]
+    own = {path / place.relative_path for place in places if hasattr(place, "relative_path")}
+    own.update(path.glob(f"__{rank}[_.]*"))
+    if rank == 0:
+        own.update(path.glob(".metadata"), path.glob("*.safetensors.index.json"))
+    _share(path, own, group)
+    if joined:
+        try:
+            for finish in finishes:
+                finish()
+        finally:
+            _share(Path(joined), Path(joined).glob("*.safetensors*") if rank == 0 else (), group)
+    return metadata
+
+
+def _share(folder: Path, own: Iterable[Path], group: Any) -> None:
     def move(piece: Any, owner: int) -> None:
         _unmet(dist.broadcast)(piece, group=group, group_src=owner)
 
-    for owner, sizes in enumerate(_listings(own, group)):
-        _copy(path, sizes, owner, move, is_owner=rank == owner)
-    return metadata
+    listings = _listings(sorted(own), group)
+    if len(set().union(*listings)) < sum(map(len, listings)):
+        raise ClusterError(
+            f"Several ranks wrote a file of the same name in {folder}, so it would lack their "
+            "shards. Give HuggingFaceStorageWriter save_distributed=True."
+        )
+    for owner, sizes in enumerate(listings):
+        _copy(folder, sizes, owner, move, is_owner=dist.get_rank(group) == owner)
 
 
 def _unmet(collective: Any) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -54,8 +55,22 @@ def tensors_in(value: object, namespace: Mapping[str, Any]) -> list[Any]:
         return torch_shards.no_mesh, ()
 
     with torch_shards.reduced_by(note):
-        Packer(namespace).add(value)
+        _Finder(namespace).add(value)
     return found
+
+
+class _Finder(Packer):
+    """Passes over data that can hold no sharded tensor, since pickling it may copy all of it."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if (
+            (kind in (np.ndarray, np.memmap) and not value.dtype.hasobject)
+            or (kind in (torch.Tensor, torch.nn.Parameter) and not vars(value))
+            or str(kind.__module__).startswith(("pyarrow.", "datasets.arrow_dataset"))
+        ):
+            return torch_shards.no_mesh, ()
+        return super().reducer_override(value)
 
 
 def from_all_ranks(value: object) -> list[Any]:
@@ -95,9 +110,13 @@ class Tensors:
 
         state = {key: _ready(tensor) for key, tensor in self.by_key.items()}
         # With a file for each, a frozen weight is the same blob in every checkpoint.
-        writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, sync_files=False)
+        writer: Any = dcp.FileSystemWriter(folder, single_file_per_rank=False, sync_files=False)
+        # It would name this temporary folder.
+        writer.storage_meta = lambda: None
+        # A buffer may differ between the ranks, and the model that comes back has rank 0's.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         with _first_cause():
-            return dcp.save(state, storage_writer=writer)
+            return dcp.save(state, storage_writer=writer, planner=planner)
 
 
 def _ready(tensor: Any) -> Any:

@@ -17,7 +17,7 @@ from nbcluster.shipping.remote_values import Staying
 from nbcluster.shipping.results import is_machinery
 from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.torch.gang import Gang
-from nbcluster.trainer.backends.torch.sharding import folders, pieces
+from nbcluster.trainer.backends.torch.sharding import folders, pieces, unreduced
 
 
 @contextlib.contextmanager
@@ -25,6 +25,7 @@ def returning(
     cell: Cell, gang: Gang, inputs: Mapping[str, Any], namespace: Mapping[str, Any]
 ) -> Iterator[dict[str, Staying]]:
     gang.meet("the end of the cell")
+    unreduced.check(cell, namespace.items())
     plan = [_choose(cell, inputs, namespace) if gang.rank == 0 else None]
     dist.broadcast_object_list(plan)
     assert plan[0]

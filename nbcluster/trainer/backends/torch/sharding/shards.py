@@ -16,11 +16,14 @@ from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.sharding import (
     checkpoints,
+    draws,
     folders,
     fsdp,
     results,
     unsupported,
 )
+from nbcluster.trainer.backends.torch.sharding.background import BackgroundSaves
+from nbcluster.trainer.backends.torch.sharding.dropout import OwnDropout
 from nbcluster.trainer.backends.torch.sharding.meshes import Meshes
 from nbcluster.trainer.checkpoint.shards import Shards, ShardWriter
 
@@ -28,19 +31,23 @@ from nbcluster.trainer.checkpoint.shards import Shards, ShardWriter
 class TorchShards(Shards):
     def __init__(self, context: Context) -> None:
         self._context, self._fsdp, self.meshes = context, fsdp.Fsdp(context), Meshes()
+        self.background = BackgroundSaves(context)
 
     def install(self) -> None:
         self.meshes.install()
         unsupported.install(self._context)
+        OwnDropout(self._context).install()
         for module, hook in (
             ("fsdp", self._fsdp.install),
-            ("tensor", fsdp.draw_whole),
+            ("tensor", draws.install),
+            ("checkpoint", self.background.install),
             ("checkpoint.state_dict_saver", partial(folders.share_saves, self._context)),
         ):
             wrapt.register_post_import_hook(hook, f"torch.distributed.{module}")
 
     def begin(self, cell: Cell) -> None:
         self.meshes.begin(cell.spec)
+        self.background.begin()
         cell.checkpoints.shards, self._cell = self, weakref.ref(cell)
         self._was_asked = unsupported.ASKS_FOR_FSDP in os.environ
 
@@ -58,8 +65,7 @@ class TorchShards(Shards):
         if not self.meshes.are_in_use:
             yield ShardWriter()
             return
-        cell = self._context.cell
-        writer = checkpoints.Writer(cell.checkpoints.namespace, cell.spec.limits.model_bytes)
+        writer = checkpoints.Writer(self._context.cell)
         with writer.collecting():
             self.settle()
             yield writer

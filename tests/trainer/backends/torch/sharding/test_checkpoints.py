@@ -94,6 +94,7 @@ def test_no_rank_saves_more_than_its_share(cells, tmp_path):
         run = cells.start(source)
     wait_until(lambda: events_of(run, Checkpointed))
     saved = cells.cluster._session.connection.checkpoint(run._tracker.spec.id, hold=False)
+    assert saved.format == 3
     sizes = [sum(blob.size for blob in part.blobs) for part in saved.snapshots[0].parts]
     assert sizes == pytest.approx([2e6, 2e6], rel=0.05)
     assert sum(blob.size for blob in set(saved.blobs)) < 4.2e6
@@ -132,3 +133,24 @@ def test_another_layout_is_refused(cells):
     mesh = ", mesh=dist.init_device_mesh('cpu', (1, 2), mesh_dim_names=('a', 'b'))"
     with pytest.raises(nbcluster.RemoteError, match="Shard the model in the same way"):
         result(cells.start(training(2, options=mesh), resume="flat"))
+
+
+@pytest.mark.wide
+def test_stored_weights_have_rank_0s_buffers(cells):
+    import torch.distributed.checkpoint as dcp
+
+    source = """
+    from torch.distributed.fsdp import fully_shard
+    model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.BatchNorm1d(7)))
+    for epoch in nbcluster.epochs(1, state=model):
+        for buffer in model.buffers():
+            buffer.fill_(1 + nbcluster.rank())
+    """
+    (file,) = finish(cells, source, name="buffers").logdir.glob("nbcluster-*/weights/*.metadata")
+    shutil.copy(file, file.with_name(".metadata"))
+    expected = nbcluster.load("buffers").checkpoint().state_dict()
+    loaded = {name: value * 0 for name, value in expected.items()}
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.load(loaded, checkpoint_id=file.parent)
+    assert_close(loaded, dict(expected), 0)
+    assert loaded["1.running_mean"].tolist() == [1] * 7

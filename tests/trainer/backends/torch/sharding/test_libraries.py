@@ -22,7 +22,7 @@ class Regression(L.LightningModule):
         torch.manual_seed(0)
         self.net = Net(dropout)
     def configure_model(self):
-        if self.device_mesh:
+        if self.device_mesh and not hasattr(self.net, "reshard"):
             shard(self.net, mesh=self.device_mesh["data_parallel"])
     def training_step(self, batch, index):
         if self.global_step == 4:
@@ -106,6 +106,40 @@ def test_lightning_recovers_within_an_epoch_and_resumes_on_other_workers(cells, 
 
 
 @pytest.mark.wide
+@pytest.mark.filterwarnings("ignore")
+def test_all_of_lightnings_training_step_draws_apart_and_validation_draws_alike(cells):
+    cells.local(LIGHTNING)
+    cells.remote("""
+    class Noisy(Regression):
+        def training_step(self, batch, index):
+            self.noise = torch.rand(3 + nbcluster.rank())[0]
+            return super().training_step(batch, index)
+        def validation_step(self, batch, index):
+            self.validated = self.net.train()(batch[0])
+    fit(model := Noisy(0.5), 1)
+    noise, validated, after = zip(*gathered((model.noise, model.validated, torch.rand(()))))
+    """)
+    assert cells["noise"][0] != cells["noise"][1]
+    assert_close(*cells["validated"], 0)
+    assert_close(*cells["after"], 0)
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_validates_a_sharded_model_after_fit(cells):
+    cells.local(LIGHTNING)
+    source = """
+    fit(model := Regression(), 1)
+    loader = DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), 24)
+    losses = model.trainer.validate(model, loader, verbose=False)
+    """
+    cells.local(source)
+    expected = cells.pop("losses")
+    cells.remote(source)
+    assert_close(cells["losses"], expected)
+
+
+@pytest.mark.wide
 def test_lightnings_fsdp_strategy_names_what_runs_on_cpus(cells):
     with pytest.raises(nbcluster.RemoteError, match="On CPUs, use ModelParallelStrategy"):
         cells.remote("import lightning as L; L.Trainer(strategy='fsdp')")
@@ -131,7 +165,7 @@ def test_trainer_on_a_model_that_is_sharded_as_it_loads(cells, adapter):
     cells.local(source)
     expected, library = weights(cells), cells["transformers"]
     shutil.rmtree("tuned")
-    cells.remote(source)
+    assert "differ between the ranks" not in notices(cells.remote(source))
     assert_close(weights(cells), expected)
     assert_plain(model := cells["model"])
     assert model.generate(cells["torch"].tensor([[1, 2]]), max_new_tokens=2).shape[1] > 2

@@ -80,7 +80,7 @@ def test_one_that_does_not_fit_stays_trains_on_and_is_saved_from_there(cells, la
         run = cells.remote(WIDE.format(options=LAYOUTS[layout][1]))
         assert "`model` (sharded Sequential of 1.93 MiB)" in notices(run)
         assert {type(cells[name]) for name in ("model", "optimizer", "layer")} == {RemoteValue}
-        cells.remote("train(model, optimizer); scheduler.step()")
+        cells.remote("train(model.to('cpu'), optimizer); scheduler.step()")
         cells.remote("""
         import torch.distributed.checkpoint as dcp
         dcp.save(model.state_dict(), checkpoint_id="saved")
@@ -160,3 +160,48 @@ def test_what_cannot_work_says_so(cells, case):
     source, message = REFUSED[case]
     with pytest.raises(RemoteError, match=message):
         cells.remote(source)
+
+
+def test_a_sharded_model_can_be_moved_and_converted(cells):
+    source = """
+    torch.manual_seed(0)
+    model = shard(Net())
+    for _ in range(2):
+        model.double().to("cpu").float()
+        train(model, torch.optim.SGD(model.parameters(), 0.1))
+    """
+    cells.local(source)
+    expected = cells.pop("model").state_dict()
+    cells.remote(source)
+    assert_close(cells["model"].state_dict(), expected)
+
+
+@pytest.mark.wide
+@pytest.mark.usefixtures("every_epoch")
+@pytest.mark.parametrize("when", ["at the end", "at a checkpoint"])
+def test_weights_that_were_left_out_get_a_notice(cells, when):
+    loop = "range(2)" if when == "at the end" else "nbcluster.epochs(2, state=model)"
+    source = f"""
+    from torch.distributed.fsdp import fully_shard
+    model = Net()
+    for module in SHARDED:
+        fully_shard(module)
+    for epoch in {loop}:
+        own = x[nbcluster.rank() :: 2]
+        model(own).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    {"" if when == "at the end" else "del model"}
+    """
+    run = cells.remote(source.replace("SHARDED", "model.layers"))
+    assert notices(run).count("not sharded differ between the ranks") == 1
+    assert "differ" not in notices(cells.remote(source.replace("SHARDED", "*model.layers, model")))
+
+
+@pytest.mark.wide
+def test_the_search_for_shards_copies_no_array():
+    import numpy as np
+
+    from nbcluster.trainer.backends.torch.sharding.pieces import tensors_in
+
+    # Its copy would not fit in any memory.
+    assert tensors_in({"rows": np.broadcast_to(0.0, (2**28, 2**28))}, {}) == []
