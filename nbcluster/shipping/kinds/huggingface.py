@@ -110,7 +110,13 @@ def _trainer_contents(trainer: Any) -> dict[str, Any]:
     if any(getattr(trainer, name, None) for name in sharding):
         raise TypeError("its model is sharded over the ranks")
     contents = {name: value for name, value in vars(trainer).items() if name not in _OF_THE_PROCESS}
+    if "push_in_progress" in contents:
+        # It holds the futures of this process's uploads.
+        contents["push_in_progress"] = None
+    gpus = max(1, vars(trainer.args).get("_n_gpu", 1))
     return contents | {
+        # For one device. It has been multiplied by those that this process drives.
+        "_train_batch_size": trainer._train_batch_size // gpus,
         "model_wrapped": unwrapped(trainer.model),
         "optimizer": _bare(trainer.optimizer),
     }
@@ -120,6 +126,7 @@ def _settle_trainer(trainer: Any) -> None:
     def set_up() -> None:
         _forget_other_precision(trainer.args.mixed_precision)
         trainer.create_accelerator_and_postprocess()
+        trainer._train_batch_size *= max(1, trainer.args.n_gpu)
         trainer.state.is_local_process_zero = trainer.is_local_process_zero()
         trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         if trainer.place_model_on_device:

@@ -129,7 +129,7 @@ class SavedLoop:
         loop.saves_its_end = bool(spec.storage and spec.limits.checkpoint_share and is_new)
         cell.callers.add(tuple(self._lines))
         # As the cell has them, before any control.
-        self._asked = loop.epochs, loop.learning_rate()
+        self._asked = loop.epochs, loop.peak_rate or loop.learning_rate()
         # Set if the checkpoint is that of another run, whose cell and inputs may have differed.
         self._stored: StoredLoop | None = None
         self.resumes_at = earlier.position if earlier else None

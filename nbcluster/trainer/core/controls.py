@@ -58,6 +58,8 @@ class Loop:
     # A callback has ended it.
     is_over: bool = False
     why_total_is_fixed: str | None = None
+    # The rate that the cell asks for, if its schedule warms up from zero.
+    peak_rate: float | None = None
 
 
 def found_in(state: object, kind: Any) -> list[Any]:

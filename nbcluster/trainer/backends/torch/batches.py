@@ -8,7 +8,7 @@ batch, however small. A rank that is left with nothing repeats rank 0's part, wi
 import copy
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -109,7 +109,7 @@ class SharedBatches(Sharing):
         first = list(islice(batches, 1))
         if is_apart and gang.rank:
             generator.set_state(own)
-        if not gang.agrees("a loader's first batch", zlib.crc32(repr(_plain(first)).encode())):
+        if not gang.agrees("a loader's first batch", checksum(first)):
             raise ClusterError(
                 "The loader's sampler gives the ranks different orders, so its batches cannot be "
                 "shared out. Seed it alike on all ranks, or give the loader a DistributedSampler."
@@ -123,15 +123,26 @@ class SharedRows(Sharing):
     def __init__(self, gang: Gang, width: int, collate: Any) -> None:
         super().__init__(gang, width)
         self._collate = collate
+        self.on_other_rows: Callable[[], None] = lambda: None
 
     def __call__(self, rows: list[Any]) -> Any:
+        if not self.shares and not self.gang.agrees("a stream's first rows", checksum(rows)):
+            self.on_other_rows()
         return self._collate(self.take(self.split(rows)))
 
 
-def _plain(indices: Any) -> Any:
-    if isinstance(indices, list | tuple):
-        return list(map(_plain, indices))
-    return indices.tolist() if isinstance(indices, torch.Tensor | np.ndarray) else indices
+def checksum(value: Any, so_far: int = 0) -> int:
+    """Of the numbers and text in rows or indices. It is the same in any process."""
+    if isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            so_far = checksum(part, so_far)
+        return so_far
+    if torch.is_tensor(value) and value.layout is torch.strided and not value.is_nested:
+        value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes(), so_far)
+    is_plain = isinstance(value, int | float | str | bytes | slice | range | np.generic)
+    return zlib.crc32(repr(value).encode(), so_far) if is_plain else so_far
 
 
 def is_distributed(loader: Any) -> bool:

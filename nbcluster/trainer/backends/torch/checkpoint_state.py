@@ -214,11 +214,7 @@ def _fits(holder: Any, state: Any) -> bool:
         return True
     tensors = _tensors(holder)
     for name, value in state["tensors"].items():
-        if (
-            isinstance(value, str)
-            and name in tensors
-            and frozen.fingerprint(tensors[name]) != value
-        ):
+        if isinstance(value, str) and name in tensors and not frozen.matches(tensors[name], value):
             raise OtherWeightsError(f"the pretrained weights {name.strip('.')} have other values")
     is_waiting = any(is_lazy(tensors.get(name)) and v for name, v in state["tensors"].items())
     return not is_waiting and state["scalars"].keys() == dict(_own_modules(holder)).keys()

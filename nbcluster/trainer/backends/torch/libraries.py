@@ -28,6 +28,7 @@ _ROLES: dict[str, dict[str, Role]] = {
     "transformers": {
         **dict.fromkeys(("Trainer", "TrainingArguments", "TrainerCallback"), "scalars"),
         **dict.fromkeys(("PreTrainedTokenizerBase", "ProcessorMixin"), "inert"),
+        "DataCollatorMixin": "scope",
     },
     "datasets": dict.fromkeys(("Dataset", "IterableDataset"), "inert"),
     "lightning": {"Callback": "scalars", "Trainer": "inert", "Logger": "inert"},

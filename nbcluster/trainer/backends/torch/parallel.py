@@ -12,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.core.overrides import override
 
+_reduced: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
 
 def install(context: Context) -> None:
     override(DistributedDataParallel, "__init__", partial(_wrap, context))
@@ -26,6 +28,7 @@ def _wrap(
         if len(args) < 5 and not kwargs.get("process_group") and not kwargs.get("device_mesh"):
             context.gang.meet("DistributedDataParallel()")
     original(wrapper, module, *args, **kwargs)
+    _reduced[wrapper] = trainable(wrapper)
 
 
 @torch.compiler.disable
@@ -49,6 +52,17 @@ def trainable(wrapper: Any) -> set[int]:
     """It averages the gradients of only those weights that were trainable when it was made."""
     weights = wrapper.parameters() if isinstance(wrapper, DistributedDataParallel) else ()
     return {id(weight) for weight in weights if weight.requires_grad}
+
+
+def reduced(wrapper: Any) -> set[int]:
+    """Those that were. A copy of a wrapper is taken to be new."""
+    if wrapper not in _reduced:
+        _reduced[wrapper] = trainable(wrapper)
+    return _reduced[wrapper]
+
+
+def wrapper_in(model: Any) -> Any:
+    return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
 
 
 def describe(wrapper: Any, orders: MutableMapping[Any, list[int]]) -> tuple[bool, list[int] | None]:

@@ -16,8 +16,9 @@ import xxhash
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, dataloader
 
-from nbcluster.trainer.backends.torch.batches import SharedBatches, sharing_of
+from nbcluster.trainer.backends.torch.batches import SharedRows, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.backends.torch.positions import random_state, set_random_state
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import seed_python
 
@@ -83,7 +84,7 @@ def _forward(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_sharded(loader: Any) -> bool:
-    if isinstance(sharing := sharing_of(loader), SharedBatches):
+    if sharing := sharing_of(loader):
         return sharing.gang.ranks > 1
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     return any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
@@ -104,7 +105,7 @@ class _OwnNumbers:
 
     def __init__(self, seed: int) -> None:
         self._states: Any = (
-            torch.Generator("cpu").manual_seed(seed).get_state(),
+            torch.Generator("cpu").manual_seed(seed).get_state().numpy().tobytes(),
             random.Random(seed).getstate(),
             np.random.RandomState(seed % 2**32).get_state(),
         )
@@ -115,22 +116,21 @@ class _OwnNumbers:
 
     def _digest(self) -> int:
         of_torch, of_python, of_numpy = self._states
-        return hash((of_torch.numpy().tobytes(), of_python, of_numpy[1].tobytes(), of_numpy[2]))
+        return hash((of_torch, of_python, of_numpy[1].tobytes(), of_numpy[2]))
 
     def swap(self) -> None:
-        others = torch.get_rng_state(), random.getstate(), np.random.get_state()
-        torch.set_rng_state(self._states[0])
-        random.setstate(self._states[1])
-        np.random.set_state(self._states[2])
+        others = random_state()
+        set_random_state(self._states)
         self._states = others
 
 
 def _fetch_apart(original: Any, iterator: Any, loader: Any) -> None:
-    """Only the rows. The sampler draws from the numbers that the ranks share."""
+    """Only the rows. A sampler or a stream draws from the numbers that the ranks share."""
     original(iterator, loader)
     if iterator.own_numbers is not None:
         fetcher = iterator._dataset_fetcher
-        fetcher.fetch = partial(_fetch, iterator.own_numbers, fetcher.fetch)
+        name = "collate_fn" if isinstance(sharing_of(loader), SharedRows) else "fetch"
+        setattr(fetcher, name, partial(_fetch, iterator.own_numbers, getattr(fetcher, name)))
 
 
 def _fetch(numbers: _OwnNumbers, fetch: Any, index: Any) -> Any:

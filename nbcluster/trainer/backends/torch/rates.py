@@ -1,5 +1,6 @@
 """Reading and setting the learning rate of whatever a loop trains."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def bare(value: Any) -> Any:
     return bare(getattr(value, name)) if name else value
 
 
-def scheduled_loop(epochs: int, optimizers: list[Any], schedulers: list[Any]) -> Loop:
+def scheduled_loop(
+    epochs: int, optimizers: list[Any], schedulers: list[Any], notice: Callable[[str], None]
+) -> Loop:
     """A library's loop, all of whose schedulers are known. They keep their shape, and are scaled to
     pass through a new rate."""
 
@@ -51,11 +54,28 @@ def scheduled_loop(epochs: int, optimizers: list[Any], schedulers: list[Any]) ->
                     *(each.__dict__ for each in _with_inner(own)),
                 ):
                     _scale(values, max(rate, _LEAST_RATE) / now)
+                if group["lr"] and any(map(_is_rising, own)):
+                    notice(
+                        f"The schedule is still warming up. To pass through {rate:g} now, it is "
+                        f"scaled to a peak of {float(group['initial_lr']):g}."
+                    )
             else:
                 _set_rate(optimizer, rate)
 
     why_fixed = None if rate_of(optimizers) is not None else "the optimizer has none"
-    return Loop(epochs, lambda: rate_of(optimizers), set_rate, why_fixed)
+    peak = _peak_from_zero(optimizers)
+    return Loop(epochs, lambda: rate_of(optimizers), set_rate, why_fixed, peak_rate=peak)
+
+
+def _is_rising(scheduler: Any) -> bool:
+    curves = getattr(scheduler, "lr_lambdas", ())[:1]
+    return any(curve(scheduler.last_epoch + 1) > curve(scheduler.last_epoch) for curve in curves)
+
+
+def _peak_from_zero(state: Any) -> float | None:
+    if rate_of(state) != 0:
+        return None
+    return float(found_in(state, Optimizer)[0].param_groups[0].get("initial_lr", 0))
 
 
 def replace_curve(scheduler: Any, curve: Any) -> None:
@@ -91,7 +111,8 @@ def controlled_loop(epochs: int, state: Any) -> Loop:
         for optimizer in found_in(state, Optimizer):
             _set_rate(optimizer, rate)
 
-    return Loop(int(epochs), lambda: rate_of(state), set_rate, _why_fixed(state))
+    peak = _peak_from_zero(state)
+    return Loop(int(epochs), lambda: rate_of(state), set_rate, _why_fixed(state), peak_rate=peak)
 
 
 def _why_fixed(state: Any) -> str | None:

@@ -46,9 +46,23 @@ class Training:
 def width_for(context: Context, batch_size: int | None) -> int:
     """How many of a rank's batches make a global batch. A loop that goes on from a checkpoint with
     another number of ranks keeps its global batch, and so its steps and its schedule."""
-    saved = context.cell.checkpoints.own_state_of_next_loop()
-    is_kept = isinstance(saved, dict) and saved["width"] and saved["batch_size"] == batch_size
-    return int(saved["width"]) if is_kept else context.gang.ranks
+    saved, ranks = context.cell.checkpoints.own_state_of_next_loop(), context.gang.ranks
+    if isinstance(saved, dict):
+        if not saved["width"] or saved["batch_size"] != batch_size:
+            return ranks
+        context.kept_widths[batch_size] = int(saved["width"])
+    if batch_size in context.kept_widths:
+        return context.kept_widths[batch_size]
+    # The cell may have computed a new batch size from the ranks, or may not.
+    resumption = context.cell.order.resumption
+    checkpoint = resumption.checkpoint if resumption else None
+    if checkpoint and (before := len(checkpoint.snapshots[0].parts)) != ranks:
+        context.cell.outbox.notice(
+            f"A training loop that the checkpoint had not reached begins with {ranks} "
+            f"rank{'s' * (ranks > 1)}, not {before}. Its global batch is its batch size times "
+            f"{ranks}."
+        )
+    return ranks
 
 
 def by_class(callbacks: Sequence[Any]) -> dict[str, list[Any]]:
@@ -75,7 +89,7 @@ class Steering:
         self._cell = cell = context.cell
         self.position = Position(context, training.loaders)
         self.loop = loop = rates.scheduled_loop(
-            training.epochs, training.optimizers, training.schedulers
+            training.epochs, training.optimizers, training.schedulers, cell.outbox.notice
         )
         loop.begun, loop.on_new_total = training.first_epoch, training.on_new_total
         loop.why_total_is_fixed = training.why_total_is_fixed

@@ -1,5 +1,6 @@
 """Accelerate in a cell: it finds the gang, and its loaders and gradients are one process's."""
 
+import inspect
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -8,9 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, data_loader
+from accelerate import Accelerator, data_loader, launchers
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import PrecisionType, patch_environment, recursively_apply, send_to_device
 from torch.utils.data import IterableDataset, RandomSampler
 
 from nbcluster.shipping.kinds.torch import added_by_accelerate, unwrapped
@@ -20,6 +21,10 @@ from nbcluster.trainer.core.overrides import override
 
 # Those that give each rank rows of its own, and average the gradients.
 _DATA_PARALLEL = ("MULTI_CPU", "MULTI_GPU", "FSDP", "DEEPSPEED")
+_OTHER_ROWS = (
+    "The ranks read different rows from a stream, and each takes only its part of what it reads, "
+    "so rows may be dropped or repeated. Give all ranks the whole stream, with the same seed."
+)
 
 
 def install(context: Context, module: ModuleType) -> None:
@@ -31,6 +36,26 @@ def install(context: Context, module: ModuleType) -> None:
     override(Accelerator, "backward", partial(_backward, context))
     override(Accelerator, "gather", partial(_gather, context))
     override(data_loader.DataLoaderShard, "__iter__", partial(_iterate, context))
+    override(launchers, "notebook_launcher", partial(_launch, context))
+    vars(module)["notebook_launcher"] = launchers.notebook_launcher
+
+
+def _launch(context: Context, original: Any, *args: Any, **kwargs: Any) -> None:
+    """The processes that it would start are the run's ranks."""
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given, ranks = bound.arguments, context.gang.ranks
+    precision = PrecisionType(given["mixed_precision"].lower()).value
+    asked = (given["num_processes"] or ranks) * given["num_nodes"]
+    if asked != ranks:
+        context.cell.outbox.notice(
+            f"notebook_launcher was asked for {asked} process{'es' * (asked > 1)}, but each of "
+            f"the run's ranks calls the function, and there are {ranks}."
+        )
+    # As in a new process. It gives the precision only to those that it starts.
+    context.has_accelerator = False
+    with patch_environment(**{"accelerate_mixed_precision": precision} if asked > 1 else {}):
+        given["function"](*given["args"])
 
 
 def _find_gang(context: Context, original: Any, state: Any, cpu: bool = False, **more: Any) -> None:
@@ -66,7 +91,7 @@ def _prepare_model(original: Any, accelerator: Any, model: Any, *args: Any, **kw
     return original(accelerator, model, *args, **kwargs)
 
 
-def _is_data_parallel(accelerator: Any) -> bool:
+def is_data_parallel(accelerator: Any) -> bool:
     layout = accelerator.parallelism_config
     is_mixed = layout is not None and layout.non_data_parallel_size > 1
     return accelerator.distributed_type in _DATA_PARALLEL and not is_mixed
@@ -83,13 +108,19 @@ def _prepare_loader(
     if getattr(loader, "_is_accelerate_prepared", False) or not context.running:
         return original(accelerator, loader, device_placement, slice_fn_for_dispatch)
     settings, gang = accelerator.dataloader_config, context.gang
+    if batches.is_distributed(loader) and not settings.use_stateful_dataloader:
+        # Accelerate would split each rank's part again.
+        prepared = _prepared(accelerator, loader, loader, device_placement)
+        # Or `gather_for_metrics` would cut the last batch as though there were one rank.
+        prepared._drop_last = True
+        return prepared
     is_own_way = (
         settings.dispatch_batches
         or settings.use_stateful_dataloader
         or not settings.even_batches
         or type(loader.batch_sampler).__name__ == "BatchRebalanceSampler"
     )
-    if is_own_way or not (_is_data_parallel(accelerator) and batches.can_share(loader)):
+    if is_own_way or not (is_data_parallel(accelerator) and batches.can_share(loader)):
         if gang.ranks > 1:
             context.cell.outbox.notice(
                 "Accelerate shares out a loader in its own way, as under torchrun. A last batch "
@@ -98,19 +129,31 @@ def _prepare_loader(
             )
         return original(accelerator, loader, device_placement, slice_fn_for_dispatch)
 
-    width = gang.ranks
+    prepared = shared_loader(context, accelerator, loader, device_placement)
+    if not isinstance(loader.dataset, IterableDataset):
+        _as_in_one_process(prepared.batch_sampler, settings)
+    return prepared
+
+
+def shared_loader(
+    context: Context, accelerator: Any, loader: Any, device_placement: bool | None = None
+) -> Any:
+    width = context.gang.ranks
     if context.is_making_train_loader:
         width = steering.width_for(context, loader.batch_size)
-    own = batches.shared(loader, gang, 1 if settings.split_batches else width)
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    if not is_stream:
-        _as_in_one_process(own.batch_sampler, settings)
+    own = batches.shared(loader, context.gang, 1 if accelerator.split_batches else width)
+    if isinstance(rows := own.collate_fn, batches.SharedRows):
+        rows.on_other_rows = lambda: context.cell.outbox.notice(_OTHER_ROWS)
+    return _prepared(accelerator, loader, own, device_placement)
+
+
+def _prepared(accelerator: Any, loader: Any, own: Any, device_placement: bool | None) -> Any:
     places = accelerator.device_placement if device_placement is None else device_placement
     prepared = data_loader.DataLoaderShard(
         loader.dataset,
         device=accelerator.device if places else None,
         _drop_last=loader.drop_last,
-        _non_blocking=settings.non_blocking,
+        _non_blocking=accelerator.non_blocking,
     )
     prepared.base_dataloader, prepared.unprepared = own, loader
     prepared._is_accelerate_prepared = True
@@ -140,11 +183,13 @@ def _iterate(context: Context, original: Any, loader: Any) -> Iterator[Any]:
         yield from original(loader)
         return
     sharing.shares, outer = [], context.share
+    fetched: list[batches.Share] = []
     index = getattr(loader.batch_sampler, "skip_batches", 0) + loader.skip_batches
     try:
         for batch in original(loader):
             index = sharing.skipped.stop if index in sharing.skipped else index
-            context.share = sharing.shares[index]
+            context.share, context.fetched = sharing.shares[index], fetched
+            fetched.append(context.share)
             index += 1
             yield batch
     finally:
@@ -169,10 +214,17 @@ def _prepare_scheduler(context: Context, original: Any, accelerator: Any, schedu
 
 
 def _backward(context: Context, original: Any, accelerator: Any, loss: Any, **kwargs: Any) -> Any:
-    is_shared = context.running and context.share and context.gang.ranks > 1
-    if is_shared and not context.is_in_trainer and loss.numel() == 1:
-        assert context.share
-        loss = weighting.weigh(context.gang, loss, context.share)[0]
+    if context.running and context.gang.ranks > 1 and not context.is_in_trainer:
+        share, fetched = context.share, context.fetched
+        if len(fetched) > 1 and not (share and all(each.is_even for each in fetched)):
+            context.cell.outbox.notice(
+                "The loop fetches several batches before it calls backward, so a loss cannot be "
+                "matched with its batch. Where the ranks have different numbers of rows or "
+                "labels, the result can differ from one process's."
+            )
+        fetched.clear()
+        if share and loss.numel() == 1:
+            loss = weighting.weigh(context.gang, loss, share)[0]
     return original(accelerator, loss, **kwargs)
 
 

@@ -10,6 +10,7 @@ import torch
 from nbcluster.trainer.backends.torch import weighting
 from nbcluster.trainer.backends.torch.batches import Share
 from nbcluster.trainer.backends.torch.context import Context
+from nbcluster.trainer.backends.torch.huggingface import own_loaders
 from nbcluster.trainer.core.overrides import overridden
 
 _IGNORED = -100
@@ -44,10 +45,10 @@ def count_items(trainer: Any, batches: list[Any], shares: list[Share], device: A
 
 
 def evaluation_loop(
-    context: Context, original: Any, trainer: Any, *args: Any, **kwargs: Any
+    context: Context, original: Any, trainer: Any, dataloader: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if not context.running or context.gang.ranks == 1:
-        return original(trainer, *args, **kwargs)
+        return original(trainer, dataloader, *args, **kwargs)
     context.gang.meet("Trainer.evaluate or predict")
 
     def step(own_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,8 +63,14 @@ def evaluation_loop(
             loss = weighting.weigh(context.gang, loss.detach(), share, items=count)[0]
         return loss, *rest
 
-    with overridden(trainer, "prediction_step", step):
-        return original(trainer, *args, **kwargs)
+    with contextlib.ExitStack() as exits:
+        exits.callback(setattr, context, "share", context.share)
+        context.share = None
+        exits.enter_context(overridden(trainer, "prediction_step", step))
+        if own_loaders.is_whole(context, trainer.accelerator, dataloader):
+            # Each rank evaluates all of the rows.
+            exits.enter_context(overridden(trainer, "gather_function", lambda _, own: own))
+        return original(trainer, dataloader, *args, **kwargs)
 
 
 def _note_count(counts: list[Any], original: Any, *args: Any, **kwargs: Any) -> Any:

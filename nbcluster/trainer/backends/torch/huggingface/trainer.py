@@ -23,7 +23,7 @@ from nbcluster.shipping.kinds.torch import unwrapped
 from nbcluster.trainer.backends.torch import parallel, rates, weighting
 from nbcluster.trainer.backends.torch.batches import Share, sharing_of
 from nbcluster.trainer.backends.torch.context import Context
-from nbcluster.trainer.backends.torch.huggingface import losses
+from nbcluster.trainer.backends.torch.huggingface import losses, own_loaders, replicas
 from nbcluster.trainer.backends.torch.steering import Steering, Training, by_class, containers_of
 from nbcluster.trainer.core.overrides import overridden, override
 
@@ -65,6 +65,7 @@ def _train(context: Context, original: Any, trainer: Any, *args: Any, **kwargs: 
             "the size with `%%cluster -n 1`, and give it as per_device_train_batch_size."
         )
     context.gang.meet("Trainer.train")
+    replicas.drop_stale_wrapper(trainer)
     with contextlib.ExitStack() as exits:
         _Train(context, trainer, exits)
         return original(trainer, *args, **kwargs)
@@ -80,6 +81,7 @@ class _Train(TrainerCallback):
         self._items: Any = None
         self._loss: Any = 0.0
         self._is_training = self._is_in_step = self._has_weighed = self._has_stepped = False
+        self._is_log_due = False
         replacements: dict[str, Any] = {
             "get_train_dataloader": self._make_loader,
             "_run_epoch": self._run_epochs,
@@ -88,10 +90,13 @@ class _Train(TrainerCallback):
             "training_step": self._step,
             "compute_loss": self._compute_loss,
             "_maybe_log_save_evaluate": self._log_save_evaluate,
+            "log": self._log,
+            "_evaluate": self._evaluate,
             "_save_rng_state": self._save_rng_state,
         }
         for name, replacement in replacements.items():
             exits.enter_context(overridden(trainer, name, replacement))
+        exits.enter_context(overridden(trainer.callback_handler, "on_train_end", self._end))
         self._others = list(trainer.callback_handler.callbacks)
         trainer.add_callback(self)
         exits.callback(trainer.remove_callback, self)
@@ -102,7 +107,7 @@ class _Train(TrainerCallback):
     def _make_loader(self, original: Any) -> Any:
         self._context.is_making_train_loader = True
         try:
-            return original()
+            return own_loaders.for_training(self._context, self._trainer.accelerator, original())
         finally:
             self._context.is_making_train_loader = False
 
@@ -115,6 +120,9 @@ class _Train(TrainerCallback):
             if not isinstance(each, ProgressCallback | PrinterCallback)
             and not type(each).__module__.startswith(("transformers.integ", "transformers.utils"))
         ]
+        # Most of the library's hold nothing but a tokenizer, which is slow to compare.
+        collator = trainer.data_collator
+        is_stock = type(collator).__module__.startswith("transformers.")
         return Training(
             model=unwrapped(trainer.model),
             wrapper=given["model"],
@@ -127,9 +135,10 @@ class _Train(TrainerCallback):
                 trainer._tr_loss,
                 by_class(callbacks),
                 containers_of(trainer),
+                None if is_stock and not hasattr(collator, "generator") else collator,
             ],
             loaders=[loader],
-            batch_size=getattr(getattr(loader, "unprepared", None), "batch_size", None)
+            batch_size=getattr(getattr(loader, "unprepared", loader), "batch_size", None)
             or trainer._train_batch_size,
             accumulation=trainer.args.gradient_accumulation_steps,
             first_epoch=given["epoch"],
@@ -144,8 +153,8 @@ class _Train(TrainerCallback):
     def _run_epochs(self, original: Any, **given: Any) -> None:
         """All of them, when the Trainer asks for the first."""
         trainer, state = self._trainer, self._trainer.state
-        self._require_shared_gradients(given["model"])
-        self._wrapped = parallel.trainable(given["model"])
+        replicas.require_wrapper(self._context.gang, trainer, given["model"])
+        self._wrapper = parallel.wrapper_in(given["model"])
         self._asked = state.num_train_epochs, state.max_steps
         self._is_stream = state.num_train_epochs == sys.maxsize
         self._steps_per_epoch = given["num_update_steps_per_epoch"]
@@ -154,9 +163,14 @@ class _Train(TrainerCallback):
         steering.begin()
         while steering.goes_on:
             if not is_first or steering.loop.begun != given["epoch"]:
+                trainer.control.should_training_stop = False
                 trainer.control = trainer.callback_handler.on_epoch_begin(
                     trainer.args, state, trainer.control
                 )
+            if steering.resumes_within:
+                # The checkpoint has what was decided as this epoch really began.
+                trainer.control.should_training_stop = trainer.control.should_epoch_stop = False
+            self._agree_on_flags("the start of an epoch")
             is_first = False
             self._run_epoch(original, given)
         self._is_training, trainer.control.should_training_stop = False, True
@@ -177,8 +191,7 @@ class _Train(TrainerCallback):
             own |= {"resume_from_checkpoint": os.devnull, "epochs_trained": epoch}  # type: ignore[dict-item]
             own["steps_trained_in_current_epoch"] = steering.steps * accumulation
             args.ignore_data_skip = False
-        trainer.control.should_training_stop = self._is_cut_short = False
-        self._epoch_logs: dict[str, float] = {}
+        self._is_cut_short = False
         try:
             original(**given | own)
         finally:
@@ -188,18 +201,6 @@ class _Train(TrainerCallback):
         if self._is_stream and has_steps_left:
             steering.loop.epochs = steering.loop.begun + 1
         steering.end_epoch({}, is_whole=not self._is_cut_short)
-
-    def _require_shared_gradients(self, model: Any) -> None:
-        kind = self._trainer.accelerator.distributed_type
-        wrappers = (part for part in model.modules() if hasattr(part, "reducer"))
-        if self._context.gang.ranks > 1 and kind in ("NO", "MULTI_CPU", "MULTI_GPU"):
-            is_sharded = any(type(weight).__name__ == "DTensor" for weight in model.parameters())
-            if not is_sharded and next(wrappers, None) is None:
-                raise ClusterError(
-                    "The Trainer has not wrapped the model in DistributedDataParallel, so each "
-                    "rank would train a copy of its own. Give it a model that no Accelerator has "
-                    "prepared, and that is not compiled yet: torch_compile=True compiles it."
-                )
 
     def _skip_batches(self, original: Any, loader: Any, count: int) -> Any:
         if self._steering.resumes_within:
@@ -241,12 +242,7 @@ class _Train(TrainerCallback):
     def _step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._context.share = share = self._shares.popleft() if self._shares else None
         self._steering.count_batch(share)
-        is_apart = not parallel.trainable(self._trainer.model_wrapped) <= self._wrapped
-        if is_apart and self._context.gang.ranks > 1:
-            raise ClusterError(
-                "Weights were unfrozen during training, and the ranks would not share their "
-                "gradients. Unfreeze them between two calls of train, each with a new Trainer."
-            )
+        replicas.require_shared_gradients(self._context.gang, self._wrapper)
         self._is_in_step, self._has_weighed = self._weighs and share is not None, False
         try:
             with losses.counting_own_labels(self._trainer) if self._weighs else _NOTHING:
@@ -270,6 +266,9 @@ class _Train(TrainerCallback):
         loss = weighting.weigh(self._context.gang, loss, share, items=self._items)[0]
         self._has_weighed = True
         return (loss, *rest) if isinstance(result, tuple) else loss
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._agree_on_flags("the end of an accumulated batch", control)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._steering.report_step({"loss": float(self._loss)})
@@ -298,12 +297,36 @@ class _Train(TrainerCallback):
         flags = self._steering.agree(purpose, [getattr(control, name) for name in _FLAGS])
         vars(control).update(zip(_FLAGS, flags, strict=True))
 
+    def _agree_on_flags(self, purpose: str, control: Any = None) -> None:
+        """Where none of the run's controls can be applied."""
+        control = control or self._trainer.control
+        flags = self._context.gang.any(purpose, [getattr(control, name) for name in _FLAGS])
+        vars(control).update(zip(_FLAGS, flags, strict=True))
+
+    def _log(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Other calls than the loop's own may be made on one rank."""
+        is_due, self._is_log_due = self._is_log_due, False
+        original(*args, **kwargs)
+        if is_due:
+            self._agree_on_flags("the end of logging")
+
+    def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        metrics = original(*args, **kwargs)
+        self._agree_on_flags("the end of an evaluation")
+        return metrics
+
+    def _end(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        replicas.share_best_model(self._context.gang, self._trainer)
+        return original(*args, **kwargs)
+
     def _log_save_evaluate(self, original: Any, *args: Any, **kwargs: Any) -> None:
         trainer, steering = self._trainer, self._steering
         control, state = trainer.control, trainer.state
         has_events = control.should_log or control.should_evaluate or control.should_save
+        is_new = state.global_step > trainer._globalstep_last_logged
+        self._is_log_due = control.should_log and is_new
         original(*args, **kwargs)
-        control = trainer.control
+        control, self._is_log_due = trainer.control, False
         if has_events:
             self._agree("the end of logging, evaluating and saving", control)
         has_stepped, self._has_stepped = self._has_stepped, False
@@ -338,10 +361,9 @@ class _Train(TrainerCallback):
             state.max_steps = self._asked[1] if is_asked else epochs * self._steps_per_epoch
         self._fit_schedule()
         for callback in self._others:
-            if (bar := getattr(callback, "training_bar", None)) is not None:
-                bar.total = state.max_steps
-            if (bar := getattr(callback, "training_tracker", None)) is not None:
-                bar.total = state.max_steps
+            for name in ("training_bar", "training_tracker"):
+                if (bar := getattr(callback, name, None)) is not None:
+                    bar.total = state.max_steps
 
     def _fit_schedule(self) -> None:
         """From here on, the rate is as if the run had had this length from the start."""
@@ -363,6 +385,9 @@ class _Train(TrainerCallback):
         state = self._trainer.state
         vars(state).update({k: v for k, v in saved.items() if k not in _NOT_RESTORED})
         state.log_history = list(state.log_history)
+        if getattr(collator := self._trainer.data_collator, "_generator_pid", None):
+            # In another process it would seed its generator anew.
+            collator._generator_pid = os.getpid()
         if saved["max_steps"] != state.max_steps:
             self._fit_schedule()
 

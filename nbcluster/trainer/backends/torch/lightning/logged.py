@@ -40,7 +40,7 @@ class StepLogs:
             own += [value, batch_size if is_counted else self._share.rows]
         own += [0] * (1 + 2 * _MOST_VALUES - len(own))
         if loss is None:
-            weighted, table = None, weighting.exchange(self._gang, [0, 0, *own])[:, 2:]
+            weighted, table = None, weighting.exchange(self._gang, [0, 0, 0, 0, *own])[:, 4:]
         else:
             weighted, table = weighting.weigh(self._gang, loss, self._share, others=own)
         is_same = (table[:, 0] == names).all()
