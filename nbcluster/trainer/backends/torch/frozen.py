@@ -29,7 +29,8 @@ class FrozenWeights:
         tables = {id(part.weight) for part in parts if isinstance(part, torch.nn.Embedding)}
         for weight in module.parameters():
             is_plain = type(weight) is torch.nn.Parameter and not weight.is_meta
-            if weight.requires_grad:
+            # PyTorch cannot move a sharded weight that has a weak reference.
+            if is_plain and weight.requires_grad:
                 # Frozen later, it is still not what the cell has loaded.
                 self._trained[weight] = True
             is_new = weight not in self._first_seen and weight not in self._trained
