@@ -14,6 +14,12 @@ def gathered(value):
 
 
 @pytest.fixture
+def armed(tmp_path):
+    """While this file exists, a rank dies at `die_if_armed`."""
+    return tmp_path / "armed"
+
+
+@pytest.fixture
 def cells(cells):
     """A notebook that has imported PyTorch."""
     cells.local(IMPORTS)

@@ -68,11 +68,6 @@ QUIET = dict.fromkeys(
 
 
 @pytest.fixture
-def armed(tmp_path):
-    return tmp_path / "armed"
-
-
-@pytest.fixture
 def cells(cells, armed):
     cells.local(HELPERS)
     cells.local(SETUP)

@@ -22,11 +22,6 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(900)]
 
 
 @pytest.fixture
-def armed(tmp_path):
-    return tmp_path / "armed"
-
-
-@pytest.fixture
 def cells(cells, armed):
     cells.local(HELPERS + LANGUAGE)
     cells["armed"] = str(armed)

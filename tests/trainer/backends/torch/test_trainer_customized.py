@@ -18,11 +18,6 @@ pytestmark = [pytest.mark.torch, pytest.mark.wide, pytest.mark.timeout(900)]
 
 
 @pytest.fixture
-def armed(tmp_path):
-    return tmp_path / "armed"
-
-
-@pytest.fixture
 def cells(cells, armed):
     cells.local(HELPERS + LANGUAGE)
     cells.local("import accelerate; accelerate.state.AcceleratorState._reset_state()")
