@@ -13,10 +13,12 @@ import tensorflow as tf
 from nbcluster.shipping.kinds import hooks
 
 
-def elements(dataset: Any, original: Any) -> Iterator[Any]:
-    """`original` is the user's pipeline, from which the other is made."""
+def elements(dataset: Any, original: Any, length: int | None = None) -> Iterator[Any]:
+    """`original` is the user's pipeline, from which the other is made. `length` is for one that
+    does not know its own, such as Keras makes of a `PyDataset`."""
+    length = None if _writes_files(original) else length or int(dataset.cardinality())
     # The iterator is made now, as Keras makes it, since each one advances a reshuffle.
-    return _read([iter(dataset)], None if _writes_files(original) else int(dataset.cardinality()))
+    return _read([iter(dataset)], length)
 
 
 def _read(holder: list[Any], length: int | None) -> Iterator[Any]:

@@ -24,13 +24,16 @@ _HAS_HIDDEN_STATE = re.compile("PyFunc|GeneratorDataset")
 class DatasetSource(Source):
     """Every rank reads all of it."""
 
-    def __init__(self, dataset: Any, obstacle: str | None = None) -> None:
+    def __init__(
+        self, dataset: Any, obstacle: str | None = None, length: int | None = None
+    ) -> None:
+        self._length = length
         self._dataset, self._ordered, self._obstacle = dataset, in_order(dataset), obstacle
         shapes = (getattr(spec, "shape", None) for spec in tf.nest.flatten(dataset.element_spec))
         self.has_open_rows = any(shape and shape.rank and shape[0] is None for shape in shapes)
 
     def epoch(self) -> Iterator[Batch]:
-        return map(batch_of, elements(self._ordered, self._dataset))
+        return map(batch_of, elements(self._ordered, self._dataset, self._length))
 
     def obstacle(self) -> str | None:
         return self._obstacle

@@ -20,7 +20,7 @@ from nbcluster.trainer.keras.turns import Turns
 class PyDatasetSource(DatasetSource):
     def __init__(self, adapter: Any, dataset: Any, gang: Gang, reading: Reading) -> None:
         """`dataset` is what Keras makes of it."""
-        super().__init__(dataset)
+        super().__init__(dataset, length=adapter.num_batches)
         self._adapter, self._gang, self._reading = adapter, gang, reading
         self._title = f"`{type(adapter.py_dataset).__name__}`"
         self._obstacle = self._first_obstacle()

@@ -45,7 +45,7 @@ class Seam(Context):
     def source(self, adapter: Any, reading: Reading) -> DatasetSource:
         self.variables.leave_to_input(hooks.variables(dataset := adapter.get_tf_dataset()))
         if self.gang.ranks == 1 or reading.share is None:
-            return DatasetSource(dataset)
+            return DatasetSource(dataset, length=adapter.num_batches)
         if hasattr(adapter, "py_dataset"):
             return PyDatasetSource(adapter, dataset, self.gang, reading)
         if hasattr(adapter, "generator"):

@@ -17,6 +17,7 @@ from tests.support import wait_until
         ("memory", 4, False),
         ("file", 4, True),
         ("unknown length", 5, False),
+        ("length known to Keras", 4, False),
     ],
 )
 def test_training_waits_only_for_an_iterator_that_may_still_act(kind, taken, waits, tmp_path):
@@ -30,6 +31,7 @@ def test_training_waits_only_for_an_iterator_that_may_still_act(kind, taken, wai
         "memory": rows.cache(),
         "file": rows.cache(str(tmp_path / "cache")),
         "unknown length": rows.filter(lambda _: True),
+        "length known to Keras": rows.filter(lambda _: True),
     }[kind]
 
     class Watched:
@@ -41,6 +43,7 @@ def test_training_waits_only_for_an_iterator_that_may_still_act(kind, taken, wai
             )
             return iterator
 
-    assert list(islice(elements(Watched(), dataset), taken)) == [0, 1, 2, 3][:taken]
+    length = 4 if kind == "length known to Keras" else None
+    assert list(islice(elements(Watched(), dataset, length), taken)) == [0, 1, 2, 3][:taken]
     wait_until(lambda: ended_by)
     assert (ended_by == [threading.get_ident()]) == waits
