@@ -17,14 +17,18 @@ FRONTEND_SOURCES := $(shell find labextension/src labextension/schema) labextens
 
 # Slow, or in need of more than Python. Each is a pytest marker, and a target test-NAME.
 SUITES := browser colab faults install launchers lessons parity torch workshop
+# Keras's other back ends. Each runs the tests that are marked for it, as test-on-NAME.
+BACKENDS := jax torch
+ON_BACKEND ?= not wide
 SPACE := $() $()
 COMMA := ,
 # TENSORFLOW-KERAS, oldest first. With .venv's, they have every minor version of both.
 OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.21-3.15
 # What depends on their versions.
-BY_VERSION ?= tests/trainer/keras tests/trainer/backends/tensorflow tests/shipping tests/client/stored
+BY_VERSION ?= tests/trainer/keras tests/trainer/tf_io tests/trainer/backends/tensorflow \
+	tests/shipping tests/client/stored
 
-.PHONY: setup demo lab test test-all $(SUITES:%=test-%) test-oldest test-versions test-windows soak lint docs bench
+.PHONY: setup demo lab test test-all $(SUITES:%=test-%) $(BACKENDS:%=test-on-%) test-oldest test-versions test-windows soak lint docs bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -43,11 +47,16 @@ test: setup
 $(SUITES:%=test-%): test-%: setup
 	"$(BIN)/pytest" -m "$* and not wide" $$(grep -rl --include='test_*.py' 'mark\.$*' tests | sort)
 
-test-torch: .venv/.torch
+test-torch $(BACKENDS:%=test-on-%): .venv/.torch
+
+$(BACKENDS:%=test-on-%): test-on-%: setup
+	KERAS_BACKEND=$* "$(BIN)/pytest" -m "$(ON_BACKEND)" \
+		$$(grep -rlE --include='test_*.py' 'mark\.backends|every_backend' tests | sort)
 
 test-all: setup .venv/.torch
 	$(NPM) test
 	"$(BIN)/pytest" -m "not (soak or windows)"
+	$(MAKE) $(BACKENDS:%=test-on-%) ON_BACKEND="not soak"
 	$(MAKE) test-versions
 
 test-oldest: BY_VERSION = tests/trainer/keras/test_differences.py tests/trainer/keras/test_models.py \
@@ -87,7 +96,7 @@ bench: setup
 	"$(BIN)/python" -m pip install --quiet uv
 
 $(PACKAGES): pyproject.toml | .venv/bin/uv
-	$(INSTALL_PROJECT) ".[dashboard,demo,dev,ssh,slurm,kubernetes,vertex,optuna]"
+	$(INSTALL_PROJECT) ".[dashboard,demo,dev,jax,ssh,slurm,kubernetes,vertex,optuna]"
 	touch $@
 
 .venv/.docs: $(PACKAGES)

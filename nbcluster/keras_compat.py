@@ -17,7 +17,7 @@ import numpy as np
 from nbcluster.protocol import tested
 from nbcluster.protocol.errors import ClusterError
 
-VERSION = tested.series(keras.__version__)
+VERSION, BACKEND = tested.series(keras.__version__), keras.backend.backend()
 
 if _too_old := tested.too_old("keras", keras.__version__):
     raise ClusterError(
@@ -49,7 +49,7 @@ def of_backend(module: str) -> Any:
     """A module of the back end in use, such as its `trainer`, by its name in the newest Keras."""
     if VERSION < (3, 16):
         module = module.removeprefix("ops.")
-    return import_module(f"keras.src.backend.{keras.backend.backend()}.{module}")
+    return import_module(f"keras.src.backend.{BACKEND}.{module}")
 
 
 # It has `fit` and `train_step`.
@@ -69,6 +69,10 @@ class EpochIterator(epoch_iterator.EpochIterator):
         """An execution's first and last step, and the iterator from which it takes its batches."""
         begin, *_, batches = next(self._epoch_iterator)
         return begin, begin + self.steps_per_execution - 1, batches
+
+
+# Whether building a model from its input's first batch also calls the input's `on_epoch_begin`.
+PEEK_BEGINS_AN_EPOCH = VERSION < (3, 16) or BACKEND != "jax"
 
 
 def step_for_callbacks(begin: int, end: int) -> int:
@@ -106,6 +110,36 @@ def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
         return property(get)
 
     callback._train_writer, callback._val_writer = writer("train"), writer("val")
+
+
+def needs_building(model: Any) -> bool:
+    parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss, model.optimizer)
+    return not all(part.built for part in parts if part is not None)
+
+
+# JAX
+
+
+def uses_nnx() -> bool:
+    return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
+
+
+def leave_jax_placement_to_us() -> None:
+    """`train_on_batch` would take its batch for this process's part of a larger one."""
+    name = "_data_to_jax_arrays_on_devices" if VERSION >= (3, 16) else "_distribute_data"
+    setattr(of_backend("trainer"), name, lambda data, *layouts, **options: data)
+    if hasattr(Trainer, "_enforce_jax_state_sharding"):
+        Trainer._enforce_jax_state_sharding = _unconstrained
+
+
+def _unconstrained(
+    model: Any,
+    trainable_variables: Any = None,
+    non_trainable_variables: Any = None,
+    optimizer_variables: Any = None,
+    metrics_variables: Any = None,
+) -> tuple[Any, ...]:
+    return trainable_variables, non_trainable_variables, optimizer_variables, metrics_variables
 
 
 # Layers

@@ -1,4 +1,4 @@
-"""Leaving out what TensorFlow says at every start, one such line of PyTorch's, and nothing else.
+"""Leaving out what TensorFlow says at every start, such lines of PyTorch's and JAX's, and no more.
 
 TensorFlow's TF_CPP_MIN_LOG_LEVEL cannot do that: some of these lines have the level of real errors.
 """
@@ -55,7 +55,11 @@ class NoiseFilter:
 def _is_noise(line: str) -> bool:
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
         return False
-    if line.startswith((_BANNER, _HINT)) or _UNUSED_PARAMETERS.match(line):
+    if (
+        line.startswith((_BANNER, _HINT))
+        or _UNUSED_PARAMETERS.match(line)
+        or "[Gloo] Rank " in line
+    ):
         return True
     if not (head := re.match(_HEAD, line)):
         return False

@@ -20,7 +20,20 @@ import nbcluster.settings
 
 pytest.register_assert_rewrite("tests.support", "tests.support.parity")
 
-from tests.support import Cells, Kernel  # noqa: E402
+from tests.support import BACKEND, Cells, Kernel  # noqa: E402
+
+
+def pytest_collection_modifyitems(config, items):
+    """A process has one back end, so each has a run of its own."""
+
+    def fits(item):
+        # A case's own marker comes after its test's, which comes before its file's.
+        marker = next((m for m in reversed(item.own_markers) if m.name == "backends"), None)
+        marker = marker or item.get_closest_marker("backends")
+        return BACKEND in (marker.args if marker else ["tensorflow"])
+
+    config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
+    items[:] = filter(fits, items)
 
 
 @pytest.fixture(scope="session")

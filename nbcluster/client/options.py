@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, get_args
 
 from nbcluster.client.flags import cleaned, flag, whole_number
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.spec import StrategyName
+from nbcluster.protocol.spec import FrameworkName, StrategyName
 from nbcluster.store.folder import is_url
 
 SEEDS = 2**31
@@ -99,6 +99,10 @@ class RunOptions:
     )
     strategy: StrategyName = flag(
         "multiworker, mirrored, tpu or none", default="auto", choices=get_args(StrategyName)
+    )
+    framework: FrameworkName | None = flag(
+        "tensorflow, jax, torch or none; default: the one that the cell uses",
+        choices=get_args(FrameworkName),
     )
     step: bool = flag("pause after every epoch", default=False)
     input: Sequence[str] = flag(

@@ -113,6 +113,8 @@ class TimeSplit(Message, frozen=True):
     compute: float
     input: float
     network: float
+    # Otherwise the framework does not tell it, and it is part of `compute`.
+    knows_network: bool = True
 
 
 class Progress(Message, frozen=True):

@@ -7,14 +7,38 @@ from nbcluster.protocol.history import Origin
 from nbcluster.protocol.message import Message
 
 StrategyName = Literal["auto", "multiworker", "mirrored", "tpu", "none"]
-# "tpu" is TensorFlow with none of our overrides. A trainer of "none" can take on TensorFlow later.
-Framework = Literal["tensorflow", "torch", "tpu", "none"]
+FrameworkName = Literal["tensorflow", "jax", "torch", "none"]
+# "tpu" is TensorFlow with none of our overrides, and "jax" has Keras too. A trainer of "none" can
+# take on the notebook's Keras later. One of "plain", which `--framework none` asks for, cannot.
+Framework = Literal["tensorflow", "jax", "keras-torch", "torch", "tpu", "none", "plain"]
 FRAMEWORK_MODULES: dict[Framework, list[str]] = {
     "tensorflow": ["tensorflow", "keras"],
     "tpu": ["tensorflow", "keras"],
+    "jax": ["jax", "keras"],
+    "keras-torch": ["torch", "keras"],
     "torch": ["torch"],
     "none": [],
+    "plain": [],
 }
+# By Keras's name for its back end.
+KERAS_FRAMEWORKS: dict[str, Framework] = {
+    "tensorflow": "tensorflow",
+    "jax": "jax",
+    "torch": "keras-torch",
+}
+# Those whose step we take apart, as --balance, --compress and --sync-every need.
+TAKE_STEP_FLAGS = ("tensorflow", "keras-torch")
+
+
+def framework_of_keras(backend: str) -> Framework:
+    """Keras's other back ends cannot train."""
+    return KERAS_FRAMEWORKS.get(backend, "tensorflow")
+
+
+def keras_backend_of(framework: Framework) -> str | None:
+    """None if its trainers load Keras only when a cell does."""
+    return FRAMEWORK_MODULES[framework][0] if "keras" in FRAMEWORK_MODULES[framework] else None
+
 
 # How far above the notebook's folder a relative path may reach.
 MOST_LEVELS_UP = 4
@@ -149,6 +173,8 @@ class RunSpec(Message, frozen=True):
     # For a fork to send them again, once the scheduler has dropped `inputs` and `files`.
     input_names: list[str] = []
     uploads: list[str] = []
+    # The notebook's.
+    keras_backend: str = "tensorflow"
 
     @property
     def blobs(self) -> list[Blob]:

@@ -92,8 +92,14 @@ class Packer(Reducer):
     """Collects records, and notes what their values need on the other side."""
 
     def __init__(
-        self, namespace: Mapping[str, Any], known: Mapping[int, int] | None = None
+        self,
+        namespace: Mapping[str, Any],
+        known: Mapping[int, int] | None = None,
+        keras_backend: str | None = None,
     ) -> None:
+        """`keras_backend` is the receiver's, if it may differ."""
+        keras = sys.modules.get("keras")
+        self._changes_backend = bool(keras and keras_backend not in (None, keras.backend.backend()))
         self._stream = io.BytesIO()
         self._buffers: list[memoryview] = []
         super().__init__(self._stream, namespace, known or {}, self._take_buffer)
@@ -162,6 +168,8 @@ class Packer(Reducer):
         elif isinstance(value, type):
             self.modules.add(value.__module__)
             self.anchor(value)
+        if self._changes_backend and (as_file := self._reduce_to_file(value)):
+            return as_file
         kind = kinds.kind_of(value)
         if kind.contents:
             self.anchors[id(value)] = value
@@ -172,6 +180,12 @@ class Packer(Reducer):
         if kind.weight_bytes:
             self.weight_bytes += kind.weight_bytes(value)
         return super().reducer_override(value)
+
+    def _reduce_to_file(self, value: Any) -> Reduction | None:
+        files = importlib.import_module("nbcluster.shipping.kinds.keras_files")
+        reduction: Reduction | None = files.reduce(value, self.namespace)
+        self.weight_bytes += len(reduction[1][0]) if reduction else 0
+        return reduction
 
     def _reduce_function(self, function: FunctionType) -> Reduction:
         if function.__globals__ is self.namespace:

@@ -85,10 +85,12 @@ def apply(states: State) -> None:
         np.random.set_state(states["numpy"])
 
 
-def moved(by_the_run: State, before: State) -> State:
+def moved(by_the_run: State, before: State, seed: int) -> State:
     """What the cell has advanced or seeded, less what only follows the run's own seed, as
     PyTorch's generator does. A framework's state begins with its seed."""
     own = {name: state[0] for name, state in by_the_run.items() if before.get(name) == state}
+    # It got the run's seed as the cell imported it.
+    own |= {} if "torch" in before else {"torch": seed}
     now = capture().items()
     return {name: s for name, s in now if before.get(name) != s and own.get(name) != s[0]}
 

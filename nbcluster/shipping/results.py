@@ -65,7 +65,7 @@ class ResultPacker(Packer):
             # The caller's objects stay as they are, so changed ones come back as copies.
             by_identity = (type, FunctionType)
             known = {k: i for k, i in known.items() if isinstance(watch.anchors[i], by_identity)}
-        super().__init__(namespace, known)
+        super().__init__(namespace, known, spec.keras_backend)
         self._spec, self._workers, self._folder = spec, workers, folder
         # Unchanged ones would only make the notebook import TensorFlow.
         self.sends_settings = kinds.settings() != watch.settings_before
@@ -140,7 +140,7 @@ class ResultPacker(Packer):
                 self.add("attribute", owner, name, vars(owner)[name])
 
     def _trial(self, value: object) -> tuple[Packer, Exception | None]:
-        trial = Packer(self.namespace, self.known)
+        trial = Packer(self.namespace, self.known, self._spec.keras_backend)
         try:
             trial.add(value)
         except Exception as error:

@@ -38,6 +38,7 @@ _HOMES = {
         "accelerate state": "_process_state",
         "training arguments": "_refill_arguments",
     },
+    "shipping.kinds.jax": {"jax array": "_array"},
     "shipping.kinds.keras": {
         "keras by variable": "_by_key",
         "keras empty": "_empty",
@@ -46,6 +47,7 @@ _HOMES = {
         "keras tracker": "_fill_tracker",
         "keras variable options": "_options",
     },
+    "shipping.kinds.keras_files": {"keras file": "_model"},
     "shipping.kinds.tensorflow": {
         "tf checkpoint": "_checkpoint",
         "tf function": "_function",

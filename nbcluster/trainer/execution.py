@@ -15,7 +15,7 @@ from nbcluster import incell
 from nbcluster.protocol.blobs import BlobStore
 from nbcluster.protocol.events import Notice, State, StateChanged
 from nbcluster.protocol.orders import Blame, Execute, Finished, Signalled
-from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel
+from nbcluster.protocol.spec import Failure, Framework, Outcome, Parcel, keras_backend_of
 from nbcluster.shipping import random_state, remote_values
 from nbcluster.shipping.changes import ChangeWatch
 from nbcluster.shipping.functions import register_source
@@ -149,6 +149,7 @@ class Executor:
             # It has been kept for its remote values.
             self._backend, self._framework = backends.load(spec.framework), spec.framework
             self._gang = None
+        os.environ["KERAS_BACKEND"] = keras_backend_of(self._framework) or spec.keras_backend
         self._gang = gang = self._gang or self._backend.join(order)
         if waste := gpus.unused(order, gang.device_names()):
             outbox.add(Notice(waste), from_any_rank=True)
@@ -181,7 +182,7 @@ class Executor:
             share = partial(cell.files.share, "the end of a statement that writes files")
             with prompts.open():
                 last = self._shell.run(spec.source, spec.filename, outbox, share)
-            moved = random_state.moved(by_the_run, before)
+            moved = random_state.moved(by_the_run, before, spec.seed)
         self._backend.context.running = None
         cell.checkpoints.check_reach(has_ended=True)
         self._was_stopped = cell.controls.stopped

@@ -158,6 +158,7 @@ def check() -> None:
 
 
 def main(verdict: Path) -> None:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
         check()
     except _BrokenError as error:

@@ -22,6 +22,9 @@ ROOT = Path(__file__).parents[2]
 # For PYTHONPATH, where no cell trains anything.
 NO_FRAMEWORK = str(ROOT / "tests" / "support" / "no_framework")
 PATIENCE = 150
+BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
+every_backend = pytest.mark.backends("tensorflow", "jax", "torch")
+only_tensorflow = pytest.mark.backends("tensorflow")
 _numbers = itertools.count()
 
 
@@ -38,6 +41,17 @@ def in_ci(cases, *chosen):
     assert set(chosen) <= set(cases)
     return [
         case if case in chosen else pytest.param(case, marks=pytest.mark.wide) for case in cases
+    ]
+
+
+def only_on(cases, backends):
+    """Parameters for all of the cases. `backends` names those of the cases that fit only some."""
+    assert set(backends) <= set(cases)
+    return [
+        pytest.param(case, marks=pytest.mark.backends(*backends[case].split()))
+        if case in backends
+        else case
+        for case in cases
     ]
 
 

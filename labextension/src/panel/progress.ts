@@ -70,15 +70,16 @@ export class TimeSplit {
     this.advice,
   );
 
-  update(split: StepTime | null | undefined, advice = ""): void {
+  update(split: StepTime | null | undefined, advice = "", knowsNetwork = true): void {
     const total = PARTS.reduce((sum, name) => sum + (split?.[name] ?? 0), 0);
     this.node.hidden = !total;
     if (!split || !total) return;
     for (const { name, share, label } of this.parts) {
       const percent = (100 * (split[name] ?? 0)) / total;
       share.style.width = `${percent}%`;
-      label.hidden = name === "slow_rank" && percent < 5;
-      setText(label, `${name.replace("_", " ")} ${Math.round(percent)}%`);
+      label.hidden = (name === "slow_rank" && percent < 5) || (name === "network" && !knowsNetwork);
+      const title = name === "compute" && !knowsNetwork ? "compute and network" : name;
+      setText(label, `${title.replace("_", " ")} ${Math.round(percent)}%`);
     }
     setText(this.advice, advice);
   }

@@ -19,7 +19,7 @@ export interface Progress {
   seconds_left: number | null;
   learning_rate: number | null;
   global_batch?: number | null;
-  split: Record<"compute" | "input" | "network", number> | null;
+  split: (Record<"compute" | "input" | "network", number> & { knows_network?: boolean }) | null;
 }
 
 export type StepTime = NonNullable<Progress["split"]> & { slow_rank?: number };

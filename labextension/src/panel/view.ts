@@ -86,7 +86,8 @@ export function createPanel(feed: Feed, preferences: Preferences, signal: AbortS
     ranks.node.hidden = status.ranks.length === 0 || (quiet && preferences.outputRank === null);
     controls.update(status);
     bar.update(status);
-    split.update(status.step_time ?? status.progress?.split, status.advice);
+    const measured = status.progress?.split;
+    split.update(status.step_time ?? measured, status.advice, measured?.knows_network);
     footer.hidden = settings.hidden && split.node.hidden;
     ranks.update(status, preferences.outputRank);
     output.update(status.output_count, feed.contact !== "gone");

@@ -7,14 +7,14 @@ import warnings
 from nbcluster.cluster.worker.devices import gpu_memory
 from nbcluster.protocol.errors import ClusterWarning
 
-_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
+_ONLY_AS_NEEDED = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def take_only_as_needed() -> None:
-    """TensorFlow would take all of it for its first tensor, such as a model that comes back."""
-    if _GROWTH not in os.environ:
+    """TensorFlow and JAX would take most of it at once, as for a model that comes back."""
+    for name in _ONLY_AS_NEEDED.keys() - os.environ.keys():
         # Not through os.environ, where it would pass for the user's choice and go with a cell.
-        os.putenv(_GROWTH, "true")
+        os.putenv(name, _ONLY_AS_NEEDED[name])
 
 
 def give_back() -> None:

@@ -11,13 +11,13 @@ from nbcluster import settings
 from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connect.connection import Connection
 from nbcluster.client.options import ONE_WORKER, SEEDS, RunOptions
-from nbcluster.client.submit.frameworks import framework_for
+from nbcluster.client.submit import frameworks
 from nbcluster.client.submit.packages import PackageSender
 from nbcluster.client.submit.parsing import parse_cell
 from nbcluster.client.submit.shipment import Shipment
 from nbcluster.cluster.transfer import OnProgress
 from nbcluster.protocol.errors import ClusterError, too_few_workers
-from nbcluster.protocol.spec import Limits, Needs, RunSpec, blobs_of
+from nbcluster.protocol.spec import Framework, Limits, Needs, RunSpec, blobs_of
 from nbcluster.shipping import random_state, stable_names
 
 
@@ -31,6 +31,8 @@ class Cell:
     resumes: bool = False
     # A sweep has one for all of its trials.
     shipment: Shipment | None = None
+    # That of the run which it goes on from.
+    framework: Framework | None = None
 
 
 class CellSender:
@@ -56,15 +58,11 @@ class CellSender:
             *(settings.size("ship.limit"), cell.generators),
             resumes=cell.resumes,
         )
-        framework = framework_for(shipment, options)
-        if options.sync_batchnorm and framework != "tensorflow":
-            raise ClusterError(
-                "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
-                "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
-            )
-        if framework != "tensorflow" and (options.balance or options.outer_optimizer):
-            flag = "--balance" if options.balance else "--outer-optimizer"
-            raise ClusterError(f"{flag} is for Keras on CPUs and GPUs. Leave it out.")
+        if cell.framework:
+            framework = frameworks.going_on_in(cell.framework, shipment, options)
+        else:
+            framework = frameworks.framework_for(shipment, options)
+        frameworks.refuse_flags(framework, options)
         gpu_memory.give_back()
         packages = shipment.packages_under(framework)
         needs = self.packages.send_ahead(packages, shipment.editables, present, on_progress)
@@ -99,6 +97,7 @@ class CellSender:
             generators=stable_names.dumps(cell.generators) if cell.generators else b"",
             input_names=sorted(shipment.sent),
             uploads=list(options.upload),
+            keras_backend=frameworks.keras_backend(),
         )
         return spec, shipment
 

@@ -1,80 +1,165 @@
 """Which framework a cell's ranks are set up for."""
 
+import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 from nbcluster.client.options import RunOptions
 from nbcluster.client.submit.shipment import Shipment
 from nbcluster.packages import environment
 from nbcluster.packages.requirements import closure, name_of, required_by
-from nbcluster.protocol.spec import Framework
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import KERAS_FRAMEWORKS, TAKE_STEP_FLAGS, Framework, framework_of_keras
 from nbcluster.shipping.remote_values import RemoteValue
 
-# The rest are known by what they require. These leave the framework to an extra.
-_KNOWN: dict[str, Framework] = {
+# A use is a framework, or "keras" whatever its back end. The rest are known by what they require.
+_KNOWN = {
     **dict.fromkeys(("torch", "transformers", "diffusers", "trl"), "torch"),
-    **dict.fromkeys(("tensorflow", "keras", "tf_keras"), "tensorflow"),
+    **dict.fromkeys(("tensorflow", "tf_keras"), "tensorflow"),
+    **dict.fromkeys(("jax", "jaxlib"), "jax"),
+    "keras": "keras",
 }
 _OF_STRATEGY: dict[str, Framework] = {
     "multiworker": "tensorflow",
     "mirrored": "tensorflow",
     "tpu": "tpu",
 }
-_TRAINS_WITH_TORCH = {
-    "Accelerator",
-    "backward",
-    "DistributedDataParallel",
-    "init_process_group",
-    "Seq2SeqTrainer",
-    "SFTTrainer",
-    "Trainer",
-    "zero_grad",
+_SHARES_WITH_TORCH = {
+    *("Accelerator", "DistributedDataParallel", "init_process_group"),
+    *("Seq2SeqTrainer", "SFTTrainer", "Trainer"),
+}
+# Without a training call, a cell that uses several frameworks only takes its data from some.
+_TRAINING_CALLS = {
+    "torch": {"backward", "zero_grad", *_SHARES_WITH_TORCH},
+    "tensorflow": {"GradientTape"},
+    "jax": {"grad", "value_and_grad", "apply_updates", "filter_value_and_grad"},
 }
 
 
+def keras_backend() -> str:
+    """The notebook's, found as Keras would find it, since an import takes seconds."""
+    if config := sys.modules.get("keras.src.backend.config"):
+        return str(config.backend())
+    if named := os.environ.get("KERAS_BACKEND"):
+        return named
+    file = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json")
+    try:
+        return str(json.loads(file.expanduser().read_bytes())["backend"])
+    except (OSError, RuntimeError, ValueError, LookupError, TypeError):
+        return "tensorflow"
+
+
 def framework_for(shipment: Shipment, options: RunOptions) -> Framework:
-    """The nearest use of a framework decides. With a tie, it is TensorFlow."""
-    nearest = next(filter(None, _uses_nearest_first(shipment, options)), set())
-    if len(nearest) < 2:
-        return nearest.pop() if nearest else "none"
-    # Remote values that were made with no framework can be used only with TensorFlow or none.
-    return "none" if nearest == {"none", "torch"} else "tensorflow"
+    """The nearest use of a framework decides, unless a flag does."""
+    if options.framework:
+        return _given(shipment, options)
+    uses = next(filter(None, _uses_nearest_first(shipment, options)), set())
+    found, names = _among(uses), shipment.code_names
+    if found == "torch" and "keras" in _reached(shipment) and keras_backend() == "torch":
+        # Its `backward` may be that of a `train_step`.
+        found = "torch" if names & _SHARES_WITH_TORCH else "keras-torch"
+    return found if found in ("jax", "keras-torch") else _OF_STRATEGY.get(options.strategy, found)
+
+
+def going_on_in(earlier: Framework, shipment: Shipment, options: RunOptions) -> Framework:
+    """A checkpoint opens only in the framework that has saved it."""
+    if options.framework and _flag(_given(shipment, options)) != _flag(earlier):
+        raise ClusterError(
+            f"The run was trained with --framework {_flag(earlier)}, and its checkpoints do not "
+            f"fit {options.framework}. Leave out --framework, or --resume."
+        )
+    return earlier
+
+
+def refuse_flags(framework: Framework, options: RunOptions) -> None:
+    if options.strategy == "tpu" and framework not in ("tpu", "jax"):
+        raise ClusterError("A TPU needs JAX or TensorFlow. For Keras, set KERAS_BACKEND=jax.")
+    if options.sync_batchnorm and framework not in KERAS_FRAMEWORKS.values():
+        raise ClusterError(
+            "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
+            "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
+        )
+    given = {"--balance": options.balance, "--outer-optimizer": options.outer_optimizer}
+    if framework == "jax":
+        given |= {"--sync-every": options.sync_every > 1, "--compress": options.compress}
+    flag = next((flag for flag, value in given.items() if value), None)
+    if flag and framework == "jax":
+        raise ClusterError(
+            f"{flag} cannot be used with JAX, whose compiler shares out each step by itself. Leave "
+            "it out, or use Keras on TensorFlow or PyTorch."
+        )
+    if flag and framework not in TAKE_STEP_FLAGS:
+        raise ClusterError(f"{flag} is for Keras on CPUs and GPUs. Leave it out.")
 
 
 def framework_in_use(source: str = "") -> Framework:
     """What the notebook has loaded, or is about to in `source`."""
     imported = set(re.findall(r"^\s*(?:import|from) +(\w+)", source, re.MULTILINE))
-    found = _frameworks(imported) or _frameworks(_KNOWN.keys() & sys.modules.keys())
-    return "tensorflow" if "tensorflow" in found else "torch" if found else "none"
+    uses = _uses(imported) or _uses(_KNOWN.keys() & sys.modules.keys())
+    if "KERAS_BACKEND" in source:
+        # It is yet to be chosen.
+        return "none"
+    # TensorFlow loads JAX by itself.
+    return _among(uses - {"jax"} if "tensorflow" in uses else uses)
 
 
-def _uses_nearest_first(shipment: Shipment, options: RunOptions) -> Iterator[set[Framework]]:
-    if options.strategy in _OF_STRATEGY:
-        yield {_OF_STRATEGY[options.strategy]}
-    reached = _frameworks(shipment.packages)
-    # The training call. Without one, a cell that uses both only takes its data from PyTorch.
-    if shipment.code_names & _TRAINS_WITH_TORCH:
-        yield reached & {"torch"}
+def _given(shipment: Shipment, options: RunOptions) -> Framework:
+    match options.framework:
+        case "torch":
+            shares = shipment.code_names & _SHARES_WITH_TORCH
+            return "keras-torch" if "keras" in _reached(shipment) and not shares else "torch"
+        case "tensorflow":
+            return _OF_STRATEGY.get(options.strategy, "tensorflow")
+    return "jax" if options.framework == "jax" else "plain"
+
+
+def _flag(framework: Framework) -> str:
+    return {"tpu": "tensorflow", "keras-torch": "torch", "plain": "none"}.get(framework, framework)
+
+
+def _among(uses: set[Any]) -> Framework:
+    # Remote values that were made with no framework lie in trainers that can take on Keras's.
+    if "none" in uses and len(uses) > 1:
+        wanted = _among(uses - {"none"})
+        return wanted if wanted == framework_of_keras(keras_backend()) else "none"
+    if "keras" in uses and uses.isdisjoint({"plain", "keras-torch"}):
+        return framework_of_keras(keras_backend())
+    order: tuple[Framework, ...] = ("plain", "keras-torch", "jax", "tensorflow", "torch")
+    return next((framework for framework in order if framework in uses), "none")
+
+
+def _reached(shipment: Shipment) -> set[str]:
+    uses = _uses(shipment.packages)
+    is_tf_keras = "tensorflow" in uses and "keras" in shipment.code_names
+    return uses | {"keras"} if is_tf_keras and "tf_keras" not in shipment.packages else uses
+
+
+def _uses_nearest_first(shipment: Shipment, options: RunOptions) -> Iterator[set[str]]:
+    reached = _reached(shipment)
+    for framework, calls in _TRAINING_CALLS.items():
+        if shipment.code_names & calls:
+            yield reached & {framework}
     remote = (value.origin for value in shipment.sent.values() if type(value) is RemoteValue)
-    origins = {"tensorflow" if o.framework == "tpu" else o.framework for o in remote}
-    yield reached | origins
+    yield reached | {"tensorflow" if o.framework == "tpu" else o.framework for o in remote}
     # It may import one of these modules by a computed name.
-    yield _frameworks(shipment.nearby_packages)
-    yield _frameworks(shipment.notebook_packages)
+    yield _uses(shipment.nearby_packages)
+    yield _uses(shipment.notebook_packages)
     # Keras may be further down among what the cell's packages require or have loaded.
     is_keras_flag = options.sync_batchnorm or options.compress or options.sync_every > 1
     required = closure(shipment.packages_under("none"), environment.current().catalog.packages)
-    if is_keras_flag or not {"keras", "tensorflow"}.isdisjoint({*required, *sys.modules}):
-        yield {"tensorflow"}
+    yield {"keras"} if is_keras_flag else {"keras", "tensorflow"} & {*required, *sys.modules}
 
 
-def _frameworks(packages: Iterable[str]) -> set[Framework]:
+def _uses(packages: Iterable[str]) -> set[str]:
     here = environment.current()
-    return {framework for package in packages for framework in _built_on(package, here)}
+    return {use for package in packages for use in _built_on(package, here)}
 
 
-def _built_on(package: str, here: environment.Environment) -> frozenset[Framework]:
+def _built_on(package: str, here: environment.Environment) -> frozenset[str]:
     if package in _KNOWN:
         return frozenset([_KNOWN[package]])
     if package in {"", "nbcluster", *sys.stdlib_module_names}:

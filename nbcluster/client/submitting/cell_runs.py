@@ -91,7 +91,14 @@ class CellRun:
         self._take_what_the_scheduler_has(stored)
         record, earlier = stored.record, stored.spec()
         options = replace_option(options, seed=record.seed)
-        cell = Cell(self.source, self.namespace, options, generators_of(earlier), resumes=True)
+        cell = Cell(
+            self.source,
+            self.namespace,
+            options,
+            generators_of(earlier),
+            resumes=True,
+            framework=earlier.framework,
+        )
         run, progress = uuid.uuid4().hex, self.on_progress
         spec, shipment = submitter.cells.send(run, record.name, cell, present, progress)
         start = origins.to_resume(stored, origins.Sender(submitter.connection, progress))

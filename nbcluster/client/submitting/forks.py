@@ -129,7 +129,14 @@ def _from_the_notebook(earlier: RunSpec, namespace: dict[str, Any]) -> Cell:
         balance=earlier.balance,
         outer_optimizer=earlier.outer_optimizer,
     )
-    return Cell(earlier.source, namespace, flags, generators_of(earlier), resumes=True)
+    return Cell(
+        earlier.source,
+        namespace,
+        flags,
+        generators_of(earlier),
+        resumes=True,
+        framework=earlier.framework,
+    )
 
 
 def _unused_name(parent: str, taken: set[str]) -> str:

@@ -10,7 +10,7 @@ from nbcluster.protocol.blobs import blob_of
 from nbcluster.protocol.checkpoint import Snapshot
 from nbcluster.protocol.debugging import Locate, Located
 from nbcluster.protocol.orders import Placement
-from nbcluster.protocol.spec import Failure, RunSpec
+from nbcluster.protocol.spec import Failure, RunSpec, framework_of_keras
 from nbcluster.protocol.variables import Variables
 
 
@@ -49,7 +49,8 @@ class Attempt:
     def key(self) -> str:
         """Runs with equal keys can share trainers, whose peers and devices are fixed for life."""
         spec = self.spec
-        framework = "tensorflow" if spec.framework == "none" else spec.framework
+        of_keras = framework_of_keras(spec.keras_backend)
+        framework = of_keras if spec.framework == "none" else spec.framework
         traits = spec.kernel, self.placements, framework, spec.strategy, spec.cpu_devices
         # Hashed, since it goes to every rank, and lists them all.
         return blob_of(repr(traits).encode()).digest

@@ -25,7 +25,7 @@ def place_ranks(
     for worker in gang:
         host = workers[worker].host
         gpus = tuple(gpu for gpu in shares[worker] if identity(host, gpu) not in busy)
-        count = max(1, len(gpus)) if framework == "torch" else 1
+        count = max(1, len(gpus)) if framework in ("torch", "keras-torch") else 1
         first = len(placements)
         own = gpus if workers[worker].gpus else None
         placements += [

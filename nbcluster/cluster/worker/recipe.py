@@ -53,8 +53,8 @@ def trainer_environment() -> dict[str, str]:
     variables.pop("TF_CONFIG", None)
     variables.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     variables.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    variables.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return variables | {
-        "KERAS_BACKEND": "tensorflow",
         "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         # Sets of strings must iterate in one order on all ranks.
         "PYTHONHASHSEED": "0",

@@ -44,6 +44,8 @@ def advice(progress: Progress, ranks: Mapping[int, RankStatus]) -> str:
         return "The network takes the time. Try a larger batch."
     if times.input > sum(times) / 3:
         return "The input takes the time. Try more workers."
+    if progress.split and not progress.split.knows_network:
+        return ""
     return "Computing takes the time. Try more workers."
 
 

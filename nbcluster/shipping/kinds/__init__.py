@@ -124,6 +124,7 @@ _CONTAINERS: dict[type, Callable[[Any], Any]] = {
 }
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, np.generic, ModuleType)
 
+_FRAMEWORKS = ("torch", "jax", "tensorflow", "keras")
 # Those with no global settings, each with our module, which is loaded for the first of its objects.
 _LIBRARIES = {
     **dict.fromkeys(("accelerate", "transformers"), "huggingface"),
@@ -134,7 +135,7 @@ _LIBRARIES = {
 
 def frameworks() -> list[Any]:
     """Our modules for the frameworks that this process has loaded."""
-    loaded = [name for name in ("torch", "tensorflow", "keras") if name in sys.modules]
+    loaded = [name for name in _FRAMEWORKS if name in sys.modules]
     return [import_module(f"nbcluster.shipping.kinds.{name}") for name in loaded]
 
 
@@ -147,7 +148,9 @@ def kind_of(value: object) -> Kind:
     """The kind of an object wherever it is met."""
     cls: Any = type(value)
     loaded = sys.modules
-    return _kind_of_type(cls, "tensorflow" in loaded, "keras" in loaded, "torch" in loaded)
+    return _kind_of_type(
+        cls, "tensorflow" in loaded, "keras" in loaded, "torch" in loaded, "jax" in loaded
+    )
 
 
 def kind_of_anchor(value: Any) -> Kind:

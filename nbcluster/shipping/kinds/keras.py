@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from nbcluster.keras_compat import (
+    BACKEND,
     GLOBAL_SEED,
     GLOBAL_SEED_GENERATOR,
     KEYED_BY_VARIABLE,
@@ -40,6 +41,7 @@ _LOCAL_ATTRIBUTES: dict[str, type] = {
     "predict_function": type(None),
     "_eval_epoch_iterator": type(None),
     "_distribute_strategy": type(None),
+    "_jax_state": type(None),
     "_losses": list,
     "_loss_ids": set,
     # They lead to every other model that uses the layer. Each node that travels adds itself again.
@@ -76,7 +78,11 @@ def apply_settings(values: dict[str, Any]) -> None:
 def random_state() -> Any:
     seed = global_seed()
     generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
-    return None if seed is None else (seed, generator and generator.state.numpy().tolist())
+    return (
+        None
+        if seed is None
+        else (seed, generator and keras.ops.convert_to_numpy(generator.state).tolist())
+    )
 
 
 def set_random_state(state: Any) -> None:
@@ -124,16 +130,20 @@ def _options(given: dict[str, str]) -> dict[str, Any]:
 
 
 def _variable_attributes(variable: Any) -> dict[str, Any]:
-    if variable._value is not None:
+    if variable._value is not None and BACKEND == "tensorflow":
         variable._value.keras_options = _Options(
             {o: getattr(variable, o) for o in VARIABLE_OPTIONS}
         )
     return portable_attributes(variable)
 
 
+def _weight_bytes(variable: Any) -> int:
+    return int(getattr(variable._value, "nbytes", 0))
+
+
 def _reduce_variable(variable: Any) -> Reduction:
     state = _variable_attributes(variable)
-    return _empty, (object, type(variable)), state, None, None, replace_attributes
+    return _shell, (type(variable), None, BACKEND), state, None, None, replace_attributes
 
 
 class _ByVariable:
@@ -216,9 +226,15 @@ def _empty(base: Any, cls: type) -> Any:
     return base.__new__(cls)
 
 
-def _shell(cls: type, version: tested.Series) -> Any:
-    """Another version would take the attributes for its own, and might not notice."""
-    if version != VERSION:
+def _shell(cls: type, version: tested.Series | None, backend: str = "tensorflow") -> Any:
+    """Another version or back end would take the attributes for its own, and might not notice."""
+    if backend != BACKEND:
+        raise ClusterError(
+            f"A {cls.__name__} that Keras made on {backend} cannot be rebuilt on {BACKEND}. Set "
+            "KERAS_BACKEND to one of them before Keras is imported, and leave out --framework; or "
+            "make it in the cell that uses it."
+        )
+    if version and version != VERSION:
         raise ClusterError(
             f"A {cls.__name__} from Keras {tested.spelled(version)} cannot be rebuilt under Keras "
             f"{tested.spelled(VERSION)}. Give the notebook and the workers the same minor version."
@@ -228,13 +244,18 @@ def _shell(cls: type, version: tested.Series) -> Any:
 
 def _deferred(contents: Any = _attributes, settle: Any = None) -> Kind:
     def shell(value: Any) -> Reduction:
-        return _shell, (type(value), VERSION)
+        return _shell, (type(value), VERSION, BACKEND)
 
     return Kind(shell, contents, replace_attributes, deferred=True, settle=settle)
 
 
 _KINDS: list[tuple[Any, Kind]] = [
-    (keras.Variable, Kind(_reduce_variable, _variable_attributes, replace_attributes)),
+    (
+        keras.Variable,
+        Kind(
+            _reduce_variable, _variable_attributes, replace_attributes, weight_bytes=_weight_bytes
+        ),
+    ),
     (BaseOptimizer, _deferred(_optimizer_attributes)),
     (Function, _deferred(settle=_rekey_nodes)),
     (Node, _deferred(settle=_link_node)),

@@ -9,10 +9,16 @@ import psutil
 
 from nbcluster import nvidia
 from nbcluster.protocol.orders import Execute
+from nbcluster.protocol.spec import FRAMEWORK_MODULES
 from nbcluster.trainer.core import peers
 
 _INTERFACE = "NCCL_SOCKET_IFNAME"
 _TO_CHOOSE = "To choose the CPU, start the worker with CUDA_VISIBLE_DEVICES=-1."
+_GPU_BUILDS = {
+    "tensorflow": ("TensorFlow", "Run `pip install 'tensorflow[and-cuda]'`"),
+    "jax": ("JAX", "Run `pip install 'jax[cuda12]'`"),
+    "torch": ("PyTorch", "Install a build of PyTorch for CUDA"),
+}
 
 
 def claim(order: Execute) -> None:
@@ -28,17 +34,14 @@ def claim(order: Execute) -> None:
 def unused(order: Execute, devices: list[str]) -> str | None:
     """A notice, if this rank has been given GPUs that it does not train on."""
     given, host = order.placement.gpus, socket.gethostname()
-    is_torch = order.spec.framework == "torch"
+    framework = FRAMEWORK_MODULES[order.spec.framework][:1]
     used = sum(name.startswith("GPU") for name in devices)
-    uses_all = is_torch or order.spec.strategy == "none" or used >= len(given or ())
-    if order.spec.framework not in ("tensorflow", "torch") or (used and uses_all):
+    uses_all = framework == ["torch"] or order.spec.strategy == "none" or used >= len(given or ())
+    is_on_a_tpu = order.spec.framework == "tpu" or devices[0].startswith("TPU")
+    if not framework or is_on_a_tpu or (used and uses_all):
         return None
     if given:
-        title, fix = (
-            ("PyTorch", "Install a build of PyTorch for CUDA")
-            if is_torch
-            else ("TensorFlow", "Run `pip install 'tensorflow[and-cuda]'`")
-        )
+        title, fix = _GPU_BUILDS[framework[0]]
         result = f"only {used} of its {len(given)} GPUs" if used else "the CPU, not its GPU"
         return (
             f"{title} on {host} uses {result}. {fix} there; `%cluster doctor` checks the driver "

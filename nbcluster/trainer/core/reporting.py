@@ -34,7 +34,7 @@ class Reporter:
         self.steps_taken = 0
         self._samples = self._own_samples = 0
         self._compute = self._input = self._network = 0.0
-        self._has_split = True
+        self._has_split = self._knows_network = True
         self._clock: tuple[float, float] | None = None
         self._seconds_left: float | None = None
         self._status_time = self._paused_at = 0.0
@@ -103,7 +103,11 @@ class Reporter:
         self._step = self.steps_taken = 0
         self._estimate()
 
-    def time_step(self, samples: int, own: int, fetch: float, call: float, wait: float) -> None:
+    def time_step(
+        self, samples: int, own: int, fetch: float, call: float, wait: float | None
+    ) -> None:
+        """With no `wait`, the framework does not tell the network's time from the computing."""
+        self._knows_network, wait = wait is not None, wait or 0.0
         if not self._samples:
             # The panel's advice needs each rank's speed soon, however late training begins.
             self._status_seconds = STATUS_SECONDS
@@ -165,7 +169,7 @@ class Reporter:
             step=self._step,
             seconds_left=self._seconds_left,
             samples_per_second=self._samples / total if total else None,
-            split=TimeSplit(self._compute, self._input, self._network)
+            split=TimeSplit(self._compute, self._input, self._network, self._knows_network)
             if total and self._has_split
             else None,
         )

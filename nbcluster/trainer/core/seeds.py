@@ -1,8 +1,11 @@
-"""Making Python's and NumPy's random numbers the same on all ranks."""
+"""Making Python's, NumPy's and PyTorch's random numbers the same on all ranks."""
 
 import random
+import sys
+from typing import Any
 
 import numpy as np
+import wrapt
 
 from nbcluster.shipping.random_state import seed_unnoticed
 
@@ -17,3 +20,24 @@ def entropy() -> random.Random | None:
     """What seeds `np.random.default_rng()`, if the run has made that repeatable."""
     source = getattr(np.random.bit_generator.randbits, "__self__", None)  # type: ignore[attr-defined]
     return source if type(source) is random.Random else None
+
+
+class TorchSeed:
+    """For a cell that takes only its data from PyTorch, and may import it at any point."""
+
+    def __init__(self) -> None:
+        self._seed = 0
+        wrapt.register_post_import_hook(lambda _: self.seed(self._seed), "torch")
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
+
+    def save(self) -> bytes | None:
+        torch = sys.modules.get("torch")
+        return torch and torch.get_rng_state().numpy().tobytes()
+
+    def load(self, saved: Any) -> None:
+        if saved and (torch := sys.modules.get("torch")):
+            torch.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))

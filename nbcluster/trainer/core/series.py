@@ -17,3 +17,9 @@ class FolderNames:
             free = (name for name in names if name not in self._names.values())
             self._names[path] = next(free, "/".join(parts))
         return self._names[path]
+
+
+def is_keras_log(tag: str) -> bool:
+    """Of the TensorBoard callback's tags, those that the run reports by itself."""
+    is_log = tag.startswith(("epoch_", "batch_"))
+    return is_log and not tag.startswith("epoch_learning_rate") and "steps_per_s" not in tag

@@ -1,6 +1,6 @@
 """Batches of arrays that are in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,12 @@ class ArraySource(Source):
 
     def _sums(self, indices: np.ndarray) -> list[float]:
         return self._seam.batch(self._rows(indices, 0, len(indices))).checksums()
+
+
+def numeric_column(array: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From row numbers to the rows, as Keras converts them."""
+    dtype = keras.config.floatx() if array.dtype.kind == "f" else array.dtype.name
+    return lambda rows: np.asarray(array)[rows].astype(dtype, copy=False)
 
 
 def is_numeric_array(value: Any) -> bool:

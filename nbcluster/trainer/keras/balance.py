@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbcluster.trainer.keras.gang import Gang
+from nbcluster.trainer.core.gang import Gang
 
 # Steps between two comparisons. The first come sooner, and each costs one small collective.
 _FIRST_WINDOW, _LONGEST_WINDOW = 4, 64

@@ -70,6 +70,14 @@ class EpochIterator(keras_compat.EpochIterator):
         self._at_epoch_start: Any = None
         self._origin: Any = None
 
+    def peek(self) -> Batch:
+        """The first batch, for building a model. It takes what Keras's own look would take."""
+        if keras_compat.PEEK_BEGINS_AN_EPOCH:
+            self.data_adapter.on_epoch_begin()
+        for batch in self.source.epoch():
+            return batch
+        raise ValueError("The model cannot be built, since its data set is empty.")
+
     def _get_iterator(self) -> Iterator[Batch]:
         batches = self._checked(self.source.epoch())
         if self._prefetches:

@@ -29,6 +29,7 @@ def evaluate(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
             steps_per_epoch=given.steps,
             steps_per_execution=model.steps_per_execution,
         )
+    seam.build(model, epoch.peek)
     epoch.reset()
     callbacks, logs = callback_list(model, given, epoch), dict[str, Any]()
     model.make_test_function()
@@ -52,7 +53,7 @@ def predict(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
     gang = seam.gang
     # Callbacks and stateful layers must see every batch.
     needs_all = given.callbacks or separability.is_stateful(model)
-    if takes_turns := gang.ranks > 1 and seam.can_meet() and not needs_all:
+    if takes_turns := gang.ranks > 1 and seam.can_take_turns(model) and not needs_all:
         replicas.meet(seam, model, "predict")
     epoch = EpochIterator(
         *(seam, given.x),

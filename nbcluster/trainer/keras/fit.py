@@ -15,6 +15,7 @@ import numpy as np
 
 from nbcluster.keras_compat import filter_traceback, iterations, max_epochs, step_for_callbacks
 from nbcluster.protocol.errors import ClusterError
+from nbcluster.protocol.spec import TAKE_STEP_FLAGS
 from nbcluster.trainer.checkpoint.saved_loops import SavedLoop
 from nbcluster.trainer.keras import replicas, resuming
 from nbcluster.trainer.keras.arrays import split_off_validation
@@ -88,6 +89,7 @@ class _Fit:
             steps_per_execution=model.steps_per_execution,
             seed=hash((random.getstate()[1], steps)) % 2**63,
         )
+        self._seam.build(model, self._batches.peek)
         self._batches.reset()
 
     def _join_callbacks(self) -> None:
@@ -134,9 +136,9 @@ class _Fit:
         self._loop = loop = controlled_loop(self._given.epochs, model, self._others)
         loop.begun, loop.on_new_total = first, self._set_total
         cell.reporter.begin_loop()
-        cell.reporter.set_can_balance(
-            can_balance=not (cell.spec.balance or cell.spec.sync_every > 1 or model.run_eagerly)
-        )
+        spec = cell.spec
+        is_even = not (spec.balance or spec.sync_every > 1 or model.run_eagerly)
+        cell.reporter.set_can_balance(can_balance=is_even and spec.framework in TAKE_STEP_FLAGS)
         replicas.make_equal(self._seam, model.variables)
         state = [model, self._others, self._given.validation_data]
         saved = cell.checkpoints.begin(loop, state, model)

@@ -31,7 +31,7 @@ _NUMPY_GENERATORS = (np.random.RandomState, np.random.BitGenerator)
 _OTHER_GENERATORS = ("SeedGenerator", "Generator")
 _MUTATORS = re.compile("append(left)?|pop(left|item)?|extend|insert|remove|add|update|rotate")
 # What these draw is found by name, or by watching a call.
-_KNOWN = {"numpy", "PIL", "cv2", "pandas", "tensorflow", "keras", "nbcluster"}
+_KNOWN = {"numpy", "PIL", "cv2", "pandas", "tensorflow", "keras", "torch", "nbcluster"}
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_BYTES = 5000, 64, 2**16
 _DRAWS = "draws from a random generator that outlives the call"
 _UNKNOWN = object()

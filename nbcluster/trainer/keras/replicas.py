@@ -26,7 +26,7 @@ def average_moving_statistics(seam: Seam, model: Any) -> None:
     layers = (x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization))
     trained = (layer for layer in layers if layer.built and layer.trainable)
     variables = [v for layer in trained for v in (layer.moving_mean, layer.moving_variance)]
-    if variables and seam.gang.replicas > 1:
+    if variables and seam.has_own_statistics and seam.gang.replicas > 1:
         total = seam.gang.sum_ranks(read(seam, variables), "average")
         write(seam, variables, total / seam.gang.ranks)
 

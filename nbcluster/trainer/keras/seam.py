@@ -11,7 +11,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from nbcluster.trainer.backend import Cell
-from nbcluster.trainer.keras.gang import Gang
+from nbcluster.trainer.core.gang import Gang
+
+OF_A_GENERATOR = "a generator gives its batches only one after another"
 
 
 @dataclass(eq=False)
@@ -82,8 +84,8 @@ class StepResults(NamedTuple):
     has_control: bool
     rows: int
     own_rows: int
-    # The steps and their wait for other ranks. None if one was also compiled.
-    seconds: tuple[float, float] | None
+    # The steps, and their wait for other ranks if that is known. None if one was also compiled.
+    seconds: tuple[float, float | None] | None
 
 
 class StepFunction(Protocol):
@@ -98,14 +100,18 @@ class StepFunction(Protocol):
 
 
 class Seam(Protocol):
+    # Whether batch normalization may see only a replica's own rows.
+    has_own_statistics: bool
+
     @property
     def cell(self) -> Cell: ...
 
     @property
     def gang(self) -> Gang: ...
 
-    def can_meet(self) -> bool:
-        """False where the other ranks would not follow, as in a thread of the cell's own."""
+    def can_take_turns(self, model: Any) -> bool:
+        """At `predict`. Not where the other ranks would not follow, as in a thread of the cell's
+        own, or if each has only a part of the model."""
 
     # Placing a batch.
 
@@ -122,11 +128,14 @@ class Seam(Protocol):
 
     # The steps.
 
+    def build(self, model: Any, first: Callable[[], Batch]) -> None:
+        """As `fit` or `evaluate` begins. `first` draws a batch, and so moves a shuffle on."""
+
     def step_function(self, model: Any, function: Callable[[Any], Any]) -> StepFunction:
         """For a model's `train_step` or `test_step`. It gives what one process would."""
 
     def predict_function(self, model: Any) -> Callable[[list[Any]], Any]:
-        """The outputs for a list of whole batches' data, with no collective."""
+        """The outputs for a list of whole batches' data. A whole model needs no collective."""
 
     def concatenate(self, outputs: Sequence[Any]) -> Any:
         """One of a model's outputs for several batches, as `predict` returns it."""

@@ -31,7 +31,7 @@ class Launched(NamedTuple):
 class Stepper:
     def __init__(self, seam: Seam, model: Any, function: Callable[[Any], Any]) -> None:
         self.seam, self._model = seam, model
-        self._step = seam.step_function(model, function)
+        self.step = seam.step_function(model, function)
         self._trains = function == model.train_step
         self.owner: Owner | None = None
 
@@ -50,7 +50,7 @@ class Stepper:
             has_control = None
             if is_last := is_last or cell.controls.has_change_due:
                 has_control = cell.controls.is_pending or bool(owner and owner.wants_to_save())
-            launches.append(self._step.launch(group, has_control))
+            launches.append(self.step.launch(group, has_control))
             if joins:
                 joining -= time.perf_counter()
                 joins()
@@ -62,7 +62,7 @@ class Stepper:
     def read(self, executions: list[Launched]) -> list[Any]:
         """The logs of each."""
         began, cell = time.perf_counter(), self.seam.cell
-        results = self._step.read([launch for each in executions for launch in each.launches])
+        results = self.step.read([launch for each in executions for launch in each.launches])
         if self._trains and results.seconds:
             seconds = time.perf_counter() - began + sum(each.seconds for each in executions)
             fetch = seconds - results.seconds[0]
@@ -71,3 +71,12 @@ class Stepper:
             (self.owner.note_control if self.owner else cell.controls.exchange)()
         logs = iter(results.logs)
         return [list(islice(logs, len(each.launches)))[-1] for each in executions]
+
+
+def whole_batches(model: Any, cause: str, *, trains: bool) -> str:
+    """The notice for a step that no rank can take on its rows alone."""
+    return (
+        f"The {'training' if trains else 'test'} step of {model.name} does not split by sample: "
+        f"{cause}. So every worker computes each whole batch: the result is that of one machine, "
+        "but no faster."
+    )

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from nbcluster.trainer.keras.gang import Gang
+from nbcluster.trainer.core.gang import Gang
 from nbcluster.trainer.keras.seam import Batch, Reading
 
 # What sending batches may cost, beyond what it saves, before each rank makes them all.

@@ -2,9 +2,10 @@
 
 import pytest
 
+from tests.support import every_backend
 from tests.support.parity import assert_close, assert_parity
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, every_backend]
 
 CASES = {
     "an activity regularizer, and each output's logged loss": """
@@ -62,11 +63,11 @@ def test_a_model_travels_with_its_graph_its_optimizer_and_the_seed(cells):
         board = keras.callbacks.TensorBoard("board", write_graph=False)
         model.fit(x, x, shuffle=False, verbose=0, callbacks=[board])
         features = keras.Model(model.input, model.layers[1].output)
-        out = [features(x).numpy(), keras.random.normal([2]).numpy()]
+        out = [keras.ops.convert_to_numpy(v) for v in (features(x), keras.random.normal([2]))]
     """
     after = """
         model.fit(x, x, shuffle=False, verbose=0)
-        out.append(keras.Model(model.input, model.layers[1].output)(x).numpy())
+        out.append(keras.Model(model.input, model.layers[1].output).predict_on_batch(x))
     """
     for source in (before, cell, after):
         cells.local(source)

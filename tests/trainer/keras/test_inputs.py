@@ -2,8 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import Cells, notices
+from tests.support import Cells, every_backend, notices, only_on
 from tests.support.parity import assert_close, assert_parity, on_cluster
+
+pytestmark = every_backend
 
 ARRAYS = """
 model = classifier()
@@ -65,8 +67,24 @@ CASES = {
         endless = (Rows()[i % 6] for i in range(10**6))
         out = [fit(model, Rows()), fit(model, endless, steps_per_epoch=5)]
     """,
-    "sparse and string inputs": """
+    "DataLoader": """
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+        torch.manual_seed(3)
+        rows = TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
+        model = classifier()
+        out = [fit(model, DataLoader(rows, 20, shuffle=True), validation_data=DataLoader(rows, 30))]
+        out += [fit(model, DataLoader(rows, 17, shuffle=True, num_workers=1))]
+        out += [model.predict(DataLoader(rows, 20), verbose=0)]
+    """,
+    "sparse inputs": """
         import scipy.sparse
+        sparse = keras.Input((6,), sparse=keras.backend.backend() != "torch")
+        model = keras.Sequential([sparse, layers.Dense(3, "softmax")])
+        model.compile("sgd", SPARSE)
+        out = fit(model, scipy.sparse.csr_matrix(x * (x > 0)), y, batch_size=20)
+    """,
+    "string inputs": """
         words = np.array([" ".join(f"w{t}" for t in row) for row in tokens], dtype=object)
         vectorize = layers.TextVectorization(output_mode="count")
         vectorize.adapt(words)
@@ -74,10 +92,7 @@ CASES = {
             [keras.Input((), dtype="string"), vectorize, layers.Dense(3, "softmax")]
         )
         text.compile("sgd", SPARSE)
-        sparse = keras.Sequential([keras.Input((6,), sparse=True), layers.Dense(3, "softmax")])
-        sparse.compile("sgd", SPARSE)
-        out = [fit(text, words, y), fit(sparse, scipy.sparse.csr_matrix(x * (x > 0)), y)]
-        out[0].pop("weights")
+        out = fit(text, words, y)["history"]
     """,
     "a seeded random map": """
         noisy = pairs(1).unbatch().map(lambda x, y: (x + tf.random.normal([6]), y))
@@ -86,7 +101,7 @@ CASES = {
     "single batches": """
         model = classifier()
         out = [model.train_on_batch(x[:9], y[:9]), model.test_on_batch(x[:7], y[:7])]
-        out += [model.predict_on_batch(x[:5]), keras.losses.MeanSquaredError()(x, 2 * x).numpy()]
+        out += [model.predict_on_batch(x[:5]), float(keras.losses.MeanSquaredError()(x, 2 * x))]
     """,
 }
 
@@ -96,7 +111,9 @@ def test_arrays_give_the_weights_of_one_process(cells, workers):
     assert_parity(cells, ARRAYS, workers=workers)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", only_on(CASES, {"string inputs": "tensorflow", "DataLoader": "jax torch"})
+)
 @pytest.mark.parity
 def test_input(cells, case):
     assert_parity(cells, CASES[case])
@@ -137,6 +154,7 @@ def test_one_seed_shuffles_alike_on_any_number_of_workers(cells):
 def test_each_epoch_sees_each_sample_once_in_a_new_order(cells):
     cells.remote("""
         import keras, numpy as np, tensorflow as tf
+        from keras import ops
 
         class Seen(keras.metrics.Metric):
             def __init__(self):
@@ -144,12 +162,13 @@ def test_each_epoch_sees_each_sample_once_in_a_new_order(cells):
                 self.rows = self.add_variable((100,), "zeros")
                 self.count = self.add_variable((), "zeros", dtype="int32")
             def update_state(self, rows, *_, **__):
-                places = self.count + tf.range(tf.shape(rows)[0])
-                rows = tf.cast(tf.reshape(rows, [-1]), tf.float32)
-                self.rows.assign(tf.tensor_scatter_nd_update(self.rows, places[:, None], rows))
-                self.count.assign_add(tf.size(rows))
+                count = ops.shape(rows)[0]
+                places = ops.convert_to_tensor(self.count) + ops.arange(count, dtype="int32")
+                rows = ops.cast(ops.reshape(rows, [-1]), "float32")
+                self.rows.assign(ops.scatter_update(self.rows, places[:, None], rows))
+                self.count.assign_add(count)
             def result(self):
-                return self.count
+                return ops.convert_to_tensor(self.count)
 
         def epochs(*data, **options):
             model, seen, orders = keras.Sequential([keras.layers.Dense(1)]), Seen(), []

@@ -1,6 +1,9 @@
 import pytest
 
+from tests.support import every_backend, only_tensorflow
 from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
+
+pytestmark = every_backend
 
 CASES = {
     "several inputs and outputs": """
@@ -39,7 +42,7 @@ CASES = {
     "a masked loss": """
         stack = [layers.Embedding(9, 4, mask_zero=True), layers.Dense(9, "softmax")]
         model = keras.Sequential([keras.Input((5,)), *stack])
-        assert model(tokens)._keras_mask is not None
+        assert model.outputs[0]._keras_mask is not None
         model.compile(keras.optimizers.SGD(1.0), SPARSE, metrics=["accuracy"])
         out = fit(model, tokens, tokens[:, ::-1].copy(), sample_weight=rng.random((101, 5)))
     """,
@@ -89,7 +92,7 @@ CASES = {
             def update_state(self, y_true, y_pred, sample_weight=None):
                 self.worst.assign(ops.maximum(self.worst, ops.max(ops.abs(y_true - y_pred))))
             def result(self):
-                return self.worst
+                return ops.convert_to_tensor(self.worst)
         def spread(y_true, y_pred):
             return ops.std(y_pred)
         model = network(1, "sigmoid")
@@ -125,6 +128,7 @@ def test_batch_normalization_leaves_the_ranks_equal(cells):
     assert run.logs(0) == run.logs(1)
 
 
+@only_tensorflow
 def test_ranks_agree_on_randomness_except_inside_the_step(cells):
     run = cells.remote("""
         import random, keras, numpy as np, tensorflow as tf

@@ -381,7 +381,7 @@ LOADERS = {
 # Keras's loaders have no place to count in, so this counts the rows that leave each rank's decoder.
 COUNT_OWN_ROWS = """
 import sys
-if split := sys.modules.get("nbcluster.trainer.backends.tensorflow.pushdown.split"):
+if split := sys.modules.get("nbcluster.trainer.tf_io.pushdown.split"):
     original = split._OwnRows._batch
     def counted(reader, raw, tensors, bounds):
         note(np.zeros((len(tensors[0]), 1)))

@@ -2,8 +2,12 @@ import dask.config
 import keras
 import pytest
 
-from tests.support import in_ci, notices
+from tests.support import BACKEND, every_backend, in_ci, notices, only_tensorflow
 from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
+
+pytestmark = every_backend
+# JAX's compiler shares out the step by itself.
+our_own_step = pytest.mark.backends("tensorflow", "torch")
 
 OPTIMIZERS = [
     "SGD(0.3, global_clipnorm=0.1)",
@@ -29,7 +33,8 @@ def test_compile_option(cells, option):
         out = fit(model, x, y, validation_data=(x[:30], y[:30]))
         out["predict"] = model.predict(x, verbose=0)
     """
-    assert_parity(cells, body)
+    is_whole = (BACKEND, option) == ("jax", "run_eagerly=True")
+    assert_parity(cells, body, notice="it is not compiled" if is_whole else None)
 
 
 def test_mixed_precision_skips_an_overflow_on_all_ranks(cells):
@@ -106,6 +111,7 @@ def test_files_on_a_shared_disk_are_whole(cells, tmp_path):
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 4
 
 
+@only_tensorflow
 def test_a_step_takes_one_collective(cells):
     body = """
         gang = tf.distribute.get_strategy().extended.context.gang
@@ -121,6 +127,7 @@ def test_a_step_takes_one_collective(cells):
     assert five_steps - two_steps == 3
 
 
+@our_own_step
 def test_compressed_gradients_stay_close(cells):
     body = "out = fit(classifier(), x, y)['weights']"
     found, wanted = on_cluster(cells, body, compress="fp16").result()["out"], on_one_process(body)
@@ -129,6 +136,7 @@ def test_compressed_gradients_stay_close(cells):
 
 
 @pytest.mark.parametrize("compress", [None, "fp16"])
+@our_own_step
 def test_sync_every_takes_local_steps_then_averages(cells, compress):
     body = "out = fit(classifier(), x[:100], y[:100], epochs=1)['weights']"
     by_hand = """

@@ -6,14 +6,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backend import Cell, Context
-from nbcluster.trainer.backends.plain.gang import form_gang
 from nbcluster.trainer.checkpoint.snapshot import Outline, Role, Way
+from nbcluster.trainer.core.collective.connecting import connect
 from nbcluster.trainer.core.collective.link import RankLostError
 from nbcluster.trainer.core.controls import NO_OPTIMIZER, Loop
+from nbcluster.trainer.core.gang import Gang
 from nbcluster.trainer.core.seeds import seed_python
 
-_FRAMEWORKS = ("keras", "tensorflow", "torch")
+_FRAMEWORKS = ("keras", "tensorflow", "torch", "jax")
 
 
 class CheckpointState:
@@ -42,10 +44,11 @@ class CheckpointState:
 
 
 class Backend:
-    join = staticmethod(form_gang)
-
     def __init__(self) -> None:
         self.context, self.checkpoint_state = Context(), CheckpointState()
+
+    def join(self, order: Execute) -> Gang:
+        return Gang(connect(order), ["CPU:0"])
 
     def controlled_loop(self, epochs: int, state: Any) -> Loop:
         return Loop(int(epochs), lambda: None, lambda rate: None, NO_OPTIMIZER)
@@ -57,7 +60,8 @@ class Backend:
     def scope(self, cell: Cell) -> Iterator[None]:
         seed_python(cell.spec.seed)
         yield
-        if loaded := next((name for name in _FRAMEWORKS if name in sys.modules), None):
+        loaded = next((name for name in _FRAMEWORKS if name in sys.modules), None)
+        if loaded and cell.spec.framework == "none":
             cell.outbox.notice(
                 f"The cell loaded {loaded} without naming it, so each rank used it alone. To train "
                 f"one model on all ranks, add `import {loaded}` to the cell."

@@ -24,12 +24,12 @@ from nbcluster.trainer.backends.tensorflow.checkpoint_state import CheckpointSta
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.own_loops import OwnLoops
 from nbcluster.trainer.backends.tensorflow.randomness import Randomness
-from nbcluster.trainer.backends.tensorflow.rendezvous import form_gang, require_equal_devices
+from nbcluster.trainer.backends.tensorflow.rendezvous import form_gang
 from nbcluster.trainer.backends.tensorflow.seam import Seam
-from nbcluster.trainer.backends.tensorflow.summaries import Summaries
 from nbcluster.trainer.core.collective.link import RankLostError
 from nbcluster.trainer.keras.defaults import Defaults
 from nbcluster.trainer.keras.rates import controlled_loop
+from nbcluster.trainer.tf_io.summaries import Summaries
 
 _BROKEN_COLLECTIVE = re.compile("Collective ops is aborted|WorkerService/|RecvBuf|RankLostError")
 
@@ -61,7 +61,7 @@ class Backend:
         self.context.gang = gang = form_gang(order)
         if gang.strategy:
             strategy.adopt(self.context, self._own_loops, self._randomness)
-            require_equal_devices(gang)
+            gang.require_equal_devices()
         return gang
 
     def is_echo(self, error: BaseException) -> bool:

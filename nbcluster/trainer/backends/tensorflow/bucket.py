@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 Buffers = dict[str, Tensor]
 # Takes a tensor back out of the summed buffers. It refers to no tensor of the graph that added it.

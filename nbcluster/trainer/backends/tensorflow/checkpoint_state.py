@@ -4,25 +4,16 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import summary_ops_v2
 
-from nbcluster.trainer.backends.tensorflow import pipelines
 from nbcluster.trainer.backends.tensorflow.randomness import Randomness
 from nbcluster.trainer.backends.tensorflow.seam import Seam
-from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.checkpoint.snapshot import Role, Way
 from nbcluster.trainer.keras.checkpoint_state import KerasState
+from nbcluster.trainer.tf_io import checkpoints
+from nbcluster.trainer.tf_io.tensors import copies
 
 _FUNCTION = tf.__internal__.function.Function
-_INERT = (
-    tf.distribute.Strategy,
-    _FUNCTION,
-    tf.data.Iterator,
-    tf.GradientTape,
-    tf.train.CheckpointManager,
-    tf.train.Checkpoint,
-    summary_ops_v2.SummaryWriter,
-)
+_INERT = (tf.distribute.Strategy, tf.GradientTape, tf.train.CheckpointManager, tf.train.Checkpoint)
 
 
 class CheckpointState(KerasState):
@@ -34,22 +25,19 @@ class CheckpointState(KerasState):
         kind = type(value)
         if issubclass(kind, tf.Module):
             return "holder"
-        if issubclass(kind, tf.data.Dataset):
-            return "source"
-        return "inert" if issubclass(kind, _INERT) else super().role(value)
+        return (
+            "inert" if issubclass(kind, _INERT) else checkpoints.role(value) or super().role(value)
+        )
 
     def save(self, holders: Mapping[Way, Any]) -> dict[str, Any]:
-        datasets, others = _datasets_and_others(holders)
-        sources = {way: pipelines.save(data) for way, data in datasets.items()}
-        return super().save(others) | {"sources": sources, "random": self._randomness.save()}
+        own = {"sources": checkpoints.save(holders), "random": self._randomness.save()}
+        return super().save(checkpoints.others(holders)) | own
 
     def load(self, holders: Mapping[Way, Any], saved: Any, spared: Collection[int]) -> bool:
-        (datasets, others), cell = _datasets_and_others(holders), self._seam.cell
-        if not super().load(others, saved, spared):
+        cell = self._seam.cell
+        if not super().load(checkpoints.others(holders), saved, spared):
             return False
-        for way, data in datasets.items():
-            if way in saved["sources"]:
-                pipelines.load(data, saved["sources"][way], spared, cell.outbox.notice)
+        checkpoints.load(holders, saved["sources"], spared, cell.outbox.notice)
         self._randomness.load(saved["random"])
         uncounted = self._randomness.counters.uncounted
         for name, value in cell.checkpoints.namespace.items():
@@ -62,8 +50,3 @@ class CheckpointState(KerasState):
 
     def _is_spared(self, variable: Any, spared: Collection[int]) -> bool:
         return any(id(copy) in spared for copy in copies(variable))
-
-
-def _datasets_and_others(holders: Mapping[Way, Any]) -> tuple[dict[Way, Any], dict[Way, Any]]:
-    datasets = {way: each for way, each in holders.items() if isinstance(each, tf.data.Dataset)}
-    return datasets, {way: each for way, each in holders.items() if way not in datasets}

@@ -30,7 +30,8 @@ _UNFILTERING = re.compile("Scatter|Segment|ToTensor|ToDense|Stitch|Bincount")
 _LOOPS = {"map_fn", "while_loop", "scan", "vectorized_map"}
 _OF_SHAPE_ALONE = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 _NOT_ORIGINS = (
-    *("nbcluster.trainer.backends", "keras.src.losses", "keras.src.metrics"),
+    *("nbcluster.trainer.backends", "nbcluster.trainer.tf_io"),
+    *("keras.src.losses", "keras.src.metrics"),
     "tensorflow.python.eager.backprop",
 )
 

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import collective_ops
 
+from nbcluster.trainer.core import gang
 from nbcluster.trainer.core.collective.all_reduce import AllReduce
-from nbcluster.trainer.keras import gang
-
-Tensor = Any
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 # Far from the keys that TensorFlow hands out from 1 upwards.
 _REPLICA_GROUP = 1_000_001
@@ -32,8 +30,8 @@ class Gang(gang.Gang):
         is_spread: bool = False,
     ) -> None:
         """`is_spread` says that the ranks are on several machines."""
-        super().__init__(hosts.rank, hosts.ranks, devices)
-        self._hosts, self.strategy = hosts, strategy
+        super().__init__(hosts, devices)
+        self.strategy = strategy
         # On one machine's CPUs, an exchange takes the very cores that would compute meanwhile.
         self.overlaps = self.replicas > 1 and (is_spread or self.has_devices)
         # Traces and eager calls of TensorFlow's own collectives.
@@ -45,12 +43,6 @@ class Gang(gang.Gang):
         for device in devices if strategy else ():
             with tf.device(device):
                 self._tokens.append(tf.Variable(0.0, trainable=False))
-
-    def device_names(self) -> list[str]:
-        return [device.rpartition("device:")[2] for device in self.devices]
-
-    def tally(self) -> int:
-        return self.last_collective()[0] if self.ranks > 1 else 0
 
     def last_collective(self) -> tuple[int, int]:
         (count, key), (hosts_count, hosts_key) = self._latest.numpy().tolist(), self._hosts.latest
@@ -139,6 +131,3 @@ class Gang(gang.Gang):
             return tf.constant(self.sum_ranks(sum(part.numpy() for part in parts)))
 
         return tf.distribute.get_replica_context().merge_call(merge, args=(value,))
-
-    def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:
-        return self._hosts.sum(values, purpose)

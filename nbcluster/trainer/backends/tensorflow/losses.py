@@ -13,11 +13,11 @@ import tensorflow as tf
 from nbcluster.keras_compat import Trainer, masking
 from nbcluster.keras_compat import loss as loss_module
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override, override_everywhere
 from nbcluster.trainer.keras.separability import runs_along_the_batch
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 _MEANS = ("sum_over_batch_size", "mean")
 

@@ -14,11 +14,11 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 
 from nbcluster.trainer.backends.tensorflow.bucket import Reduced
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.losses import gather_arguments
 from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.keras.separability import metric_adds_up
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 
 def _update_state(context: Context, original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from nbcluster.keras_compat import of_backend
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 _nn = of_backend("ops.nn")
 

@@ -12,19 +12,20 @@ from tensorflow.python.distribute.values import PerReplica
 
 from nbcluster.shipping.kinds import hooks
 from nbcluster.trainer.backends.tensorflow import split_check
-from nbcluster.trainer.backends.tensorflow.batches import (
+from nbcluster.trainer.backends.tensorflow.bucket import place_rows
+from nbcluster.trainer.backends.tensorflow.context import Context
+from nbcluster.trainer.backends.tensorflow.gang import Gang
+from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share
+from nbcluster.trainer.backends.tensorflow.replica_step import own_step
+from nbcluster.trainer.backends.tensorflow.step import Observer, Step
+from nbcluster.trainer.tf_io.batches import (
     batch_of,
     in_order,
     map_leaves,
     row_count,
+    rows_of,
     take_rows,
 )
-from nbcluster.trainer.backends.tensorflow.bucket import place_rows
-from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share, rows_of
-from nbcluster.trainer.backends.tensorflow.replica_step import own_step
-from nbcluster.trainer.backends.tensorflow.step import Observer, Step
 
 
 class _SharedDataset(dataset_ops._VariantDataset):

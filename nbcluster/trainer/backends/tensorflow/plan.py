@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
-
-
-def rows_of(replica: Any, replicas: int, total: Any) -> tuple[Any, Any]:
-    """Where a replica's rows start and end. The first replicas take the odd ones."""
-    minimum = min if isinstance(total, int) else tf.minimum
-    each, odd = total // replicas, total % replicas
-    return replica * each + minimum(replica, odd), (replica + 1) * each + minimum(replica + 1, odd)
+from nbcluster.trainer.tf_io.batches import rows_of
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 
 class Share(NamedTuple):

@@ -10,7 +10,6 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context as eager
 
-from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.strategy_choice import Choice, choose
@@ -48,16 +47,6 @@ def form_gang(order: Execute) -> Gang:
         port_filter.admit_only(addresses[order.rank][1], [h for h, _ in addresses])
         _await_peers(order)
     return Gang(hosts, strategy.extended.worker_devices, strategy, is_spread=is_spread)
-
-
-def require_equal_devices(gang: Gang) -> None:
-    counts = gang.table([len(gang.devices), "GPU" in gang.devices[0]], "devices")
-    if (counts != counts[0]).any():
-        found = ", ".join(f"{n:.0f} {'GPU' if is_gpu else 'CPU'}" for n, is_gpu in counts)
-        raise ClusterError(
-            f"Every rank needs the same devices, but they have {found}. Set "
-            "CUDA_VISIBLE_DEVICES on the workers to even them out."
-        )
 
 
 def _configure_devices(cpu_devices: int, cores: int, *, is_spread: bool) -> None:

@@ -12,10 +12,10 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 
 from nbcluster.trainer.backends.tensorflow.bucket import Buffers, Handle, Reduced
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.metrics import load_metrics
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 
 class KerasStep:

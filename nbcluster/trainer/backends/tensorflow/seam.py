@@ -10,25 +10,26 @@ import tensorflow as tf
 
 from nbcluster.keras_compat import Trainer, allow_jit_under_a_strategy, array_slicing, of_backend
 from nbcluster.shipping.kinds import hooks
-from nbcluster.trainer.backends.tensorflow import batches, own_loops
+from nbcluster.trainer.backends.tensorflow import own_loops
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.pipelines import DatasetSource
-from nbcluster.trainer.backends.tensorflow.pushdown import graph_stages, shared_state
-from nbcluster.trainer.backends.tensorflow.pushdown.source import SplitSource
 from nbcluster.trainer.backends.tensorflow.py_datasets import PyDatasetSource
 from nbcluster.trainer.backends.tensorflow.step_function import StepFunction
-from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.keras import overrides, replicas
-from nbcluster.trainer.keras.arrays import is_numeric_array
-from nbcluster.trainer.keras.seam import Reading
+from nbcluster.trainer.keras.arrays import is_numeric_array, numeric_column
+from nbcluster.trainer.keras.seam import OF_A_GENERATOR, Batch, Reading
 from nbcluster.trainer.keras.stepper import Stepper
+from nbcluster.trainer.tf_io import batches
+from nbcluster.trainer.tf_io.pipelines import DatasetSource
+from nbcluster.trainer.tf_io.pushdown import graph_stages, shared_state
+from nbcluster.trainer.tf_io.pushdown.source import SplitSource
+from nbcluster.trainer.tf_io.tensors import copies
 
 _trainer = of_backend("trainer")
 
 
 class Seam(Context):
-    can_meet = staticmethod(tf.distribute.in_cross_replica_context)
+    has_own_statistics = True
     whole_input = staticmethod(own_loops.undistributed)
     batch = staticmethod(batches.batch_of)
 
@@ -42,6 +43,12 @@ class Seam(Context):
         # XLA compiles the step on either side of the collective.
         allow_jit_under_a_strategy()
 
+    def can_take_turns(self, model: Any) -> bool:
+        return bool(tf.distribute.in_cross_replica_context())
+
+    def build(self, model: Any, first: Callable[[], Batch]) -> None:
+        """The first step does."""
+
     def source(self, adapter: Any, reading: Reading) -> DatasetSource:
         self.variables.leave_to_input(hooks.variables(dataset := adapter.get_tf_dataset()))
         if self.gang.ranks == 1 or reading.share is None:
@@ -49,13 +56,13 @@ class Seam(Context):
         if hasattr(adapter, "py_dataset"):
             return PyDatasetSource(adapter, dataset, self.gang, reading)
         if hasattr(adapter, "generator"):
-            return DatasetSource(dataset, "a generator gives its batches only one after another")
+            return DatasetSource(dataset, OF_A_GENERATOR)
         return SplitSource(dataset, self.gang, reading, self.cell.outbox.notice)
 
     def column(self, array: Any) -> Callable[[np.ndarray], Any]:
         if is_numeric_array(array):
-            dtype = keras.config.floatx() if array.dtype.kind == "f" else array.dtype.name
-            return lambda rows: tf.constant(np.asarray(array)[rows].astype(dtype, copy=False))
+            column = numeric_column(array)
+            return lambda rows: tf.constant(column(rows))
         converted = array_slicing.convert_to_sliceable(array, target_backend="tensorflow")
         if isinstance(converted, array_slicing.TensorflowSparseWrapper):
             return partial(array_slicing.slice_tensorflow_sparse_wrapper, converted)

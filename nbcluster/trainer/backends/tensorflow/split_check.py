@@ -20,13 +20,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 
-from nbcluster.trainer.backends.tensorflow import variables
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.coupling import Coupling, CouplingWatch, line_of
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Slot
 from nbcluster.trainer.backends.tensorflow.step import Observer, Step
 from nbcluster.trainer.core.overrides import override, override_everywhere
 from nbcluster.trainer.core.tracebacks import is_the_users
+from nbcluster.trainer.tf_io.tensors import copies
 
 # Runs the step on the sample under a plan. It gives each replica's Step the observer, and runs it
 # within what the watcher returns for that replica's data.
@@ -249,7 +249,7 @@ def _try(context: Context, trial: Trial, plan: Plan, watched_rows: int = 0) -> _
     with held_still(context) as saved:
         trial(plan, observer, watcher)
         for variable, (before, *_) in saved:
-            after = variables.copies(variable)[0].numpy()
+            after = copies(variable)[0].numpy()
             if variable.dtype.is_numeric and not np.array_equal(after, before, equal_nan=True):
                 change = _sketch(np.subtract(after, before, dtype=np.float64))
                 findings.changes[id(variable)] = (variable.name.partition(":")[0], change)
@@ -271,7 +271,7 @@ def held_still(context: Context) -> Iterator[list[tuple[Any, list[Any]]]]:
 
     def save(variable: Any) -> None:
         # Reading shares the variable's memory until the next write.
-        saved.append((variable, [copy.read_value() for copy in variables.copies(variable)]))
+        saved.append((variable, [copy.read_value() for copy in copies(variable)]))
 
     with (
         _eagerly(),
@@ -289,7 +289,7 @@ def held_still(context: Context) -> Iterator[list[tuple[Any, list[Any]]]]:
             context.clipped.clear()
             context.variables.on_creation.remove(save)
             for variable, values in saved:
-                for copy, value in zip(variables.copies(variable), values, strict=True):
+                for copy, value in zip(copies(variable), values, strict=True):
                     copy.assign(value)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 # How far a kernel moves its counter for each number.
 _STRIDE = 256

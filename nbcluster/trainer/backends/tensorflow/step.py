@@ -20,8 +20,9 @@ from nbcluster.trainer.backends.tensorflow.bucket import (
     place_rows,
     wire_dtype,
 )
-from nbcluster.trainer.backends.tensorflow.gang import Gang, Tensor
+from nbcluster.trainer.backends.tensorflow.gang import Gang
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share, Slot, factor
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 Observer = Callable[["Step", Slot, Sequence[Any]], None]
 

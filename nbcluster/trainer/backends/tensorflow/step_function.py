@@ -9,9 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from nbcluster.trainer.backends.tensorflow import split_check, traces
-from nbcluster.trainer.backends.tensorflow.batches import batch_of
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
 from nbcluster.trainer.backends.tensorflow.placing import Placer
 from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share
 from nbcluster.trainer.backends.tensorflow.replica_step import KerasStep
@@ -21,6 +19,9 @@ from nbcluster.trainer.keras import separability
 from nbcluster.trainer.keras.balance import Balancer
 from nbcluster.trainer.keras.rechecks import Rechecks
 from nbcluster.trainer.keras.seam import Batch, StepResults
+from nbcluster.trainer.keras.stepper import whole_batches
+from nbcluster.trainer.tf_io.batches import batch_of
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 
 class _Launch(NamedTuple):
@@ -252,10 +253,8 @@ class StepFunction:
         return f"the {kind} step of {self._model.name}"
 
     def _whole(self, cause: str) -> Plan:
-        self._context.cell.outbox.notice(
-            f"T{self._title[1:]} does not split by sample: {cause}. So every worker computes each "
-            "whole batch: the result is that of one machine, but no faster."
-        )
+        trains = self._function == self._model.train_step
+        self._context.cell.outbox.notice(whole_batches(self._model, cause, trains=trains))
         return Plan(whole=True)
 
 

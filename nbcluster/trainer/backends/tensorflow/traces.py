@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 # Where a step's numbers have the seconds in the collective. The header's two flags come before.
 _NETWORK = 2

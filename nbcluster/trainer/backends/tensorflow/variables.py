@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
+from nbcluster.trainer.tf_io.tensors import copies
 
 
 class Variables:
@@ -26,9 +26,3 @@ class Variables:
         for callback in self.on_creation:
             callback(variable)
         return variable
-
-
-def copies(variable: Any) -> Sequence[Any]:
-    """A Keras or TensorFlow variable's copies on this rank's devices."""
-    inner = variable._value if hasattr(variable, "_initializer") else variable
-    return inner.values if isinstance(inner, tf.distribute.DistributedValues) else [inner]

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -24,8 +26,8 @@ from nbcluster.trainer.backends.torch.checkpoint_state import CheckpointState
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.gang import Gang, RanksDiverged
 from nbcluster.trainer.backends.torch.sharding.shards import TorchShards
-from nbcluster.trainer.backends.torch.summaries import Summaries
 from nbcluster.trainer.core.controls import Loop, found_in
+from nbcluster.trainer.event_writers import EventWriters
 
 _BROKEN_COLLECTIVE = re.compile("gloo/transport|ncclRemoteError|NCCL communicator was aborted")
 
@@ -33,8 +35,10 @@ _BROKEN_COLLECTIVE = re.compile("gloo/transport|ncclRemoteError|NCCL communicato
 class Backend:
     def __init__(self) -> None:
         self.context = context = Context()
-        self._defaults, self._summaries = torch_kinds.settings(), Summaries(context)
+        self._defaults, self._summaries = torch_kinds.settings(), EventWriters(context)
         self.checkpoint_state = CheckpointState(context, self._summaries)
+        # TensorBoard's own switch. Without it, making a writer imports TensorFlow.
+        sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
         self._summaries.install()
         self._shards = TorchShards(context)
         self._shards.install()

@@ -20,9 +20,9 @@ from nbcluster.shipping.unpacking import refill
 from nbcluster.trainer.backends.torch import frozen, libraries, parallel, randomness
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.sharding import checkpoints as sharded
-from nbcluster.trainer.backends.torch.summaries import Summaries
 from nbcluster.trainer.checkpoint.snapshot import OtherWeightsError, Outline, Role, Way
 from nbcluster.trainer.core.controls import found_in
+from nbcluster.trainer.event_writers import EventWriters
 
 _BY_CONTENTS = (
     Optimizer,
@@ -37,7 +37,7 @@ _SCALARS = (type(None), bool, int, float, str)
 
 
 class CheckpointState:
-    def __init__(self, context: Context, summaries: Summaries) -> None:
+    def __init__(self, context: Context, summaries: EventWriters) -> None:
         self._context, self._summaries = context, summaries
         # Each wrapper's order of gradients, which costs their memory to find.
         self._orders: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()

@@ -23,7 +23,7 @@ from tests.support import wait_until
 def test_training_waits_only_for_an_iterator_that_may_still_act(kind, taken, waits, tmp_path):
     import tensorflow as tf
 
-    from nbcluster.trainer.backends.tensorflow.iterators import elements
+    from nbcluster.trainer.tf_io.iterators import elements
 
     rows, ended_by = tf.data.Dataset.range(4), []
     dataset = {

@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.pipelines import DatasetSource, python_tokens
-from nbcluster.trainer.backends.tensorflow.pushdown.split import Split
+from nbcluster.trainer.core.gang import Gang
 from nbcluster.trainer.keras import python_state
 from nbcluster.trainer.keras.seam import Batch, Reading
+from nbcluster.trainer.tf_io.pipelines import DatasetSource, python_tokens
+from nbcluster.trainer.tf_io.pushdown.split import Split
 
 
 class SplitSource(DatasetSource):

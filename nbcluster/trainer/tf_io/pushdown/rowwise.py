@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 _ELEMENTWISE = re.compile(
     "Abs|Add|AddV2|AsString|Cast|Ceil|ClipByValue|ComplexAbs|Cos|Div|DivNoNan|Equal|Exp|Expm1"

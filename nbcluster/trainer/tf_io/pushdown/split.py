@@ -11,17 +11,19 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.ops import script_ops
 
 from nbcluster.shipping.kinds import hooks
-from nbcluster.trainer.backends.tensorflow.batches import (
+from nbcluster.trainer.core.gang import Gang
+from nbcluster.trainer.keras.seam import Batch, Reading
+from nbcluster.trainer.keras.turns import Turns
+from nbcluster.trainer.tf_io.batches import (
     batch_of,
     checksums,
     in_order,
     map_leaves,
+    rows_of,
     take_rows,
 )
-from nbcluster.trainer.backends.tensorflow.gang import Gang, Tensor
-from nbcluster.trainer.backends.tensorflow.iterators import elements
-from nbcluster.trainer.backends.tensorflow.plan import rows_of
-from nbcluster.trainer.backends.tensorflow.pushdown.planner import (
+from nbcluster.trainer.tf_io.iterators import elements
+from nbcluster.trainer.tf_io.pushdown.planner import (
     Cache,
     Deferred,
     Planner,
@@ -29,13 +31,12 @@ from nbcluster.trainer.backends.tensorflow.pushdown.planner import (
     each_row,
     plain,
 )
-from nbcluster.trainer.backends.tensorflow.pushdown.stages import (
+from nbcluster.trainer.tf_io.pushdown.stages import (
     flat_dataset,
     flat_structure,
     stage_of,
 )
-from nbcluster.trainer.keras.seam import Batch, Reading
-from nbcluster.trainer.keras.turns import Turns
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 # Of single rows, as a cache is filled.
 _CHUNK_ROWS, _CHUNK_BYTES = 64, 2**24

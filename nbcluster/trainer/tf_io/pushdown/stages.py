@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
-from nbcluster.trainer.backends.tensorflow.pushdown.functions import Function
-from nbcluster.trainer.backends.tensorflow.pushdown.shared_state import state_of
+from nbcluster.trainer.tf_io.pushdown.functions import Function
+from nbcluster.trainer.tf_io.pushdown.shared_state import state_of
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 # Where the method's name is not that of the class or op.
 _METHODS = {"tensor": "from_tensors", "restructured": "options"}

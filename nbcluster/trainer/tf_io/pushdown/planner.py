@@ -8,10 +8,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
-from nbcluster.trainer.backends.tensorflow.pushdown.functions import Function, Node, Value
-from nbcluster.trainer.backends.tensorflow.pushdown.rowwise import is_rowwise
-from nbcluster.trainer.backends.tensorflow.pushdown.stages import (
+from nbcluster.trainer.keras import python_state
+from nbcluster.trainer.tf_io.pushdown.functions import Function, Node, Value
+from nbcluster.trainer.tf_io.pushdown.rowwise import is_rowwise
+from nbcluster.trainer.tf_io.pushdown.stages import (
     FILE_READERS,
     Stage,
     flat_dataset,
@@ -19,7 +19,7 @@ from nbcluster.trainer.backends.tensorflow.pushdown.stages import (
     kind_of,
     specs_in,
 )
-from nbcluster.trainer.keras import python_state
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 Tensors = Sequence[Tensor]
 plain = tf.autograph.experimental.do_not_convert

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _READS = re.compile("ReadVariableOp|ResourceGather(Nd)?|VariableShape")

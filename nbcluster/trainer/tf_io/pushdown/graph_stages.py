@@ -9,18 +9,17 @@ from tensorflow.python.eager import context
 
 from nbcluster import incell
 from nbcluster.shipping.kinds import datasets
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
-from nbcluster.trainer.backends.tensorflow.pushdown.functions import Function
-from nbcluster.trainer.backends.tensorflow.pushdown.shared_state import State
-from nbcluster.trainer.backends.tensorflow.pushdown.stages import (
+from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.tf_io.pushdown.functions import Function
+from nbcluster.trainer.tf_io.pushdown.shared_state import State
+from nbcluster.trainer.tf_io.pushdown.stages import (
     FILE_READERS,
     Stage,
     flat_dataset,
     kind_of,
     specs_in,
 )
-from nbcluster.trainer.backends.tensorflow.variables import copies
-from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.tf_io.tensors import Tensor, copies
 
 # The names of each op's inputs after its dataset.
 _SETTINGS = {

@@ -18,7 +18,7 @@ from tensorflow.python.lib.io import tf_record
 from nbcluster.keras_compat import set_tensorboard_writers
 from nbcluster.trainer.core.outbox import Outbox
 from nbcluster.trainer.core.overrides import override_everywhere
-from nbcluster.trainer.core.series import FolderNames
+from nbcluster.trainer.core.series import FolderNames, is_keras_log
 
 _create_file_writer = tf.summary.create_file_writer
 
@@ -42,11 +42,6 @@ class _EventFile:
                 record, self.offset = reader.read(self.offset)
                 event = tf.compat.v1.Event.FromString(record)
                 yield from ((event.step, value) for value in event.summary.value)
-
-    def is_new(self, tag: str) -> bool:
-        """The run reports Keras's logs by itself, whether or not there is a callback."""
-        is_keras_log = self.from_callback and tag.startswith(("epoch_", "batch_"))
-        return not is_keras_log or tag.startswith("epoch_learning_rate") or "steps_per_s" in tag
 
 
 class _Tail:
@@ -76,7 +71,7 @@ class _Tail:
                 for step, value in file.values():
                     if value.metadata.plugin_data.plugin_name != "scalars":
                         self._outbox.media(file.folder, step, value)
-                    elif file.is_new(value.tag):
+                    elif not (file.from_callback and is_keras_log(value.tag)):
                         number = float(tf.make_ndarray(value.tensor))
                         self._outbox.scalar(file.folder, value.tag, step, number)
 

@@ -1,15 +1,14 @@
 """Global batches of TensorFlow's tensors, and taking rows from them."""
 
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from nbcluster.trainer.backends.tensorflow.gang import Tensor
+from nbcluster.trainer.keras.checksums import checksums_of
 from nbcluster.trainer.keras.seam import Batch
+from nbcluster.trainer.tf_io.tensors import Tensor
 
 
 def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
@@ -21,6 +20,13 @@ def in_order(dataset: Any) -> Any:
     options = tf.data.Options()
     options.deterministic = True
     return dataset.with_options(options)
+
+
+def rows_of(replica: Any, replicas: int, total: Any) -> tuple[Any, Any]:
+    """Where a replica's rows start and end. The first replicas take the odd ones."""
+    minimum = min if isinstance(total, int) else tf.minimum
+    each, odd = total // replicas, total % replicas
+    return replica * each + minimum(replica, odd), (replica + 1) * each + minimum(replica + 1, odd)
 
 
 def take_rows(value: Tensor, start: Any, end: Any) -> Tensor:
@@ -67,15 +73,8 @@ def _to_tensor(value: Any) -> Tensor:
 
 
 def checksums(data: Any) -> list[float]:
-    parts = list(data[:2]) if isinstance(data, tuple | list) else [data]
-    sums = [_checksum(part) for part in parts if part is not None]
-    return [sums[0], sums[-1]]
+    def arrays(part: Any) -> Iterator[np.ndarray]:
+        leaves = tf.nest.flatten(part, expand_composites=True)
+        return (np.asarray(leaf) for leaf in leaves if leaf is not None)
 
-
-def _checksum(part: Any) -> float:
-    total = 0
-    for leaf in tf.nest.flatten(part, expand_composites=True):
-        values = keras.ops.convert_to_numpy(leaf) if leaf is not None else np.zeros(0)
-        data = repr(values.tolist()).encode() if values.dtype.hasobject else values.tobytes()
-        total = zlib.crc32(data, total)
-    return float(total)
+    return checksums_of(data, arrays)

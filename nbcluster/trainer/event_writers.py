@@ -1,35 +1,36 @@
-"""Streaming what a cell writes with `SummaryWriter`. Only rank 0 writes it."""
+"""Streaming what a cell writes with PyTorch's or tensorboardX's `SummaryWriter`.
+
+Only rank 0 writes it."""
 
 import contextlib
 import re
 import socket
-import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import wrapt
 
-from nbcluster.trainer.backends.torch.context import Context
-from nbcluster.trainer.core.series import FolderNames
+from nbcluster.trainer.backend import Context
+from nbcluster.trainer.core.series import FolderNames, is_keras_log
 
 # A writer's default folder has the time and the host in its name, which a later pass would not.
 _DEFAULT_FOLDER = re.compile(rf"^runs/\w+\d\d_\d\d-\d\d-\d\d_{re.escape(socket.gethostname())}")
 
 
-class Summaries:
+class EventWriters:
     def __init__(self, context: Context) -> None:
         self._context, self.folders = context, FolderNames()
         self.writers: list[Any] = []
+        # The folders of Keras's TensorBoard callback.
+        self.of_callbacks: set[str] = set()
 
     def install(self) -> None:
-        # TensorBoard's own switch. Without it, making a writer imports TensorFlow.
-        sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
-        wrapt.register_post_import_hook(self._replace_writer, "torch.utils.tensorboard.writer")
+        for library in ("torch.utils.tensorboard", "tensorboardX"):
+            wrapt.register_post_import_hook(self._replace_writer, f"{library}.writer")
 
     @contextlib.contextmanager
     def streaming(self) -> Iterator[None]:
-        self.writers, self.folders = [], FolderNames()
+        self.writers, self.folders, self.of_callbacks = [], FolderNames(), set()
         try:
             yield
         finally:
@@ -42,7 +43,7 @@ class Summaries:
             writer.flush()
 
     def _replace_writer(self, module: Any) -> None:
-        stock, summaries, context = module.EventFileWriter, self, self._context
+        stock, streams, context = module.EventFileWriter, self, self._context
 
         class EventFileWriter:
             def __init__(self, logdir: str, *options: Any) -> None:
@@ -56,7 +57,7 @@ class Summaries:
             def reopen(self) -> None:
                 if self._file is None and context.cell.order.rank == 0:
                     self._file = stock(self._logdir, *self._options)
-                    summaries.writers.append(self)
+                    streams.writers.append(self)
                     self._open_writers = context.cell.files.open_writers
                     self._open_writers.add(self)
 
@@ -64,9 +65,10 @@ class Summaries:
                 self.reopen()
                 if self._file:
                     self._file.add_event(event)
-                    folder = summaries.folders.of(_DEFAULT_FOLDER.sub("runs", self._logdir))
+                    folder = streams.folders.of(_DEFAULT_FOLDER.sub("runs", self._logdir))
                     for tag, value in _scalars(event):
-                        context.cell.outbox.scalar(folder, tag, event.step, value)
+                        if self._logdir not in streams.of_callbacks or not is_keras_log(tag):
+                            context.cell.outbox.scalar(folder, tag, event.step, value)
                     for value in event.summary.value:
                         context.cell.outbox.media(folder, event.step, value)
 

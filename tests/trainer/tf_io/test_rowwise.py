@@ -38,7 +38,7 @@ MIX = [
 def test_only_a_map_that_keeps_rows_apart_passes(code):
     import tensorflow as tf
 
-    from nbcluster.trainer.backends.tensorflow.pushdown.rowwise import is_rowwise
+    from nbcluster.trainer.tf_io.pushdown.rowwise import is_rowwise
 
     function = eval(f"lambda x: {code}", {"tf": tf, "X": X})
     spec = tf.TensorSpec([None, *X.shape[1:]])

@@ -1,4 +1,4 @@
-"""Agreeing on small values. A back end provides the one sum that they are all made of."""
+"""The ranks of a run, and agreeing on small values through their hosts."""
 
 import pickle
 from collections.abc import Sequence
@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from nbcluster.protocol.errors import ClusterError
+from nbcluster.trainer.core.collective.all_reduce import AllReduce
+
+_KINDS = ("CPU", "GPU", "TPU", "")
+
 
 class Gang:
     """A replica is one device's copy of the model; a rank has one or more."""
 
-    def __init__(self, rank: int, ranks: int, devices: Sequence[str]) -> None:
-        self.rank, self.ranks, self.devices = rank, ranks, list(devices)
+    def __init__(self, hosts: AllReduce, devices: Sequence[str]) -> None:
+        self._hosts, self.devices = hosts, list(devices)
+        self.rank, self.ranks = rank, ranks = hosts.rank, hosts.ranks
         self.replicas = ranks * len(devices)
         # Whether the host only launches steps. Several logical CPUs stand in for GPUs.
         self.has_devices = len(devices) > 1 or "CPU" not in devices[0]
@@ -19,7 +25,16 @@ class Gang:
 
     def sum_ranks(self, values: Any, purpose: str = "") -> np.ndarray:
         """The sum of an array over the ranks. Ranks with different purposes do not meet."""
-        raise NotImplementedError
+        return self._hosts.sum(values, purpose)
+
+    def device_names(self) -> list[str]:
+        return [device.rpartition("device:")[2] for device in self.devices]
+
+    def last_collective(self) -> tuple[int, int]:
+        return self._hosts.latest
+
+    def tally(self) -> int | None:
+        return self.last_collective()[0] if self.ranks > 1 else 0
 
     def broadcast(self, values: list[float]) -> list[float]:
         mine = np.array(values if self.rank == 0 else [0] * len(values), np.float64)
@@ -33,6 +48,16 @@ class Gang:
         rows = np.zeros((self.ranks, len(row)), np.float64)
         rows[self.rank] = row
         return self.sum_ranks(rows, purpose)
+
+    def require_equal_devices(self) -> None:
+        kind = next(at for at, kind in enumerate(_KINDS) if kind in self.devices[0])
+        counts = self.table([len(self.devices), kind], "devices").astype(int)
+        if (counts != counts[0]).any():
+            found = ", ".join(f"{count} {_KINDS[kind]}" for count, kind in counts)
+            raise ClusterError(
+                f"Every rank needs the same devices, but they have {found}. Set "
+                "CUDA_VISIBLE_DEVICES on the workers to even them out."
+            )
 
     def gather_objects(self, value: object, purpose: str) -> list[Any]:
         data = pickle.dumps(value, protocol=5)

@@ -11,10 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from nbcluster.shipping.kinds import hooks
-from nbcluster.trainer.backends.tensorflow.batches import batch_of, in_order
-from nbcluster.trainer.backends.tensorflow.iterators import elements
-from nbcluster.trainer.backends.tensorflow.variables import copies
 from nbcluster.trainer.keras.seam import Batch, Source
+from nbcluster.trainer.tf_io.batches import batch_of, in_order
+from nbcluster.trainer.tf_io.iterators import elements
+from nbcluster.trainer.tf_io.tensors import copies
 
 # After a shuffle, these decide for themselves when it is next asked for an order.
 _HIDES_PASSES = re.compile("Repeat|Cache|Concatenate|Snapshot|Shuffle")
