@@ -83,7 +83,10 @@ def refuse_flags(framework: Framework, options: RunOptions) -> None:
             "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
             "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
         )
-    given = {"--balance": options.balance, "--outer-optimizer": options.outer_optimizer}
+    given: dict[str, object] = {
+        "--balance": options.balance,
+        "--outer-optimizer": options.outer_optimizer,
+    }
     if framework == "jax":
         given |= {"--sync-every": options.sync_every > 1, "--compress": options.compress}
     flag = next((flag for flag, value in given.items() if value), None)

@@ -36,7 +36,7 @@ class TorchSeed:
 
     def save(self) -> bytes | None:
         torch = sys.modules.get("torch")
-        return torch and torch.get_rng_state().numpy().tobytes()
+        return torch.get_rng_state().numpy().tobytes() if torch else None
 
     def load(self, saved: Any) -> None:
         if saved and (torch := sys.modules.get("torch")):

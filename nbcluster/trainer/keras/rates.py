@@ -35,7 +35,7 @@ def controlled_loop(epochs: int, state: Any, callbacks: Sequence[Any] = ()) -> L
 
     def rate() -> float | None:
         now = _optimizers(state)
-        return float(keras.ops.convert_to_numpy(now[0].learning_rate)) if now else None
+        return float(now[0].learning_rate) if now else None
 
     def set_rate(rate: float) -> None:
         for optimizer in optimizers:
