@@ -149,7 +149,7 @@ def _reduce_variable(variable: Any) -> Reduction:
 class _ByVariable:
     """A dict or set of an optimizer's, whose keys name variables only within one process."""
 
-    def __init__(self, keyed: Any, variables: dict[str, Any]) -> None:
+    def __init__(self, keyed: Any, variables: dict[Any, Any]) -> None:
         self._is_set = not hasattr(keyed, "keys")
         self._pairs = [(variables[key], self._is_set or keyed[key]) for key in sorted(keyed)]
 
@@ -157,8 +157,8 @@ class _ByVariable:
         return _by_key, (self._pairs, self._is_set)
 
 
-def _variable_key(variable: Any) -> str:
-    return str(keras.optimizers.Optimizer._var_key(None, variable))
+def _variable_key(variable: Any) -> Any:
+    return keras.optimizers.Optimizer._var_key(None, variable)
 
 
 def _by_key(pairs: list[tuple[Any, Any]], is_set: bool) -> Any:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import every_backend, only_tensorflow
+from tests.support import every_backend, only_on, only_tensorflow
 from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
 
 pytestmark = every_backend
@@ -107,7 +107,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+# Keras has `synchronized` only there.
+@pytest.mark.parametrize("case", only_on(CASES, {"synchronized BatchNormalization": "tensorflow"}))
 @pytest.mark.parity
 def test_model(cells, case):
     assert_parity(cells, CASES[case])
