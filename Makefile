@@ -51,7 +51,7 @@ test-torch $(BACKENDS:%=test-on-%): .venv/.torch
 
 $(BACKENDS:%=test-on-%): test-on-%: setup
 	KERAS_BACKEND=$* "$(BIN)/pytest" -m "$(ON_BACKEND)" \
-		$$(grep -rlE --include='test_*.py' 'mark\.backends|every_backend' tests | sort)
+		$$(grep -rlE --include='test_*.py' 'mark\.backends|every_backend|other_backends' tests | sort)
 
 test-all: setup .venv/.torch
 	$(NPM) test

@@ -13,20 +13,20 @@ from tests.support import ROOT
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 
-def run(*command, cwd):
+def run(*command, cwd, **variables):
     environment = {key: value for key, value in os.environ.items() if key != "VIRTUAL_ENV"}
     done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, text=True, check=False
+        command, cwd=cwd, env=environment | variables, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def assert_quickstart_runs(python, folder):
+def assert_quickstart_runs(python, folder, **variables):
     shutil.copytree(ROOT / "demo_notebooks", folder / "demo", ignore=shutil.ignore_patterns("logs"))
     check = "import nbcluster.notebook.panel.channel as p; print(p.frontend_is_built(), p.__file__)"
     assert run(python, "-c", check, cwd=folder).startswith(f"True {python.parent.parent}")
-    printed = run(python, "demo/run.py", "demo/quickstart.ipynb", cwd=folder)
+    printed = run(python, "demo/run.py", "demo/quickstart.ipynb", cwd=folder, **variables)
     assert "2 workers" in printed
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) > 90
 
@@ -39,22 +39,65 @@ def python(tmp_path_factory):
     return folder / "bin" / "python"
 
 
-def uv_install(python, requirement):
-    options = ["--python", python, "--compile-bytecode"]
-    run(sys.executable, "-m", "uv", "pip", "install", *options, requirement, cwd=python.parent)
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("build")
+    run("git", "clone", ROOT, "source", cwd=folder)
+    run(sys.executable, "-m", "build", "--outdir", "dist", "source", cwd=folder)
+    shutil.rmtree(folder / "source")
+    (built,) = (folder / "dist").glob("*.whl")
+    return built
 
 
-def test_a_wheel(python, tmp_path):
-    run("git", "clone", ROOT, "source", cwd=tmp_path)
-    run(sys.executable, "-m", "build", "--outdir", "dist", "source", cwd=tmp_path)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    shutil.rmtree(tmp_path / "source")
-    uv_install(python, f"{wheel}[demo]")
+def uv_install(python, *arguments):
+    run(sys.executable, "-m", "uv", "pip", "install", "--python", python, *arguments, cwd=ROOT)
+
+
+def test_a_wheel(python, wheel, tmp_path):
+    uv_install(python, "--compile-bytecode", f"{wheel}[demo]")
     assert_quickstart_runs(python, tmp_path)
+
+
+BEYOND_THE_QUICKSTART = """
+import importlib.util, nbcluster
+assert not importlib.util.find_spec("tensorflow")
+cell = '''
+import keras, numpy as np
+class Rows(keras.utils.PyDataset):
+    def __len__(self):
+        return 3
+    def __getitem__(self, index):
+        return np.full((5, 2), index / 3), np.ones((5, 1))
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+callbacks = [keras.callbacks.TensorBoard("board"), keras.callbacks.ModelCheckpoint("last.keras")]
+model.fit(Rows(), epochs=2, verbose=0, callbacks=callbacks)
+'''
+if __name__ == "__main__":
+    with nbcluster.connect(workers=2) as cluster:
+        run = cluster.submit(cell)
+        run.result()
+        print([len(run.scalars[f"train/epoch_{tag}"]) for tag in ("loss", "learning_rate")])
+"""
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_only_the_variable_changes_where_there_is_no_tensorflow(wheel, tmp_path, backend):
+    run(sys.executable, "-m", "venv", tmp_path / "environment", cwd=tmp_path)
+    python = tmp_path / "environment" / "bin" / "python"
+    if backend == "torch":
+        # With pip, which follows its own settings for where to find a CPU build.
+        run(python, "-m", "pip", "install", "--no-compile", "torch==2.13.0", cwd=tmp_path)
+    uv_install(python, f"{wheel}[{backend}]", "nbclient", "scikit-learn", "tensorboardX")
+    variables = {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": ""}
+    assert_quickstart_runs(python, tmp_path, **variables)
+    (tmp_path / "more.py").write_text(BEYOND_THE_QUICKSTART)
+    assert run(python, "more.py", cwd=tmp_path, **variables).endswith("[2, 2]\n")
+    assert (tmp_path / "last.keras").is_file()
 
 
 @pytest.mark.wide
 def test_pip_from_git(python, tmp_path):
     run(python, "-m", "pip", "uninstall", "--yes", "nbcluster", cwd=tmp_path)
-    run(python, "-m", "pip", "install", f"git+{ROOT.as_uri()}", "scikit-learn", cwd=tmp_path)
+    run(python, "-m", "pip", "install", f"nbcluster[demo] @ git+{ROOT.as_uri()}", cwd=tmp_path)
     assert_quickstart_runs(python, tmp_path)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import Cells, notices
+from tests.support import Cells, every_backend, notices
 from tests.support.parity import assert_close
 
 TURN = "keras.layers.RandomRotation(0.2, seed=3)"
@@ -33,6 +33,7 @@ def assert_as_in_plain_cells(cells, plain, *later, name="drawn"):
     assert_close(cells[name], alone[name])
 
 
+@every_backend
 def test_a_seed_from_a_plain_cell_gives_the_local_weights_and_numbers(cells):
     plain = "keras.utils.set_random_seed(42); drawn = []" + DRAWS
     assert_as_in_plain_cells(cells, plain, DRAWS + TRAINS, DRAWS, DRAWS)
@@ -42,6 +43,7 @@ def test_a_seed_from_a_cluster_cell_holds_in_later_cells(cells):
     assert_as_in_plain_cells(cells, "drawn = []", "keras.utils.set_random_seed(1)", DRAWS, DRAWS)
 
 
+@every_backend
 def test_the_seed_flag_decides_alone_and_repeats_a_run_by_the_seed_that_it_showed(cells):
     def draws(**flags):
         cells["drawn"] = []

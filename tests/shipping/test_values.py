@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nbcluster import ClusterError, RemoteError
-from tests.support import notices
+from tests.support import every_backend, notices
 
 MODEL = """
 import keras, numpy as np, tensorflow as tf
@@ -123,6 +123,7 @@ def test_a_change_that_cannot_be_made_in_place_is_named(cells):
     assert next(cells["counter"]) == 1
 
 
+@every_backend
 def test_submit_leaves_the_callers_model_alone(cells, cluster):
     cells.local(MODEL + "model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])")
     cells.local("model.compile('sgd', 'mse'); before = model.get_weights()[0]")
@@ -133,6 +134,7 @@ def test_submit_leaves_the_callers_model_alone(cells, cluster):
     assert (result["model"].get_weights()[0] != cells["before"]).all()
 
 
+@every_backend
 def test_training_goes_on_between_notebook_and_cluster(cells):
     cells.local(
         MODEL
@@ -151,7 +153,7 @@ def make():
     inputs = keras.Input((4,))
     code = Scale({"by": 2.0})(keras.layers.Dense(3)(inputs))
     model = keras.Model(
-        inputs, keras.layers.Dense(1)(keras.layers.Lambda(lambda t: tf.tanh(t))(code))
+        inputs, keras.layers.Dense(1)(keras.layers.Lambda(lambda t: keras.ops.tanh(t))(code))
     )
     optimizer = keras.optimizers.AdamW(0.05, weight_decay=0.5)
     optimizer.exclude_from_weight_decay(var_list=model.layers[1].weights)
@@ -167,7 +169,7 @@ twin.fit(x, y, epochs=4, **FIT)
     assert cells["model"] is model is cells["history"].model
     for run in (cells.local, cells.remote, cells.local):
         run("model.fit(x, y, **FIT)")
-    cells.local("codes = encoder(x), twin_encoder(x); model.summary()")
+    cells.local("codes = [m.predict_on_batch(x) for m in (encoder, twin_encoder)]; model.summary()")
     np.testing.assert_allclose(*cells["codes"], atol=1e-4)
     assert int(model.optimizer.iterations.numpy()) == 16
 
@@ -240,6 +242,7 @@ scale.adapt(x)
     assert cells["lookup"](["q", "p"]).numpy().tolist() == [1, 2]
 
 
+@every_backend
 def test_the_dtype_policy_travels_both_ways(cells):
     cells.local("from tensorflow import keras; keras.config.set_dtype_policy('mixed_bfloat16')")
     cells.remote(

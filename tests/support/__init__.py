@@ -24,6 +24,7 @@ NO_FRAMEWORK = str(ROOT / "tests" / "support" / "no_framework")
 PATIENCE = 150
 BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
 every_backend = pytest.mark.backends("tensorflow", "jax", "torch")
+other_backends = pytest.mark.backends("jax", "torch")
 only_tensorflow = pytest.mark.backends("tensorflow")
 _numbers = itertools.count()
 

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 from nbcluster import ClusterError, RemoteError
 from nbcluster.protocol.events import Applied, Refused
-from tests.support import PATIENCE, events_of, wait_until
+from tests.support import PATIENCE, events_of, every_backend, wait_until
 
 MODEL = """
 import keras, nbcluster, numpy as np, tensorflow as tf
@@ -42,6 +42,7 @@ def test_trainers_stay_warm_also_after_an_error(cells):
     assert first.logs(0) == second.logs(0) != first.logs(1) == second.logs(1)
 
 
+@every_backend
 def test_scalars_arrive_once_each_and_tensorboard_reads_them(cells, folder):
     cells.local("import tensorflow as tf; early = tf.summary.create_file_writer('tb/early')")
     run = cells.remote(
@@ -131,6 +132,7 @@ def test_output_from_below_python_is_kept_by_rank(cells):
         run.logs(2)
 
 
+@every_backend
 def test_an_error_on_one_rank_ends_all_and_names_the_line(cells, folder):
     pids = cells.remote(PIDS)
     with pytest.raises(RemoteError) as failure:
@@ -164,6 +166,7 @@ def test_a_crash_is_named_and_not_its_echo(cells):
         )
 
 
+@every_backend
 def test_a_collective_on_one_rank_is_an_error_with_its_line(cells):
     with pytest.raises(RemoteError, match=r"(?s)model\.predict\(x\).*this line needs all ranks"):
         cells.remote(MODEL + "if nbcluster.rank() == 0:\n    model.predict(x)")
@@ -185,6 +188,7 @@ def test_runs_that_need_the_same_workers_take_turns(cells, tmp_path):
     assert second.result() == {"a": 1}
 
 
+@every_backend
 def test_pausing_and_added_epochs_equal_one_longer_fit(cells):
     source = (
         MODEL
@@ -211,6 +215,7 @@ history = fit(epochs={}, validation_split=0.25, callbacks=[Watch()]).history
     assert [(mark.label, mark.epoch) for mark in events_of(run, Applied)][1] == ("epochs = 4", 1)
 
 
+@every_backend
 def test_controls_apply_within_an_epoch_on_all_ranks(cells):
     run = cells.start(
         MODEL
@@ -236,6 +241,7 @@ print(done, model.optimizer.learning_rate.numpy(), model.get_weights())
         run.pause()
 
 
+@every_backend
 def test_a_control_that_cannot_apply_says_why(cells):
     schedule = (
         "model.compile(keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.1, 9)), 'mse')"
@@ -259,6 +265,7 @@ def test_a_control_that_cannot_apply_says_why(cells):
     assert "follows a schedule" in scheduled
 
 
+@every_backend
 def test_an_own_loop_takes_controls_between_epochs(cells):
     source = """
 rates = [

@@ -15,7 +15,7 @@ from tests.client.stored.cells import (
     result,
     steered,
 )
-from tests.support import PATIENCE, Cells, notices
+from tests.support import PATIENCE, Cells, every_backend, notices
 
 pytestmark = pytest.mark.usefixtures("every_epoch")
 
@@ -34,6 +34,7 @@ def assert_follows(fork, epochs, rates):
     assert nbcluster.load(fork.logdir).scalars == fork.scalars
 
 
+@every_backend
 def test_a_fork_and_its_fork_leave_their_parent_alone(cluster, folder):
     parent = finish(cells := notebook(cluster), FIT, name="parent")
     before, weights = contents(folder), cells["model"].get_weights()

@@ -22,7 +22,7 @@ from tests.client.stored.cells import (
     result,
     steered,
 )
-from tests.support import PATIENCE, Cells, in_ci, notices, wait_until
+from tests.support import PATIENCE, Cells, every_backend, in_ci, notices, wait_until
 
 pytestmark = pytest.mark.usefixtures("every_epoch")
 
@@ -35,6 +35,7 @@ INPUTS = {"arrays": "x, y, batch_size=16, validation_split=0.25", "tf.data": "da
 
 @pytest.mark.parametrize("given", INPUTS)
 @pytest.mark.parity
+@every_backend
 def test_more_epochs_here_and_then_in_a_new_notebook_on_fewer_workers(cluster, folder, given):
     whole, cells = notebook(cluster), notebook(cluster)
     unbroken = finish(whole, FIT.format(INPUTS[given], 6), seed=5, name="unbroken")
@@ -63,6 +64,7 @@ def test_more_epochs_here_and_then_in_a_new_notebook_on_fewer_workers(cluster, f
     assert_equal_weights(stored.checkpoint(), cells["model"])
 
 
+@every_backend
 def test_a_stopped_run_goes_on_within_its_epoch_and_makes_its_changes_again(cluster, folder):
     whole, cells = notebook(cluster), notebook(cluster)
     unbroken = finish(whole, steered({8: "Set(learning_rate=0.1)"}), seed=1)
@@ -139,6 +141,7 @@ def test_what_no_longer_fits_is_named_and_nothing_is_harmed(cluster, folder):
     assert len((folder / "log.csv").read_text().splitlines()) == 4
 
 
+@every_backend
 def test_the_weights_open_with_keras_alone_and_nothing_names_our_modules(cluster, folder):
     cells = notebook(cluster)
     run = finish(cells, FIT.format("data", 2))

@@ -16,7 +16,7 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 
 from nbcluster import ClusterError, ClusterWarning, RemoteError
 from nbcluster.client.run import all_runs
-from tests.support import PATIENCE, wait_until
+from tests.support import PATIENCE, every_backend, wait_until
 
 pytestmark = [pytest.mark.workshop, pytest.mark.filterwarnings("ignore::nbcluster.ClusterWarning")]
 
@@ -74,6 +74,7 @@ def hparams_view(logdir):
     ]
 
 
+@every_backend
 def test_a_grid_trains_each_combination_as_a_lone_run_would(cluster, folder):
     x = np.random.default_rng(0).normal(size=(64, 4)).astype("float32")
     names = {"x": x, "y": x.sum(axis=1), "lr": "the notebook's"}

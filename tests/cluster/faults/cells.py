@@ -10,7 +10,9 @@ from nbcluster.protocol.events import Checkpointed, Formed, Notice
 from tests.support import PATIENCE, events_of
 
 PRELUDE = """
-import os, signal, time, keras, nbcluster, numpy as np, tensorflow as tf
+import os, signal, time, keras, nbcluster, numpy as np
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
 
 def fault(name, rank=0, number=signal.SIGKILL):
     '''Signals this trainer the first time that it comes here, if the test has armed that.'''

@@ -7,7 +7,7 @@ import pytest
 from nbcluster import RemoteError
 from nbcluster.protocol.events import Applied
 from tests.cluster.faults.cells import assert_same, gangs, gated, result, said, saved_at
-from tests.support import events_of, wait_until
+from tests.support import events_of, every_backend, other_backends, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(900)]
 
@@ -75,7 +75,42 @@ def test_two_fits_with_callbacks_dropout_and_augmentation(trials, every_step):
     assert [mark.label for mark in events_of(run, Applied)] == ["recovered"] * 3
 
 
+WITHOUT_TENSORFLOW = """
+import torch
+class Faults(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs):
+        draws.append([np.random.rand(), float(keras.random.uniform(())), float(torch.rand(()))])
+    def on_train_batch_begin(self, batch, logs):
+        step = int(self.model.optimizer.iterations.numpy())
+        fault(f"step {step}", rank=step % 2)
+
+layers = keras.layers
+model = keras.Sequential([
+    keras.Input((4,)), layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.2),
+    layers.Dense(1),
+])
+model.compile(keras.optimizers.Adam(0.05), "mse", metrics=["mae"])
+rows = torch.utils.data.TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
+draws, options = [], dict(epochs=3, verbose=0)
+options["callbacks"] = [Faults(), keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=1000)]
+histories = [
+    model.fit(x, y, batch_size=20, validation_split=0.25, **options).history,
+    model.fit(torch.utils.data.DataLoader(rows, 32, shuffle=True), **options).history,
+]
+del Faults, options, rows
+"""
+
+
+@other_backends
+def test_dropout_moving_statistics_and_a_shuffled_loader(trials, every_step):
+    expected = trials.finish(WITHOUT_TENSORFLOW, sync_batchnorm=True)
+    run = trials.finish(WITHOUT_TENSORFLOW, "step 6", "step 19", sync_batchnorm=True)
+    assert_same(run, expected, "histories", "draws")
+    assert [text[:15] for text in said(run)] == ["Rank 0 was lost", "Rank 1 was lost"]
+
+
 INPUTS = """
+import tensorflow as tf
 keras.utils.set_random_seed(3)
 class Faults(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs):
@@ -104,6 +139,7 @@ del Faults, Rows, options, rows, decoded
 """
 
 
+@every_backend
 def test_every_kind_of_input_is_wound_forward(trials, every_step):
     expected = trials.finish(INPUTS)
     run = trials.finish(INPUTS, "step 5", "step 14", "step 23", "step 32", max_restarts=4)
@@ -112,6 +148,7 @@ def test_every_kind_of_input_is_wound_forward(trials, every_step):
 
 
 SPLIT_INPUTS = """
+import tensorflow as tf
 class Faults(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs):
         fault(f"step {int(self.model.optimizer.iterations.numpy())}", rank=1)
@@ -132,6 +169,7 @@ del Faults, options, rows
 
 
 @pytest.mark.wide
+@every_backend
 def test_so_is_every_kind_of_split_input(trials, every_step):
     expected = trials.finish(SPLIT_INPUTS)
     run = trials.finish(SPLIT_INPUTS, "step 4", "step 14", "step 22")

@@ -10,7 +10,7 @@ import nbcluster
 from nbcluster import RemoteError
 from tests.cluster.faults.bed import Bed
 from tests.cluster.faults.cells import Trials, assert_same, gangs, gated, result, said, saved_at
-from tests.support import in_ci, wait_until
+from tests.support import every_backend, in_ci, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
 
@@ -36,6 +36,7 @@ def reach(hosts, run, gate):
     wait_until(lambda: "trainer" in run.logs(run._tracker.workers - 1))
 
 
+@every_backend
 def test_rank_0s_machine_is_lost_and_replaced(bed, hosts, undisturbed, every_epoch):
     run = held(hosts, "epoch-3")
     host, _ = bed.trainer_of(run, 0)
@@ -49,6 +50,7 @@ def test_rank_0s_machine_is_lost_and_replaced(bed, hosts, undisturbed, every_epo
     assert run.logs().count("step 2 0") == 1
 
 
+@every_backend
 def test_a_range_shrinks_at_once_and_grows_at_an_epoch_end(bed, hosts, undisturbed, every_epoch):
     run = held(hosts, "epoch-1", "step-3", workers="1:2")
     bed.kill(bed.trainer_of(run, 1)[0])

@@ -4,8 +4,10 @@ from textwrap import dedent, indent
 
 import pytest
 
-from tests.support import Cells, in_ci, notices
+from tests.support import BACKEND, Cells, every_backend, in_ci, notices
 from tests.support.parity import PRELUDE, assert_close, assert_parity, on_cluster, on_one_process
+
+pytestmark = every_backend
 
 # `decode` and `note` count rows in a file, since counting in a variable would be a state.
 COUNTING = """
@@ -66,8 +68,8 @@ out = out, count
 
 # The rows that rank 0 decodes in three epochs of five batches. Its turns are batches 0, 1 and 3.
 HALF, TURNS, ALL = 150, 180, 300
-# Keras reads two batches of a PyDataset to learn their shapes.
-PROBE = 40
+# Keras reads two batches of a PyDataset to learn their shapes, or one to build the model.
+PROBE = 40 if BACKEND == "tensorflow" else 20
 wide = pytest.mark.wide
 
 
@@ -311,7 +313,12 @@ def assert_split(run, found, wanted, rows, obstacle=None):
     named = run._tracker.record.progress.input_obstacle
     assert obstacle in (named or "") if obstacle else named is None, named
     # A checkpoint has the checksums of one whole batch.
-    assert found[1] in ((rows, rows + 10) if rows == HALF else (rows,))
+    extra = found[1] - rows
+    if BACKEND == "tensorflow":
+        assert extra in ((0, 10) if rows == HALF else (0,))
+    else:
+        # The model is built from a first batch, and tf.data reads a few ahead of that.
+        assert 0 <= extra <= 70
 
 
 def from_a_plain_cell(cells, source, train):
@@ -433,7 +440,7 @@ def test_any_range_of_rows_is_right(cells):
     """As --balance asks for."""
     cells.remote("""
         def ranges():
-            import keras, tensorflow as tf
+            import keras, numpy as np, tensorflow as tf
             from itertools import combinations
             from nbcluster.trainer.keras.epoch_iterator import EpochIterator
             model = keras.Sequential([keras.layers.Identity()])
@@ -443,7 +450,7 @@ def test_any_range_of_rows_is_right(cells):
             batch = next(EpochIterator(model.test_function.seam, data).source.epoch())
             assert batch.raw_checksums
             pairs = combinations(range(7), 2)
-            return {pair: batch.rows(*pair)[0].numpy().tolist() for pair in pairs}
+            return {pair: np.asarray(batch.rows(*pair)[0]).tolist() for pair in pairs}
         found = ranges()
         assert all(rows == list(range(2 * a, 2 * b, 2)) for (a, b), rows in found.items())
     """)

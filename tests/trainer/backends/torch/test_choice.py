@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from nbcluster.client.options import RunOptions
-from nbcluster.client.submit.frameworks import framework_for
+from nbcluster.client.submit.frameworks import framework_for, keras_backend
 from nbcluster.client.submit.shipment import Shipment
 from tests.support import Cells
 
@@ -84,3 +84,45 @@ def test_a_tensorflow_strategy_decides_and_none_does_not(folder):
     assert chosen("", "import torch", strategy="multiworker") == "tensorflow"
     assert chosen("", "import torch", strategy="none") == "torch"
     assert chosen("", "import keras", strategy="none") == "tensorflow"
+
+
+@pytest.mark.parametrize(
+    ("backend", "cell", "flags", "framework"),
+    [
+        ("jax", "import keras", {}, "jax"),
+        ("jax", "import keras, tensorflow, torch", {}, "jax"),
+        ("jax", "import tensorflow as tf; tf.keras.Model()", {}, "jax"),
+        ("jax", "import tensorflow as tf; tf.GradientTape()", {}, "tensorflow"),
+        ("jax", "import keras", {"strategy": "mirrored"}, "jax"),
+        ("torch", "import keras", {}, "keras-torch"),
+        ("torch", "import keras, torch; torch.ones(1).backward()", {}, "keras-torch"),
+        ("torch", "import keras; from transformers import Trainer", {}, "torch"),
+        ("torch", "import torch", {}, "torch"),
+        ("numpy", "import keras", {}, "tensorflow"),
+        ("tensorflow", "import flax", {}, "jax"),
+        ("tensorflow", "import optax, tensorflow, torch", {}, "jax"),
+        ("tensorflow", "import jax, keras", {}, "tensorflow"),
+        ("tensorflow", "import jax, keras; keras.datasets; jax.grad(abs)", {}, "jax"),
+        ("tensorflow", "import keras", {"framework": "jax"}, "jax"),
+        ("tensorflow", "import keras", {"framework": "torch"}, "keras-torch"),
+        ("tensorflow", "import numpy", {"framework": "torch"}, "torch"),
+        ("jax", "import keras", {"framework": "tensorflow", "strategy": "tpu"}, "tpu"),
+        ("jax", "import keras", {"framework": "none"}, "plain"),
+    ],
+)
+def test_keras_follows_the_notebook_unless_a_flag_decides(
+    folder, monkeypatch, backend, cell, flags, framework
+):
+    monkeypatch.setattr("nbcluster.client.submit.frameworks.keras_backend", lambda: backend)
+    assert chosen("", cell, **flags) == framework
+
+
+def test_before_keras_is_imported_its_variable_decides_and_then_its_file(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "keras.src.backend.config", raising=False)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.setenv("KERAS_BACKEND", "")
+    assert keras_backend() == "tensorflow"
+    (tmp_path / "keras.json").write_text('{"backend": "torch"}')
+    assert keras_backend() == "torch"
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    assert keras_backend() == "jax"
