@@ -112,8 +112,9 @@ def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
     callback._train_writer, callback._val_writer = writer("train"), writer("val")
 
 
-def needs_building(model: Any) -> bool:
-    parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss, model.optimizer)
+def needs_building(model: Any, *, with_optimizer: bool = True) -> bool:
+    optimizer = model.optimizer if with_optimizer else None
+    parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss, optimizer)
     return not all(part.built for part in parts if part is not None)
 
 

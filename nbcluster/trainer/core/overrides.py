@@ -44,6 +44,10 @@ def _wrap(original: Function, replacement: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
-    # TensorFlow's AutoGraph calls a function with this mark as it is.
-    vars(wrapper)["autograph_info__"] = None
-    return wrapper
+    return called_as_it_is(wrapper)
+
+
+def called_as_it_is(function: Function) -> Function:
+    """TensorFlow's AutoGraph does not convert a function with this mark."""
+    vars(function)["autograph_info__"] = None
+    return function

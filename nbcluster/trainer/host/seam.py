@@ -50,6 +50,9 @@ class HostSeam(Context):
         source: Source = guest.source(dataset, self.cell, self.gang, reading)
         return source
 
+    def set_mode(self, model: Any, *, training: bool) -> None:
+        """Only PyTorch has one."""
+
     def concatenate(self, outputs: Sequence[Any]) -> Any:
         return None if outputs[0] is None else np.concatenate(outputs)
 

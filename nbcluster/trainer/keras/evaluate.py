@@ -32,6 +32,7 @@ def evaluate(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
     seam.build(model, epoch.peek)
     epoch.reset()
     callbacks, logs = callback_list(model, given, epoch), dict[str, Any]()
+    seam.set_mode(model, training=False)
     model.make_test_function()
     model.stop_evaluating = False
     callbacks.on_test_begin()
@@ -63,6 +64,7 @@ def predict(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
         share="batches" if takes_turns else None,
     )
     callbacks, outputs = callback_list(model, given, epoch), {}
+    seam.set_mode(model, training=False)
     model.make_predict_function()
     model.stop_predicting = False
     callbacks.on_predict_begin()

@@ -173,6 +173,7 @@ class _Fit:
         # A checkpoint after an epoch's last step leaves this pass none to take.
         logs = state.step_logs or {}
         callbacks, reporter = self._callbacks, self._cell.reporter
+        self._seam.set_mode(model, training=True)
         for begin, end, logs, is_latest in executions(
             model.train_function,
             self._batches,
@@ -197,6 +198,7 @@ class _Fit:
             if model.stop_training:
                 break
         self._settle()
+        self._seam.set_mode(model, training=False)
         return dict(model._get_metrics_result_or_logs(logs))
 
     def wants_to_save(self) -> bool:

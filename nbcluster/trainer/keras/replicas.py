@@ -9,6 +9,12 @@ import numpy as np
 
 from nbcluster.trainer.keras.seam import Seam
 
+OWN_STATISTICS = (
+    "BatchNormalization uses the statistics of each replica's rows, not of the whole "
+    "batch, so the weights will differ from one machine's. `--sync-batchnorm` makes them "
+    "equal, with three small collectives for each such layer and step."
+)
+
 
 def meet(seam: Seam, model: Any, method: str) -> None:
     """Ranks that come from different lines must not pair up, however alike their tensors."""

@@ -131,6 +131,9 @@ class Seam(Protocol):
     def build(self, model: Any, first: Callable[[], Batch]) -> None:
         """As `fit` or `evaluate` begins. `first` draws a batch, and so moves a shuffle on."""
 
+    def set_mode(self, model: Any, *, training: bool) -> None:
+        """Where Keras's own loops tell a model's PyTorch modules whether they train."""
+
     def step_function(self, model: Any, function: Callable[[Any], Any]) -> StepFunction:
         """For a model's `train_step` or `test_step`. It gives what one process would."""
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from nbcluster.trainer.keras.checksums import checksums_of
 from nbcluster.trainer.keras.seam import Batch
+from nbcluster.trainer.keras.splitting import plan
 from nbcluster.trainer.tf_io.tensors import Tensor
 
 
@@ -23,10 +24,8 @@ def in_order(dataset: Any) -> Any:
 
 
 def rows_of(replica: Any, replicas: int, total: Any) -> tuple[Any, Any]:
-    """Where a replica's rows start and end. The first replicas take the odd ones."""
-    minimum = min if isinstance(total, int) else tf.minimum
-    each, odd = total // replicas, total % replicas
-    return replica * each + minimum(replica, odd), (replica + 1) * each + minimum(replica + 1, odd)
+    """As in `plan`, for a total that may be a tensor."""
+    return plan.rows_of(replica, replicas, total, min if isinstance(total, int) else tf.minimum)
 
 
 def take_rows(value: Tensor, start: Any, end: Any) -> Tensor:

@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from nbcluster.keras_compat import of_backend
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.keras.replicas import OWN_STATISTICS
+from nbcluster.trainer.keras.splitting.plan import Rule
 from nbcluster.trainer.tf_io.tensors import Tensor
 
 _nn = of_backend("ops.nn")
@@ -41,11 +42,7 @@ def _layers_moments(context: Context, original: Any, layer: Any, inputs: Tensor,
     if _is_synchronized(context, layer):
         weights = None if mask is None else tf.cast(mask, inputs.dtype)[..., None]
         return _moments(step, inputs, layer._reduction_axes, weights, keepdims=False)
-    context.cell.outbox.notice(
-        "BatchNormalization uses the statistics of each replica's rows, not of the whole "
-        "batch, so the weights will differ from one machine's. `--sync-batchnorm` makes them "
-        "equal, with three small collectives for each such layer and step."
-    )
+    context.cell.outbox.notice(OWN_STATISTICS)
     return original(layer, inputs, mask)
 
 

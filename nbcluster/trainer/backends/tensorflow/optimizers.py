@@ -15,10 +15,10 @@ from tensorflow.python.autograph.impl.api import autograph_artifact
 from nbcluster.keras_compat import BaseOptimizer, keep_optimizers_off_the_strategy
 from nbcluster.trainer.backends.tensorflow.bucket import Bucket, Handle, Reduced, place_rows
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.plan import Rule
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.keras import overlap
+from nbcluster.trainer.keras.splitting.plan import Rule
 from nbcluster.trainer.tf_io.tensors import Tensor
 
 # Indices travel as two digits in this base, since float32 buffers only 24 bits.

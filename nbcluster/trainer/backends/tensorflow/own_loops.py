@@ -15,9 +15,11 @@ from nbcluster.trainer.backends.tensorflow import split_check
 from nbcluster.trainer.backends.tensorflow.bucket import place_rows
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share
 from nbcluster.trainer.backends.tensorflow.replica_step import own_step
-from nbcluster.trainer.backends.tensorflow.step import Observer, Step
+from nbcluster.trainer.backends.tensorflow.step import Step
+from nbcluster.trainer.keras.splitting.plan import Plan, Rule, Share
+from nbcluster.trainer.keras.splitting.step import Observer
+from nbcluster.trainer.keras.splitting.verdict import Verdict, sample_size
 from nbcluster.trainer.tf_io.batches import (
     batch_of,
     in_order,
@@ -168,7 +170,7 @@ def _examine(context: Context, latest: Any, function: Any, arguments: Any) -> Pl
     batch = batch_of(
         [tf.concat([p for rank in gathered for p in rank[i]], 0) for i in range(len(own))]
     )
-    rows = split_check.sample_size(batch.total, gang.replicas)
+    rows = sample_size(batch.total, gang.replicas)
     if rows < gang.replicas:
         return Plan(Rule.SUM)
 
@@ -191,7 +193,7 @@ def _examine(context: Context, latest: Any, function: Any, arguments: Any) -> Pl
     return Plan(Rule.SUM) if verdict.cause else verdict.plan
 
 
-def _report(context: Context, name: str, verdict: split_check.Verdict) -> None:
+def _report(context: Context, name: str, verdict: Verdict) -> None:
     notice = context.cell.outbox.notice
     if verdict.cause:
         notice(

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.bucket import place_rows
 from nbcluster.trainer.backends.tensorflow.context import Context
-from nbcluster.trainer.backends.tensorflow.coupling import is_in_a_loop
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.keras.splitting.coupling import is_in_a_loop
 
 
 def install(context: Context) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.plan import Share
 from nbcluster.trainer.keras.seam import Batch
+from nbcluster.trainer.keras.splitting.plan import Share
 from nbcluster.trainer.tf_io.batches import map_leaves
 
 # A copy to a GPU waits for all that was launched before it, so the launching thread makes none.

@@ -71,6 +71,9 @@ class Seam(Context):
         tensor = converted if tf.is_tensor(converted) else tf.convert_to_tensor(converted)
         return partial(tf.gather, tensor)
 
+    def set_mode(self, model: Any, *, training: bool) -> None:
+        """Only PyTorch has one."""
+
     def step_function(self, model: Any, function: Callable[[Any], Any]) -> StepFunction:
         level = partial(replicas.average_moving_statistics, self, model)
         return StepFunction(self, model, function, level)

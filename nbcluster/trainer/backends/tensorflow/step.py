@@ -1,10 +1,5 @@
-"""One replica's pass through a training or test step, and what it owes to the others.
+"""A replica's `Step` in TensorFlow, where it may be traced."""
 
-The step function is Keras's or the user's, unchanged. The overrides of losses, metrics and
-optimizers find the `Step` in their `Context` and hand it the values that must be combined.
-"""
-
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,17 +16,18 @@ from nbcluster.trainer.backends.tensorflow.bucket import (
     wire_dtype,
 )
 from nbcluster.trainer.backends.tensorflow.gang import Gang
-from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share, Slot, factor
+from nbcluster.trainer.keras.splitting import step
+from nbcluster.trainer.keras.splitting.plan import Plan, Rule, Share
 from nbcluster.trainer.tf_io.tensors import Tensor
-
-Observer = Callable[["Step", Slot, Sequence[Any]], None]
 
 
 class NeedsCollectiveError(Exception):
     """The step communicates before its end, so XLA cannot compile it as one piece."""
 
 
-class Step:
+class Step(step.Step):
+    gang: Gang
+
     def __init__(
         self,
         gang: Gang,
@@ -39,23 +35,19 @@ class Step:
         share: Callable[[], Share],
         *,
         defers_gradients: bool = False,
-        observer: Observer | None = None,
+        observer: step.Observer | None = None,
     ) -> None:
-        self.gang, self.plan = gang, plan
+        super().__init__(gang, plan, observer)
         self._share = share
         self._known_share: Share | None = None
         self.defers_gradients = defers_gradients
-        self.observer = observer
         self.in_xla = False
         # What travels at the end of the step, and what is then done with it, in order.
         self.bucket = Bucket()
         self.after_reduce: list[Callable[[Reduced], object]] = []
-        # Each metric updated so far, with its variables' earlier values if it adds up.
-        self.metrics: dict[int, tuple[Any, list[Tensor] | None]] = {}
         # Each tensor that came from a metric's `result`, and how to get it afresh.
         self.results: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         self.network_seconds: list[Tensor] = []
-        self._slots: Counter[tuple[str, str]] = Counter()
         self.move_to_current_graph()
 
     def move_to_current_graph(self) -> None:
@@ -82,28 +74,22 @@ class Step:
     def is_at_top_level(self) -> bool:
         return bool(tf.executing_eagerly()) or self._graph is tf.compat.v1.get_default_graph()
 
-    def slot(self, kind: str, name: str, values: Sequence[Any] = ()) -> Slot:
-        slot = Slot(kind, name, self._slots[kind, name])
-        self._slots[kind, name] += 1
-        if values:
-            self.observe(slot, values)
-        return slot
+    def values_of(self, variables: Sequence[Any]) -> list[Tensor]:
+        with self.at_top_level():
+            return [tf.identity(variable.value) for variable in variables]
 
-    def observe(self, slot: Slot, values: Sequence[Any]) -> None:
-        if self.observer:
-            self.observer(self, slot, values)
-
-    def rule(self, slot: Slot, default: Rule | None = None) -> Rule:
-        return self.plan.rules.get(slot, default or self.plan.default)
+    def rank_of(self, leaf: Any) -> int | None:
+        return leaf.shape.rank if isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string else None
 
     def factor(self, rule: Rule, dtype: Any) -> Tensor:
         if rule is Rule.SUM and self.plan.default is Rule.SUM and not self.plan.whole:
             # In `strategy.run`, finding out the share would cost a collective.
             return tf.ones([], dtype)
-        return factor(Rule.MEAN if self.plan.whole else rule, self.share, self.gang.replicas, dtype)
+        return _factor(
+            Rule.MEAN if self.plan.whole else rule, self.share, self.gang.replicas, dtype
+        )
 
     def weighted(self, value: Tensor, rule: Rule) -> Tensor:
-        """This replica's term in the sum that gives the whole batch's value."""
         return tf.math.multiply_no_nan(value, self.factor(rule, value.dtype))
 
     def convert(self, value: Tensor, given: Rule, wanted: Rule) -> Tensor:
@@ -138,7 +124,6 @@ class Step:
         return bucket.unflatten(self.exchange(buffers), layout)
 
     def sum_now(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """An extra collective, for what the step cannot go on without."""
         bucket = Bucket()
         handles = [bucket.add(tf.stop_gradient(value)) for value in values]
         reduced = self.send(bucket)
@@ -153,7 +138,6 @@ class Step:
         return starts, tf.where(is_copy, rows, tf.reduce_sum(table, 0))
 
     def gather(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """Each value with every replica's rows. Gradients flow back to this replica's."""
         starts, totals = self.places(tf.stack([tf.shape(value)[0] for value in values]))
         placed = [
             place_rows(tf.cast(value, wire_dtype(value.dtype)), starts[i], totals[i])
@@ -167,3 +151,12 @@ class Step:
             result = whole + path if value.dtype.is_floating else tf.round(whole)
             gathered.append(tf.ensure_shape(tf.cast(result, value.dtype), [None, *value.shape[1:]]))
         return gathered
+
+
+def _factor(rule: Rule, share: Share, replicas: int, dtype: Any) -> Tensor:
+    """The value for the whole batch is the sum of each replica's value times this."""
+    copies = tf.cast(share.copies, dtype)
+    if rule is Rule.SUM:
+        return 1 / copies
+    weight = tf.math.divide_no_nan(tf.cast(share.rows, dtype), tf.cast(share.total, dtype)) / copies
+    return weight * replicas if rule is Rule.SCALED_MEAN else weight

@@ -1,5 +1,6 @@
 """A training or test step on this rank's replicas: one graph call, and one collective."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -11,15 +12,16 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from nbcluster.trainer.backends.tensorflow import split_check, traces
 from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.placing import Placer
-from nbcluster.trainer.backends.tensorflow.plan import Plan, Rule, Share
 from nbcluster.trainer.backends.tensorflow.replica_step import KerasStep
-from nbcluster.trainer.backends.tensorflow.step import NeedsCollectiveError, Observer, Step
+from nbcluster.trainer.backends.tensorflow.step import NeedsCollectiveError, Step
 from nbcluster.trainer.backends.tensorflow.traces import Call, Pending, Traces
 from nbcluster.trainer.keras import separability
 from nbcluster.trainer.keras.balance import Balancer
-from nbcluster.trainer.keras.rechecks import Rechecks
 from nbcluster.trainer.keras.seam import Batch, StepResults
-from nbcluster.trainer.keras.stepper import whole_batches
+from nbcluster.trainer.keras.splitting.plan import Plan, Share
+from nbcluster.trainer.keras.splitting.planner import Planner
+from nbcluster.trainer.keras.splitting.step import Observer
+from nbcluster.trainer.keras.splitting.verdict import Verdict, sample_size
 from nbcluster.trainer.tf_io.batches import batch_of
 from nbcluster.trainer.tf_io.tensors import Tensor
 
@@ -45,7 +47,7 @@ class StepFunction:
         self._level = level
         self._context, self._gang = context, context.gang
         self._model, self._function = model, function
-        self._rechecks: Rechecks | None = None
+        self._planner = Planner(context, model, self, trains=function == model.train_step)
         self._balancer, self._placer = Balancer(self._gang), Placer(self._gang)
         self._latest: Batch | None = None
         self._compiles = bool(model.jit_compile)
@@ -65,9 +67,8 @@ class StepFunction:
         while ahead.following:
             ahead = ahead.following
             self._placer.prefetch(ahead, self._own_shares(ahead))
-        rechecks, began = self._rechecks, time.perf_counter()
-        may_check = self._gang.rank == 0 and has_control is not None
-        is_due = bool(may_check and rechecks and rechecks.is_due(lambda: _shape(parts[-1][0])))
+        began = time.perf_counter()
+        is_due = has_control is not None and self._planner.is_due(parts[-1][0])
         calls = [
             Call(
                 None if batch.has_open_rows or self._is_balanced else batch.total,
@@ -99,10 +100,11 @@ class StepFunction:
         own = sum(launch.own_rows for launch in launches)
         is_timed, is_balanced = all(launch.was_traced for launch in launches), self._is_balanced
         batch, self._latest = self._latest, None
-        if rechecks := self._rechecks:
+        if rechecks := self._planner.rechecks:
+            assert self._plan is not None
             rechecks.note_step(seconds, len(totals))
-            if last.is_check_due and batch:
-                self._check_again(batch, rechecks)
+            if last.is_check_due and batch and (plan := self._planner.again(batch, self._plan)):
+                self._adopt(plan)
         if is_balanced:
             busy = sum(launch.gathering_seconds for launch in launches) + seconds - network
             if self._balancer.note_step(own, busy if is_timed else None):
@@ -169,58 +171,13 @@ class StepFunction:
         return one.before(data, header)
 
     def _first_plan(self, batch: Batch) -> Plan:
-        if self._gang.replicas == 1:
-            return Plan()
-        if not batch.divisible:
-            return self._whole(
-                "the tensors of a batch differ in length (give each a row for each sample)"
-            )
-        began, first = time.perf_counter(), batch.rows(0, 1)
-        is_dense = all(isinstance(leaf, tf.Tensor | None) for leaf in tf.nest.flatten(first))
-        if is_plain := is_dense and separability.splits_by_sample(self._model):
-            verdict = split_check.Verdict(Plan(is_plain=True))
-        elif batch.total < self._gang.replicas:
-            return self._whole(
-                "its first batch has fewer samples than there are replicas "
-                "(use a larger batch, or fewer workers)"
-            )
-        else:
-            verdict = self._examine(batch, Plan(), is_later=False)
-        if verdict.cause:
-            return self._whole(verdict.cause)
-        # With --sync-every the replicas' weights differ, and so would all that a check compares.
-        if verdict.plan.default is Rule.MEAN and self._context.cell.spec.sync_every == 1:
-            self._rechecks = Rechecks()
-            self._rechecks.note_check(
-                _shape(first), None if is_plain else time.perf_counter() - began
-            )
-        return verdict.plan
+        is_split = self._gang.replicas > 1 and batch.divisible
+        leaves = tf.nest.flatten(batch.rows(0, 1)) if is_split else []
+        is_dense = all(isinstance(leaf, tf.Tensor | None) for leaf in leaves)
+        return self._planner.first(batch, is_dense=is_dense)
 
-    def _check_again(self, batch: Batch, rechecks: Rechecks) -> None:
-        """The batch has just been trained on, so a correction holds from the next."""
-        assert self._plan is not None
-        if batch.total < self._gang.replicas or not batch.divisible:
-            return
-        began, since = time.perf_counter(), rechecks.checked_step + 1
-        with split_check.held_still(self._context):
-            self._level()
-            verdict = self._examine(batch, self._plan, is_later=True)
-        rechecks.note_check(_shape(batch.rows(0, 1)), time.perf_counter() - began)
-        if verdict.has_failed:
-            # Its graph has run on parts of a batch, so the code only cannot run eagerly.
-            self._rechecks = None
-        elif verdict.cause or verdict.plan != self._plan:
-            self._context.cell.outbox.notice(
-                f"A check of its batch {rechecks.steps} found that {self._title} did not add up as "
-                f"on one machine. It is corrected from there on, but its batches from number "
-                f"{min(since, rechecks.steps)} may have given another result. "
-                "With `-n 1` they are exact."
-            )
-            self._rechecks = None if verdict.cause else rechecks
-            self._adopt(self._whole(verdict.cause) if verdict.cause else verdict.plan)
-
-    def _examine(self, batch: Batch, plan: Plan, *, is_later: bool) -> split_check.Verdict:
-        rows = split_check.sample_size(batch.total, self._gang.replicas)
+    def examine(self, batch: Batch, plan: Plan, *, is_later: bool) -> Verdict:
+        rows = sample_size(batch.total, self._gang.replicas)
         sample = batch_of(batch.rows(0, rows))
 
         def trial(plan: Plan, observer: Observer, watcher: split_check.Watcher) -> None:
@@ -238,32 +195,14 @@ class StepFunction:
             self._gang.each_replica(on_replica)
 
         context = self._context
-        verdict = split_check.examine(context, plan, trial, rows, self._model, is_later=is_later)
-        if verdict.inexact and not verdict.cause:
-            context.cell.outbox.notice(
-                f"The logged value {', '.join(verdict.inexact)} depends on several samples at "
-                "once, so it is an average over the replicas and differs from one machine's. "
-                "Training is not affected."
-            )
-        return verdict
+        with split_check.held_still(context) if is_later else contextlib.nullcontext():
+            if is_later:
+                self._level()
+            return split_check.examine(context, plan, trial, rows, self._model, is_later=is_later)
 
-    @property
-    def _title(self) -> str:
-        kind = "training" if self._function == self._model.train_step else "test"
-        return f"the {kind} step of {self._model.name}"
-
-    def _whole(self, cause: str) -> Plan:
-        trains = self._function == self._model.train_step
-        self._context.cell.outbox.notice(whole_batches(self._model, cause, trains=trains))
-        return Plan(whole=True)
-
-
-def _shape(data: Any) -> tuple[Any, ...]:
-    return tuple(
-        tuple(leaf.shape[1:])
-        for leaf in tf.nest.flatten(data)
-        if leaf is not None and leaf.shape.rank
-    )
+    def shape(self, data: Any) -> tuple[Any, ...]:
+        leaves = (leaf for leaf in tf.nest.flatten(data) if leaf is not None)
+        return tuple(tuple(leaf.shape[1:]) for leaf in leaves if leaf.shape.rank)
 
 
 def _compiled(function: Callable[..., Any]) -> Any:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from nbcluster.protocol.orders import Execute
-from nbcluster.shipping.kinds import torch as torch_kinds
 from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.torch import (
     collectives,
@@ -28,6 +27,7 @@ from nbcluster.trainer.backends.torch.gang import Gang, RanksDiverged
 from nbcluster.trainer.backends.torch.sharding.shards import TorchShards
 from nbcluster.trainer.core.controls import Loop, found_in
 from nbcluster.trainer.event_writers import EventWriters
+from nbcluster.trainer.pytorch.defaults import Defaults
 
 _BROKEN_COLLECTIVE = re.compile("gloo/transport|ncclRemoteError|NCCL communicator was aborted")
 
@@ -35,7 +35,7 @@ _BROKEN_COLLECTIVE = re.compile("gloo/transport|ncclRemoteError|NCCL communicato
 class Backend:
     def __init__(self) -> None:
         self.context = context = Context()
-        self._defaults, self._summaries = torch_kinds.settings(), EventWriters(context)
+        self._defaults, self._summaries = Defaults(), EventWriters(context)
         self.checkpoint_state = CheckpointState(context, self._summaries)
         # TensorBoard's own switch. Without it, making a writer imports TensorFlow.
         sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
@@ -87,16 +87,7 @@ class Backend:
             )
 
     def _forget_earlier_cells(self, gang: Gang) -> None:
-        """The notebook owns the state, and sends what it has."""
-        torch_kinds.apply_settings(self._defaults)
-        torch.set_grad_enabled(True)
-        torch.set_default_device(None)
-        torch.autograd.set_detect_anomaly(False)
-        # What was compiled for an earlier cell's classes would only fill the cache.
-        torch.compiler.reset()
+        self._defaults.restore(gang.device)
         for group in collectives.subgroups():
             if group.group_name not in self._shards.meshes.group_names():
                 torch.distributed.destroy_process_group(group)
-        if gang.device.type == "cuda":
-            torch.cuda.set_device(gang.device)
-            torch.cuda.empty_cache()

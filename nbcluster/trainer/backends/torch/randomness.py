@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler, dataloader
 
@@ -21,11 +20,7 @@ from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.positions import random_state, set_random_state
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import seed_python
-
-# The upper half of the seed of a CPU's generator that has parted, which draws by the lower half
-# alone. The mark goes with the state, so it is right again when activation checkpointing restores
-# that.
-_PARTED = 0x6E62636C
+from nbcluster.trainer.pytorch import parting
 
 
 def install(context: Context) -> None:
@@ -40,39 +35,14 @@ def seed_everything(seed: int) -> None:
 
 
 def generators(context: Context) -> list[Any]:
-    device = context.gang.device
-    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *on_gpu]
-
-
-def _digest(generator: Any, salt: int = 0) -> int:
-    return xxhash.xxh3_64_intdigest(generator.get_state().numpy(), salt) >> 1
+    return parting.generators(context.gang.device)
 
 
 @torch.compiler.disable
 def part(context: Context) -> list[tuple[Any, Any, int]]:
     if not context.running or context.gang.ranks == 1 or context.has_same_rows:
         return []
-    if torch.initial_seed() >> 32 == _PARTED:
-        return []
-    parted = []
-    for generator in generators(context):
-        shared = generator.get_state()
-        seed = _digest(generator, 1 + context.gang.rank)
-        is_marked = generator is torch.default_generator
-        generator.manual_seed(_PARTED << 32 | seed % 2**32 if is_marked else seed)
-        parted.append((generator, shared, _digest(generator)))
-    return parted
-
-
-@torch.compiler.disable
-def rejoin(parted: list[tuple[Any, Any, int]]) -> None:
-    for generator, shared, untouched in parted:
-        # A model that draws nothing leaves the shared numbers as they are in one process.
-        has_drawn = _digest(generator) != untouched
-        generator.set_state(shared)
-        if has_drawn:
-            torch.rand((), generator=generator, device=generator.device)
+    return parting.part(context.gang.device, context.gang.rank)
 
 
 def _forward(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +50,7 @@ def _forward(context: Context, original: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(*args, **kwargs)
     finally:
-        rejoin(parted)
+        parting.rejoin(parted)
 
 
 def _is_sharded(loader: Any) -> bool:

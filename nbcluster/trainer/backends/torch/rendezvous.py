@@ -1,11 +1,8 @@
 """Choosing this rank's device, and making the process group."""
 
-import os
-import socket
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from nbcluster.protocol.errors import ClusterError
@@ -13,9 +10,8 @@ from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backends.torch.gang import Gang
 from nbcluster.trainer.core import peers, port_filter
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.pytorch.rendezvous import PATIENCE, claim_device, open_store
 
-# The scheduler watches the ranks, so a long wait is no fault. Milliseconds must fit in 31 bits.
-_PATIENCE = timedelta(days=24)
 _GLOO_THREADS = 2
 
 
@@ -43,55 +39,24 @@ def form_gang(order: Execute) -> Gang:
     """Once in a process's life."""
     rank, ranks = order.rank, len(order.peers)
     hosts = [host for host, _ in peers.addresses(order)]
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(peers.own_cores(order))
-    device = torch.device("cpu")
-    if has_gpu := torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", order.placement.local_rank))
+    device = claim_device(order)
     _confine_gloo(hosts[rank], hosts)
-    store = _store(order)
+    store = open_store(order)
     try:
         _require_equal_devices(store, rank, ranks, device.type)
     except dist.DistStoreError:
         absent = (other for other in range(ranks) if not store.check([f"device/{other}"]))
         raise peers.unreachable(order, next(absent, 0), "it never came to rank 0") from None
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(PATIENCE)
     dist.init_process_group(
-        backend_for(has_gpu),
+        backend_for(device.type == "cuda"),
         store=dist.PrefixStore("default", store),
         rank=rank,
         world_size=ranks,
-        timeout=_PATIENCE,
+        timeout=PATIENCE,
     )
-    own = dist.ProcessGroupGloo(dist.PrefixStore("own", store), rank, ranks, timeout=_PATIENCE)
+    own = dist.ProcessGroupGloo(dist.PrefixStore("own", store), rank, ranks, timeout=PATIENCE)
     return Gang(rank, ranks, device, store, own)
-
-
-def _store(order: Execute) -> Any:
-    addresses = peers.addresses(order)
-    host, port = addresses[0]
-    descriptor = None
-    if order.rank == 0:
-        # By itself, the store would listen on every interface.
-        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port_filter.guard(listener, [host for host, _ in addresses])
-        # The worker holds the port for it.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
-        descriptor = listener.detach()
-    try:
-        return dist.TCPStore(
-            host,
-            port,
-            is_master=order.rank == 0,
-            timeout=timedelta(seconds=order.spec.limits.start_seconds),
-            wait_for_workers=False,
-            # A library that opens MASTER_PORT for itself then shares this server.
-            multi_tenant=True,
-            master_listen_fd=descriptor,
-        )
-    except dist.DistError as error:
-        raise peers.unreachable(order, 0, str(error).partition("\n")[0]) from None
 
 
 def _require_equal_devices(store: Any, rank: int, ranks: int, kind: str) -> None:

@@ -12,6 +12,7 @@ from nbcluster.trainer.backends.torch import randomness
 from nbcluster.trainer.backends.torch.context import Context
 from nbcluster.trainer.backends.torch.sharding.meshes import spans_the_gang
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.pytorch import parting
 
 
 class OwnDropout:
@@ -52,7 +53,7 @@ class OwnDropout:
         return result
 
     def _leave(self, state: Any, module: Any, *_: Any) -> None:
-        randomness.rejoin(self._parted.pop(id(module), []))
+        parting.rejoin(self._parted.pop(id(module), []))
 
     def _step(self, original: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
         has_own_rows = strategy._tensor_parallel_size == 1
@@ -60,7 +61,7 @@ class OwnDropout:
         try:
             return original(strategy, *args, **kwargs)
         finally:
-            randomness.rejoin(parted)
+            parting.rejoin(parted)
 
 
 def _hook(leave: Any, original: Any, state: Any, *args: Any, **kwargs: Any) -> None:

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import tensorflow as tf
 
-from nbcluster.trainer.tf_io.batches import rows_of
-from nbcluster.trainer.tf_io.tensors import Tensor
+def rows_of(replica: Any, replicas: int, total: Any, minimum: Any = min) -> tuple[Any, Any]:
+    """Where a replica's rows start and end. The first replicas take the odd ones."""
+    each, odd = total // replicas, total % replicas
+    return replica * each + minimum(replica, odd), (replica + 1) * each + minimum(replica + 1, odd)
 
 
 class Share(NamedTuple):
@@ -35,15 +36,6 @@ class Rule(Enum):
     SCALED_MEAN = auto()  # a mean, divided by the number of replicas
     GATHER = auto()  # a loss that needs every replica's rows
     DENSE = auto()  # a sparse gradient whose rows are not each one sample's, as with positions
-
-
-def factor(rule: Rule, share: Share, replicas: int, dtype: Any) -> Tensor:
-    """The value for the whole batch is the sum of each replica's value times this."""
-    copies = tf.cast(share.copies, dtype)
-    if rule is Rule.SUM:
-        return 1 / copies
-    weight = tf.math.divide_no_nan(tf.cast(share.rows, dtype), tf.cast(share.total, dtype)) / copies
-    return weight * replicas if rule is Rule.SCALED_MEAN else weight
 
 
 class Slot(NamedTuple):

@@ -1,0 +1,165 @@
+"""Running the split check's trials in PyTorch."""
+
+import contextlib
+import io
+import warnings
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbcluster.trainer.backends.keras_torch.context import Context
+from nbcluster.trainer.backends.keras_torch.coupling import CouplingWatch
+from nbcluster.trainer.backends.keras_torch.held_still import HeldStill, place_of
+from nbcluster.trainer.backends.keras_torch.side_effects import SideEffects
+from nbcluster.trainer.backends.keras_torch.step import Step
+from nbcluster.trainer.backends.keras_torch.tensors import as_tensors
+from nbcluster.trainer.core.overrides import overridden
+from nbcluster.trainer.host.batches import leaves_of, map_leaves
+from nbcluster.trainer.keras import replicas
+from nbcluster.trainer.keras.seam import Batch
+from nbcluster.trainer.keras.splitting.plan import Plan, Share, Slot
+from nbcluster.trainer.keras.splitting.verdict import (
+    CANDIDATES,
+    Findings,
+    UnsplittableError,
+    Verdict,
+    failure,
+    judge,
+    sample_size,
+    sketch,
+)
+from nbcluster.trainer.pytorch import parting
+
+_OTHER_STEPS = "it takes other steps on part of a batch than on the whole"
+_ENDED = -1
+
+
+class Examiner:
+    def __init__(self, context: Context, model: Any, run: Callable[[Step, Any], Any]) -> None:
+        self._context, self._model, self._run = context, model, run
+        # The slots that some check has come to.
+        self.slots: set[Slot] = set()
+
+    def shape(self, data: Any) -> Hashable:
+        return tuple(tuple(leaf.shape[1:]) for leaf in leaves_of(data))
+
+    def examine(self, batch: Batch, plan: Plan, *, is_later: bool) -> Verdict:
+        context, model, gang = self._context, self._model, self._context.gang
+        levelled = HeldStill()
+        with levelled:
+            replicas.average_moving_statistics(context, model)
+        try:
+            effects = SideEffects(model, *parting.generators(gang.device))
+            attempt = partial(self._attempt, batch, effects)
+            return judge(gang, plan, attempt, model, is_later=is_later)
+        finally:
+            levelled.undo()
+
+    def _attempt(
+        self, batch: Batch, effects: SideEffects, plan: Plan, *, is_watched: bool
+    ) -> Findings:
+        context, gang = self._context, self._context.gang
+        rows = sample_size(batch.total, gang.replicas)
+        share = Share.of(gang.rank, gang.replicas, rows, whole=plan.whole)
+        data = as_tensors(batch.rows(share.start, share.start + share.rows))
+        trial, cause = _Trial(context, plan, share), None
+        try:
+            with contextlib.ExitStack() as exits:
+                trial.hold_still(exits, effects.optimizers)
+                data = map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, data)
+                if is_watched:
+                    trial.held.watch = watch = CouplingWatch(data, rows)
+                    context.on_backward = watch.pass_on
+                self._run(trial, data)
+            trial.note_changes(effects)
+        except _ApartError:
+            pass
+        except UnsplittableError as error:
+            cause = str(error)
+        except Exception as error:
+            cause = failure(error, self._model)
+        finally:
+            trial.held.undo()
+            effects.undo()
+        if not trial.is_apart:
+            trial.meet(_ENDED)
+        causes = gang.gather_objects(cause, "split check")
+        if trial.is_apart or any(causes):
+            raise UnsplittableError(next(filter(None, causes), _OTHER_STEPS))
+        self.slots |= trial.findings.values.keys()
+        return trial.findings
+
+
+class _ApartError(BaseException):
+    """Not an `Exception`, which Keras or the step itself might catch."""
+
+
+class _Trial(Step):
+    def __init__(self, context: Context, plan: Plan, share: Share) -> None:
+        super().__init__(context.gang, plan, share, _Trial._observe)
+        self._context, self.held, self.findings = context, HeldStill(), Findings()
+        self.is_apart, self._applied = False, 0
+
+    def hold_still(self, exits: contextlib.ExitStack, optimizers: Sequence[Any]) -> None:
+        context = self._context
+        for name in ("check_is_running", "on_backward", "on_apply"):
+            exits.callback(setattr, context, name, getattr(context, name))
+        context.check_is_running, context.on_apply = True, self._note_applied
+        for optimizer in optimizers:
+            exits.enter_context(overridden(optimizer, "step", partial(self._step, optimizer)))
+        exits.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        exits.enter_context(warnings.catch_warnings(action="ignore"))
+        exits.enter_context(self.held)
+
+    def meet(self, key: int) -> None:
+        """A step may fail on one rank's rows alone, or take another branch there."""
+        keys = self.gang.table([key], "split check")
+        self.is_apart = bool((keys != keys[0]).any())
+
+    def buffer(self, parts: Sequence[Any], dtype: Any) -> Any:
+        self.meet(zlib.crc32(f"{[tuple(part.shape) for part in parts]} {dtype}".encode()))
+        if self.is_apart:
+            raise _ApartError
+        return torch.empty(sum(p.numel() for p in parts), dtype=dtype, device=self.gang.device)
+
+    def flush(self) -> None:
+        for metric, _ in self.metrics.values():
+            self.findings.metric_variables |= {place_of(v._value) for v in metric.variables}
+        super().flush()
+
+    def note_changes(self, effects: SideEffects) -> None:
+        written = [(at, effects.names.get(at, ""), *both) for at, *both in self.held.changes()]
+        for key, name, *both in (*written, *effects.changes()):
+            before, now = (torch.as_tensor(x).detach().cpu().double() for x in both)
+            self.findings.changes[key] = name, _sketch(now - before)
+
+    def _observe(self, slot: Slot, values: Sequence[Any]) -> None:
+        if watch := self.held.watch:
+            self.findings.couplings.setdefault(slot, set()).update(watch.behind(values))
+        sketches = np.stack([_sketch(value) for value in values])
+        terms = torch.from_numpy(np.stack([self.weighted(sketches, r) for r in CANDIDATES]))
+        self.findings.values[slot] = self.sum_now([terms])[0].numpy().copy()
+
+    def _step(self, optimizer: Any, original: Any, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
+        self._note_applied([p.grad for group in optimizer.param_groups for p in group["params"]])
+        return loss
+
+    def _note_applied(self, gradients: Sequence[Any]) -> None:
+        """However the step has come by them, they must be the whole batch's on every rank."""
+        self._applied += 1
+        if sketches := [_sketch(gradient) for gradient in gradients if gradient is not None]:
+            change = np.sum(sketches, 0)
+            self.findings.changes["applied", self._applied] = "that an optimizer trains", change
+
+
+def _sketch(value: Any) -> np.ndarray:
+    value = torch.as_tensor(value.value if hasattr(value, "assign") else value).detach().to_dense()
+    return sketch(
+        (torch.view_as_real(value) if value.is_complex() else value).float().cpu().numpy()
+    )

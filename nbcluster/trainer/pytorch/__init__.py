@@ -1,0 +1,1 @@
+"""What plain PyTorch and Keras on PyTorch have in common."""
