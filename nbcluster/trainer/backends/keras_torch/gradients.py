@@ -65,6 +65,7 @@ def _apply(
     return None
 
 
+@torch.compiler.disable
 def _backward(context: Context, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
     step = context.step
     if step is None or step.is_in_backward:
@@ -100,7 +101,7 @@ def _grad(
     if context.on_backward:
         context.on_backward(outputs, gradients)
     # Any other input, as in a gradient penalty, has this rank's rows.
-    places = [at for at, each in enumerate(inputs) if isinstance(each, torch.nn.Parameter)]
+    places = [at for at, each in enumerate(inputs) if _is_weight(each)]
     if places and not step.defers_gradients:
         summed = _sum(context, step, [inputs[at] for at in places], [gradients[a] for a in places])
         for at, gradient in zip(places, summed, strict=True):
@@ -118,6 +119,11 @@ def _in_backward(step: Step) -> Iterator[None]:
         step.is_in_backward = False
 
 
+def _is_weight(value: Any) -> bool:
+    """By its type: the stand-ins that `torch.compile` traces with claim to be instances."""
+    return issubclass(type(value), torch.nn.Parameter)
+
+
 def _weights(model: Any, outputs: Any) -> list[Any]:
     """The model's come first, since one rank's rows may use a layer that another's do not."""
     found = dict.fromkeys(v._value for v in model.variables if v._value.requires_grad)
@@ -126,7 +132,7 @@ def _weights(model: Any, outputs: Any) -> list[Any]:
     seen = set(nodes)
     while nodes:
         node = nodes.pop()
-        if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+        if _is_weight(leaf := getattr(node, "variable", None)):
             found[leaf] = None
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
@@ -135,6 +141,7 @@ def _weights(model: Any, outputs: Any) -> list[Any]:
     return list(found)
 
 
+@torch.compiler.disable
 def _sum(context: Context, step: Step, weights: list[Any], gradients: list[Any]) -> list[Any]:
     if any(gradient is not None and gradient.requires_grad for gradient in gradients):
         if context.is_checking:
@@ -178,7 +185,6 @@ def _load(
     counts: list[Any] = []
 
     def unload(sums: list[Any]) -> None:
-        # Reading the counts would wait for a GPU.
         arrive(
             [
                 (total if counts[0][at] else None)
@@ -188,6 +194,7 @@ def _load(
             ]
         )
 
-    bucket.add([torch.tensor([float(g is not None) for g in gradients])], 1, counts.extend)
+    is_there = [float(gradient is not None) for gradient in gradients]
+    bucket.add([torch.tensor(is_there, device=step.gang.device)], 1, counts.extend)
     wire = torch.float16 if spec.compress and not context.is_checking else None
     bucket.add(dense, step.factor(rule), unload, wire)

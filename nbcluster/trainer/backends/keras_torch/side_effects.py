@@ -4,6 +4,8 @@ Under PyTorch a step is plain Python, which may count its calls, fill a queue or
 on. The split check runs it several more times, and must leave no trace of that.
 """
 
+import dis
+import io
 import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -17,7 +19,7 @@ import keras
 import numpy as np
 import torch
 
-from nbcluster.keras_compat import KerasSaveable, tracking
+from nbcluster.keras_compat import EpochIterator, KerasSaveable, tracking
 from nbcluster.trainer.backends.keras_torch.held_still import place_of
 from nbcluster.trainer.core.tracebacks import is_the_users
 
@@ -46,6 +48,8 @@ class SideEffects:
 
     def __init__(self, *roots: Any) -> None:
         self.optimizers: list[Any] = []
+        # Nothing can put back what is drawn from one.
+        self.has_iterator = False
         self.names: dict[Hashable, str] = {}
         self._undos: list[Callable[[], object]] = []
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []
@@ -115,6 +119,8 @@ class SideEffects:
     def _note_object(self, value: Any) -> list[Any]:
         kind: Any = type(value)
         methods = _users_methods(kind)
+        if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase | EpochIterator):
+            self.has_iterator = True
         if issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(value)
         if issubclass(kind, keras.Variable) and value._value is not None:
@@ -123,13 +129,14 @@ class SideEffects:
         return [getattr(value, "__dict__", None), *methods] if is_followed else []
 
     def _note_function(self, function: Any) -> list[Any]:
-        names, scope = set(_names_in(function.__code__)), function.__globals__
-        named = {name: scope[name] for name in names if name in scope}
+        uses, scope = set(_uses(function.__code__)), function.__globals__
+        names = {name for name, _ in uses}
+        named = {name: scope[name] for name, is_global in uses if is_global and name in scope}
         self._undos.append(partial(scope.update, named))
         self._mappings.append((scope, named))
         # An input's threads may be drawing from these, so they are left alone where possible.
         modules = [getattr(value, "__name__", "") for value in named.values() if _is_module(value)]
-        shared = [random._inst] * ("random" in modules)  # type: ignore[attr-defined]
+        shared: list[Any] = [random._inst] * ("random" in modules)
         if "numpy.random" in modules or ("numpy" in modules and "random" in names):
             shared.append(np.random.mtrand._rand)
         return [*named.values(), *(function.__closure__ or ()), *shared]
@@ -154,11 +161,14 @@ def _is_a_librarys(module: str) -> bool:
     return module.partition(".")[0] in ("keras", "torch", "builtins")
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _uses(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """Each name, and whether it is a global's."""
+    for each in dis.get_instructions(code):
+        if each.opcode in dis.hasname:
+            yield each.argval, "GLOBAL" in each.opname
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names_in(inner)
+            yield from _uses(inner)
 
 
 def _are_alike(before: Any, now: Any) -> bool:

@@ -54,6 +54,8 @@ class Examiner:
             replicas.average_moving_statistics(context, model)
         try:
             effects = SideEffects(model, *parting.generators(gang.device))
+            if effects.has_iterator and not plan.is_plain:
+                return Verdict(plan, "it may draw from an iterator (give `fit` all of its data)")
             attempt = partial(self._attempt, batch, effects)
             return judge(gang, plan, attempt, model, is_later=is_later)
         finally:

@@ -57,6 +57,7 @@ class Step(step.Step):
         self.network_seconds += time.perf_counter() - began
         return total
 
+    @torch.compiler.disable
     def send(self, bucket: Bucket) -> None:
         with torch.no_grad():
             sums = bucket.exchange(self.buffer, self.add_up)

@@ -46,7 +46,7 @@ class StepFunction:
         self._balancer = Balancer(self._gang)
         self._plan: Plan | None = None
         self._latest: Batch | None = None
-        self._steps, self._searches, self._unmet = 0, 0, set[Slot]()
+        self._steps, self._searches, self._unmet = 0, 0, dict[Slot, int]()
         # What is inside `call` has no need of the other ranks, and so compiles as one piece.
         compiles = model.jit_compile and not model.run_eagerly
         self._compiled = torch.compile(model.call) if compiles else None
@@ -68,7 +68,7 @@ class StepFunction:
             seconds += time.perf_counter() - gathered
             network, own_rows = network + step.network_seconds, own_rows + share.rows
             self._steps, self._latest = self._steps + 1, batch
-            self._search(step, batch)
+            self._note_unmet(step)
         rows = sum(batch.total for batch in batches)
         return _Launch(result, flags[-1], len(batches), rows, own_rows, gathering, seconds, network)
 
@@ -85,7 +85,7 @@ class StepFunction:
         batch, self._latest, is_balanced = self._latest, None, self._is_balanced
         if rechecks := self._planner.rechecks:
             rechecks.note_step(seconds, steps)
-            if is_check_due and batch:
+            if batch and (is_check_due or (self._unmet and self._searches < _MOST_SEARCHES)):
                 self._check_again(batch)
         if is_balanced:
             self._balancer.note_step(own, gathering + seconds - network if is_timed else None)
@@ -130,18 +130,19 @@ class StepFunction:
         finally:
             context.model = None
 
-    def _check_again(self, batch: Batch) -> None:
-        assert self._plan is not None
-        self._plan = self._planner.again(batch, self._plan) or self._plan
-
-    def _search(self, step: Step, batch: Batch) -> None:
+    def _note_unmet(self, step: Step) -> None:
         """A backward pass that no check has met, as in a step that trains a generator every fifth
         time, may be of a sum and not a mean. A check runs the step that would come next."""
-        self._unmet |= {slot for slot in step.slots() if slot.kind == "backward"}
-        self._unmet -= self._examiner.slots
-        if self._unmet and self._searches < _MOST_SEARCHES and self._planner.rechecks:
-            self._searches += 1
-            self._check_again(batch)
+        for slot in step.slots():
+            if slot.kind == "backward" and slot not in self._examiner.slots:
+                self._unmet.setdefault(slot, self._steps)
+
+    def _check_again(self, batch: Batch) -> None:
+        assert self._plan is not None
+        since = min(self._unmet.values(), default=None)
+        self._plan = self._planner.again(batch, self._plan, since) or self._plan
+        self._searches += bool(self._unmet)
+        self._unmet = {s: at for s, at in self._unmet.items() if s not in self._examiner.slots}
 
 
 def _detach(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """A step function's plan: the first, from its first batch, and what later checks change in it."""
 
+import math
 import time
 from collections.abc import Hashable
 from typing import Any, Protocol
@@ -57,12 +58,13 @@ class Planner:
         rechecks = self.rechecks if self._context.gang.rank == 0 else None
         return bool(rechecks and rechecks.is_due(lambda: self._examiner.shape(data)))
 
-    def again(self, batch: Batch, plan: Plan) -> Plan | None:
-        """Another plan, if this one is wrong. The batch has just been trained on."""
+    def again(self, batch: Batch, plan: Plan, since: int | None = None) -> Plan | None:
+        """Another plan, if this one is wrong. The batch has just been trained on. `since` is the
+        first that is in doubt, if an earlier check has left one so."""
         rechecks = self.rechecks
         if rechecks is None or batch.total < self._replicas or not batch.divisible:
             return None
-        began, since = time.perf_counter(), rechecks.checked_step + 1
+        began, since = time.perf_counter(), min(since or math.inf, rechecks.checked_step + 1)
         verdict = self._examine(batch, plan, is_later=True)
         self._note_check(batch, time.perf_counter() - began)
         if verdict.cause:
