@@ -5,6 +5,7 @@ The others follow the run's seed, so that `--seed` with the one that was shown r
 
 import functools
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ import numpy as np
 from nbcluster.shipping import kinds
 
 State = dict[str, Any]
+# Those of libraries that the cell has yet to import.
+_waiting: State = {}
+_GUESTS = ("tensorflow", "torch")
 
 
 class _Python:
@@ -45,6 +49,7 @@ def seedings() -> int:
 
 def seed_unnoticed(seed: int) -> None:
     """A run's own seed is not one to hand on to later cells."""
+    _waiting.clear()
     random.seed(seed)
     _Python.is_seeded = False
     np.random.mtrand.set_bit_generator(np.random.MT19937())
@@ -72,7 +77,15 @@ def capture() -> State:
     return {name: state for name, state in states.items() if state is not None}
 
 
+def apply_waiting(library: str) -> None:
+    if library in _waiting:
+        apply({library: _waiting.pop(library)})
+
+
 def apply(states: State) -> None:
+    _waiting.update(
+        {name: states[name] for name in _GUESTS if name in states and name not in sys.modules}
+    )
     for name, library in _libraries().items():
         if name in states:
             library.set_random_state(states[name])

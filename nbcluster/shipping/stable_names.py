@@ -93,6 +93,7 @@ PLACES = {
     for name, attribute in attributes.items()
 }
 _NAMES = {place: name for name, place in PLACES.items()}
+_LIBRARIES = {"dataset": "tensorflow", "tf": "tensorflow", "torch": "torch"}
 _NAMED = (FunctionType, type)
 
 
@@ -104,6 +105,9 @@ def name_of(value: Any) -> str | None:
 
 def find(name: str) -> Any:
     module, attribute = PLACES[name]
+    if library := _LIBRARIES.get(name.partition(" ")[0]):
+        # What a trainer does on its import needs our module whole, and not half imported.
+        import_module(library)
     return getattr(import_module(module), attribute)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from nbcluster.shipping.random_state import seed_unnoticed
+from nbcluster.shipping.random_state import apply_waiting, seed_unnoticed
 
 
 def seed_python(seed: int) -> None:
@@ -27,7 +27,11 @@ class TorchSeed:
 
     def __init__(self) -> None:
         self._seed = 0
-        wrapt.register_post_import_hook(lambda _: self.seed(self._seed), "torch")
+        wrapt.register_post_import_hook(self._on_import, "torch")
+
+    def _on_import(self, module: Any) -> None:
+        self.seed(self._seed)
+        apply_waiting("torch")
 
     def seed(self, seed: int) -> None:
         self._seed = seed

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import wrapt
 
+from nbcluster.shipping.random_state import apply_waiting
 from nbcluster.trainer.backend import Cell, Context
 from nbcluster.trainer.core.overrides import override
 from nbcluster.trainer.core.seeds import TorchSeed
@@ -39,6 +40,7 @@ class Guests:
         self.tensorflow = import_module("nbcluster.trainer.tf_io.guest").Guest()
         if self._exits and (cell := self._context.running):
             self._exits.enter_context(self.tensorflow.scope(cell))
+            apply_waiting("tensorflow")
 
     def _note_folders(self, original: Any, callback: Any, model: Any) -> None:
         original(callback, model)

@@ -34,8 +34,10 @@ def controlled_loop(epochs: int, state: Any, callbacks: Sequence[Any] = ()) -> L
         reason = "a LearningRateScheduler callback sets it in every epoch"
 
     def rate() -> float | None:
-        now = _optimizers(state)
-        return float(now[0].learning_rate) if now else None
+        if not (now := _optimizers(state)):
+            return None
+        value = now[0].learning_rate
+        return float(value.numpy() if isinstance(value, keras.Variable) else value)
 
     def set_rate(rate: float) -> None:
         for optimizer in optimizers:

@@ -69,3 +69,18 @@ def test_tensorboardx_streams_from_rank_0(cells, folder):
     """)
     assert run.scalars == {"own/error": [(0, 0), (1, 0.5), (2, 1)]}
     assert len(list((folder / "runs" / "own").iterdir())) == 1
+
+
+def test_a_library_that_the_cell_imports_goes_on_from_the_notebooks_seed(cells):
+    seeds = "import tensorflow, torch; tensorflow.random.set_seed(4); torch.manual_seed(4)"
+    source = """
+        import keras, tensorflow as tf, torch as library
+        order = [int(i) for i in tf.data.Dataset.range(9).shuffle(9)], library.randperm(9).tolist()
+    """
+    cells.local(seeds)
+    cells.local(source)
+    wanted = cells["order"]
+    cells.local(f"{seeds}; del keras, tf, library, order")
+    # New trainers, which have loaded neither.
+    cells.remote(source, workers=1, strategy="none")
+    assert cells["order"] == wanted
