@@ -87,7 +87,7 @@ lint: $(PACKAGES) $(NODE_MODULES)
 docs: .venv/.docs
 	"$(BIN)/mkdocs" build --strict --site-dir build/site
 
-bench: setup
+bench: setup .venv/.torch
 	$(INSTALL_PROJECT) ".[bench$(if $(shell nvidia-smi -L 2>/dev/null | grep UUID),$(COMMA)gpu)]"
 	"$(BIN)/python" -m benchmarks
 

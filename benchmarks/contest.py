@@ -11,8 +11,8 @@ from statistics import median
 
 from benchmarks import input_kinds, workload
 from benchmarks.harness import Seat, free_port, pinned_cluster, python
+from nbcluster.client.submit.frameworks import keras_backend
 
-CELL = "import keras, tensorflow as tf\nresult = {}\ndel keras, tf"
 HEADER = """\
 | Case | Milliseconds a step | Speed over stock | Share of the limit | Also |
 |---|---|---|---|---|"""
@@ -23,6 +23,7 @@ class Contest:
 
     def __init__(self, stack, seats, rounds, *, has_stock=True):
         self.stack, self.seats, self._rounds, self._has_stock = stack, seats, rounds, has_stock
+        self.backend = keras_backend()
         self.cluster, _ = pinned_cluster(stack, seats)
         self._logdir = stack.enter_context(tempfile.TemporaryDirectory())
         x, y = workload.load()
@@ -33,12 +34,19 @@ class Contest:
 
     def ours(self, expression, names=None, **flags):
         names = self._names | (names or {})
-        run = self.cluster.submit(CELL.format(expression), names, logdir=self._logdir, **flags)
+        imports = "keras, tensorflow as tf" if self.backend == "tensorflow" else "keras"
+        cell = f"import {imports}\nresult = {expression}\nkeras = tf = None"
+        run = self.cluster.submit(cell, names, logdir=self._logdir, **flags)
         return run.result()["result"]
 
     @cached_property
     def stock(self):
-        """Keras 3 cannot `fit` under the strategy, so this is tf-keras."""
+        """The back end's own way. Keras 3 cannot `fit` under TensorFlow's, so that is tf-keras."""
+        if self.backend != "tensorflow":
+            gang = {"MASTER_ADDR": self.seats[0].host, "MASTER_PORT": str(free_port())}
+            gang |= {"WORLD_SIZE": str(len(self.seats)), "LOCAL_RANK": "0"}
+            ranks = [gang | {"RANK": str(rank)} for rank in range(len(self.seats))]
+            return self._rivals("stock", self.seats, ranks)
         peers = {"worker": [f"{seat.host}:{free_port()}" for seat in self.seats]}
         tasks = ({"type": "worker", "index": index} for index in range(len(self.seats)))
         configs = (json.dumps({"cluster": peers, "task": task}) for task in tasks)
@@ -81,7 +89,7 @@ class Contest:
         return slowest
 
     def in_turn(self, closer=1, **variants):
-        """Each gives the seconds of a step. `ours` and `limit` get `closer` times the rounds."""
+        """Each gives the seconds of a step. The closest rivals get `closer` times the rounds."""
         times = Times(dict)
         for number in range(closer * self._rounds):
             for name, measure in variants.items():
@@ -89,7 +97,7 @@ class Contest:
                     # It takes as long as all the others, and is far from them.
                     is_due = self._has_stock and number % 3 == 0
                 else:
-                    is_due = number < self._rounds or name in ("ours", "limit")
+                    is_due = number < self._rounds or name in ("ours", "limit", "own")
                 if is_due:
                     times[name][number] = measure()
         return times

@@ -1,0 +1,59 @@
+"""The step time of each model under each of Keras's back ends.
+
+A process has one back end, so each is measured by a process of its own.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from statistics import median
+
+from benchmarks import workload
+from benchmarks.contest import Contest
+from benchmarks.harness import all_seats
+from benchmarks.speed import step
+
+TITLES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
+
+
+def table(options):
+    models = [model for model in workload.STEPS if model in (options.cases or workload.STEPS)]
+    columns = {}
+    for backend in options.backends:
+        command = [sys.executable, "-m", "benchmarks.backends", str(options.rounds), *models]
+        variables = os.environ | {"KERAS_BACKEND": backend}
+        done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
+        columns[TITLES[backend]] = json.loads(done.stdout.splitlines()[-1])
+    print(f"| Model | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for model in models:
+        print(f"| {model.capitalize()} | {' | '.join(each[model] for each in columns.values())} |")
+
+
+def cell(contest, model):
+    own_rows = step(model, workload.BATCH // len(contest.seats))
+    # Given arrays, TensorFlow's shares out each batch. The others' take a process's own rows.
+    theirs = step(model) if contest.backend == "tensorflow" else own_rows
+    times = contest.in_turn(
+        closer=3,
+        ours=lambda: contest.ours(step(model)),
+        limit=lambda: contest.apart(own_rows),
+        own=lambda: contest.stock(theirs),
+    )
+    return (
+        f"{1000 * median(times['ours'].values()):.1f} ms, {times.ratio('own'):.2f}x its own, "
+        f"{times.ratio('limit'):.0%} of the limit"
+    )
+
+
+def main(rounds, *models):
+    seats = all_seats()
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    with ExitStack() as stack:
+        contest = Contest(stack, seats, int(rounds))
+        print(json.dumps({model: cell(contest, model) for model in models}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
