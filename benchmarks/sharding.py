@@ -14,12 +14,8 @@ import dask.config
 import nbcluster
 
 LAYERS, WIDTH = 24, 1536
-CELL = """
-import json, re, time, nbcluster, torch
-import torch.distributed.checkpoint
-from torch.distributed.fsdp import fully_shard
-
-def main():
+# The head of a cell's `main`.
+MEASURING = """
     def status(key):
         with open("/proc/self/status") as file:
             return int(re.search(key + r":\\s+(\\d+)", file.read())[1]) * 1024
@@ -33,6 +29,14 @@ def main():
 
     base, peaks = status("VmRSS"), {"training": 0, "saving": 0}
     peak()
+"""
+CELL = f"""
+import json, re, time, nbcluster, torch
+import torch.distributed.checkpoint
+from torch.distributed.fsdp import fully_shard
+
+def main():
+    {MEASURING}
     with torch.device("meta"):
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
     for module in (*model, model) if is_sharded else ():
@@ -55,14 +59,15 @@ main()
 """
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def compare(cell, titles, description, *, stores=False):
+    """`titles` are those of the whole model and of the sharded one."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 4])
     counts = parser.parse_args().workers
     weights = 4 * LAYERS * (WIDTH + 1) * WIDTH
     print(f"{weights / 1e6:.0f} MB of weights. Each rank's peak, over its memory before the cell:")
     warnings.simplefilter("ignore", nbcluster.ClusterWarning)
-    settings = {"checkpoint.share": 1, "store.runs": False}
+    settings = {"checkpoint.share": 1, "store.runs": stores}
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
@@ -71,15 +76,15 @@ def main():
         for workers, is_sharded in [(counts[0], False), *((count, True) for count in counts)]:
             names = {"layers": LAYERS, "width": WIDTH, "is_sharded": is_sharded}
             with nbcluster.connect(workers=workers) as cluster:
-                (run := cluster.submit(CELL, names, workers=workers)).result()
+                (run := cluster.submit(cell, names, workers=workers)).result()
                 peaks = [json.loads(run.logs(rank).splitlines()[-1]) for rank in range(workers)]
             for phase in peaks[0]:
                 each = ", ".join(f"{peak[phase] / 1e6:.0f}" for peak in peaks)
                 print(
-                    f"{'fully_shard' if is_sharded else 'DDP':11} {workers} ranks, {phase:8}: "
+                    f"{titles[is_sharded]:13} {workers} ranks, {phase:8}: "
                     f"{each} MB; at most {max(p[phase] for p in peaks) / weights:.2f} x the weights"
                 )
 
 
 if __name__ == "__main__":
-    main()
+    compare(CELL, ("DDP", "fully_shard"), __doc__)

@@ -31,6 +31,26 @@ _UNUSED_PARAMETERS = re.compile(
     r"(\[rank\d+\]:)?\[W[^]]+\] Warning: find_unused_parameters=True was"
 )
 
+# Each device's thread writes this line bit by bit, so the lines of one rank may be mixed.
+_GLOO_WORDS = (
+    r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
+)
+_GLOO = re.compile(rf"(?:\[Gloo\] Rank )(?:{_GLOO_WORDS}|\d|\n(?=\d*(?:{_GLOO_WORDS}|\n)))*\n?")
+
+
+class GlooFilter:
+    """For native standard output, on which Gloo greets each group that it connects."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        found = list(_GLOO.finditer(text))
+        if found and found[-1].end() == len(text) and not text.endswith("\n"):
+            self._held = found[-1][0]
+        return _GLOO.sub("", text)
+
 
 class NoiseFilter:
     """For one stream of native output, which may arrive cut at any point."""
@@ -55,11 +75,7 @@ class NoiseFilter:
 def _is_noise(line: str) -> bool:
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
         return False
-    if (
-        line.startswith((_BANNER, _HINT))
-        or _UNUSED_PARAMETERS.match(line)
-        or "[Gloo] Rank " in line
-    ):
+    if line.startswith((_BANNER, _HINT)) or _UNUSED_PARAMETERS.match(line):
         return True
     if not (head := re.match(_HEAD, line)):
         return False

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbcluster.startup_noise import NoiseFilter
+from nbcluster.startup_noise import GlooFilter, NoiseFilter
 from tests.support import Kernel
 
 CUINIT = "E0000 00:00:17.1 42 cuda_platform.cc:51] failed call to cuInit: UNKNOWN ERROR (303)\n"
@@ -28,6 +28,15 @@ def test_only_known_lines_go_even_if_they_arrive_in_two_parts(monkeypatch):
 def test_cuda_errors_stay_where_a_gpu_is_expected_and_all_stay_on_request(monkeypatch, name, shown):
     monkeypatch.setenv(name, "0")
     assert NoiseFilter().feed(NOISE) == shown
+
+
+def test_gloos_greetings_go_even_if_two_threads_mix_them():
+    expected = "Expected number of connected peer ranks is : "
+    bits = ["[Gloo] Rank ", "0", " is connected to ", "3", " peer ranks. ", expected, "3", "\n"]
+    for written in (bits, [bit * 2 for bit in bits], [*bits[:5], *bits, *bits[5:]]):
+        assert GlooFilter().feed(f"1\n{''.join(written)}2\n") == "1\n2\n"
+    noise = GlooFilter()
+    assert "".join(map(noise.feed, [*bits, "7 of 9"])) == "7 of 9"
 
 
 def test_a_trainer_shows_the_real_one_alone(cells):

@@ -38,7 +38,13 @@ _HOMES = {
         "accelerate state": "_process_state",
         "training arguments": "_refill_arguments",
     },
-    "shipping.kinds.jax": {"jax array": "_array"},
+    "shipping.kinds.jax": {"jax key": "_key"},
+    "shipping.kinds.jax_shards": {
+        "jax array": "from_pieces",
+        "jax mesh": "mesh_here",
+        "jax mesh of one": "mesh_of_one",
+        "jax no mesh": "no_mesh",
+    },
     "shipping.kinds.keras": {
         "keras by variable": "_by_key",
         "keras empty": "_empty",

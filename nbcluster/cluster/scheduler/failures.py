@@ -40,7 +40,8 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
     # One rank stands for all that are in the same place, or this would take the square of them.
     places = {(each.count, each.key): rank for rank, each in sorted(waiting.items(), reverse=True)}
     waiting = {rank: waiting[rank] for rank in sorted(places.values())}
-    for rank, stuck in waiting.items():
+    # A rank that waits to hand in its results has no line of the user's to show.
+    for rank, stuck in sorted(waiting.items(), key=lambda each: not each[1].traceback):
         reasons = [
             f"rank {other} finished the cell without it"
             for other, report in finished.items()
@@ -54,8 +55,8 @@ def deadlock(waiting: Mapping[int, Waiting], finished: Mapping[int, Finished]) -
             message = (
                 f"this line needs all ranks, but {reasons[0]}. Every rank must make the same "
                 "calls to fit, evaluate, predict and strategy.run on the same data, or in PyTorch "
-                "the same collectives and backward passes: move the call out of any condition "
-                "on the rank, the time or the machine."
+                "the same collectives and backward passes, or in JAX the same uses of split "
+                "arrays: move the call out of any condition on the rank, the time or the machine."
             )
             return Failure("RanksDiverged", message, stuck.traceback, [rank])
     return None

@@ -134,7 +134,9 @@ def _variable_attributes(variable: Any) -> dict[str, Any]:
         variable._value.keras_options = _Options(
             {o: getattr(variable, o) for o in VARIABLE_OPTIONS}
         )
-    return portable_attributes(variable)
+    attributes = portable_attributes(variable)
+    # It names one process's devices, or one gang's.
+    return attributes | {"_layout": None} if attributes.get("_layout") else attributes
 
 
 def _weight_bytes(variable: Any) -> int:

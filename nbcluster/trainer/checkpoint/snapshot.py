@@ -245,7 +245,7 @@ class Snapshotter:
             for key, part in self._checkpoint_state.parts(value):
                 self._objects[*way, "part", key] = part
                 self._known.setdefault(id(part), (*way, "part", key))
-        if role == "scalars" or (role == "holder" and _is_the_users(type(value))):
+        if role == "scalars" or (role == "holder" and is_the_users_class(type(value))):
             self._enter(way, lambda: _scalars(value), vars(value).__setitem__)
         elif role == "scope":
             self._enter(way, lambda: vars(value), vars(value).__setitem__)
@@ -322,14 +322,14 @@ class _Digest:
 
 def _role(value: object) -> Role | None:
     if isinstance(value, type):
-        return None if _is_the_users(value) else "inert"
+        return None if is_the_users_class(value) else "inert"
     if isinstance(value, ModuleType | FunctionType | MethodType | io.IOBase):
         return "inert"
     is_plain = not isinstance(value, dict | list | tuple | set) and hasattr(value, "__dict__")
-    return "scope" if is_plain and _is_the_users(type(value)) else None
+    return "scope" if is_plain and is_the_users_class(type(value)) else None
 
 
-def _is_the_users(cls: type) -> bool:
+def is_the_users_class(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return cls.__module__ == "__main__" or bool(file and is_the_users(file))
 

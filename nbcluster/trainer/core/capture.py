@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from nbcluster.protocol.frames import NATIVE_LOGS
-from nbcluster.startup_noise import NoiseFilter
+from nbcluster.startup_noise import GlooFilter, NoiseFilter
 from nbcluster.trainer.core.outbox import Outbox
 
 
@@ -22,7 +22,7 @@ class CapturedStream(io.TextIOBase):
         self._outbox: Outbox | None = None
         self._pid = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._noise = NoiseFilter()
+        self._noise = NoiseFilter() if name == "stderr" else GlooFilter()
         self.buffer = io.FileIO(descriptor, "w", closefd=False)
 
     def follow(self, folder: Path) -> None:
@@ -60,6 +60,4 @@ class CapturedStream(io.TextIOBase):
 
     def _poll(self) -> None:
         if self._outbox and (text := self._decoder.decode(self._log.readall())):
-            self._outbox.write(
-                self._name, self._noise.feed(text) if self._descriptor == 2 else text
-            )
+            self._outbox.write(self._name, self._noise.feed(text))

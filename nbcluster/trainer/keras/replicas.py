@@ -42,9 +42,14 @@ def make_equal(seam: Seam, variables: Sequence[Any]) -> bool:
     gang, variables = seam.gang, [v for v in variables if keras.backend.is_float_dtype(v.dtype)]
     if gang.ranks == 1 or not variables:
         return False
-    # Squares, so that reordering the sums on a GPU stays far below a real difference.
-    checks = [float(np.square(seam.read(v)[0], dtype=np.float64).sum()) for v in variables]
-    table = gang.table(checks, "checksum")
+    checks, copies = [], []
+    for variable in variables:
+        # Of one that is split between the ranks, they have no copies.
+        if isinstance(value := seam.read(variable)[0], np.ndarray | np.generic):
+            # Squares, so that reordering the sums on a GPU stays far below a real difference.
+            checks.append(float(np.square(value, dtype=np.float64).sum()))
+            copies.append(variable)
+    variables, table = copies, gang.table(checks, "checksum")
     if np.allclose(table, table[0], rtol=1e-6, atol=0, equal_nan=True):
         return False
     values = read(seam, variables)

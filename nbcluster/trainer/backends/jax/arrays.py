@@ -1,24 +1,14 @@
-"""Arrays that span the gang, and their way to and from one rank."""
+"""Making arrays that span the gang."""
 
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 
-def is_split(array: Any) -> bool:
-    """Whether this rank lacks a part of it."""
-    return isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    )
-
-
-def whole(array: Any) -> np.ndarray:
-    """It is a collective if the array is split."""
-    return np.asarray(
-        multihost_utils.process_allgather(array, tiled=True) if is_split(array) else array
-    )
+def place(values: np.ndarray, sharding: Any) -> Any:
+    """From a rank's own copy of the whole, with no collective. It keeps only its part."""
+    return jax.make_array_from_callback(values.shape, sharding, lambda at: np.array(values[at]))
 
 
 def replicated(array: Any, sharding: Any) -> Any:

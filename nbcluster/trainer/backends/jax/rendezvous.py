@@ -12,10 +12,10 @@ from jax._src.lib import _jax
 from jax.experimental import multihost_utils
 
 from nbcluster.protocol.orders import Execute
+from nbcluster.trainer.backends.jax.lockstep import Gang
 from nbcluster.trainer.core import peers, port_filter
 from nbcluster.trainer.core.collective.all_reduce import AllReduce
 from nbcluster.trainer.core.collective.connecting import connect
-from nbcluster.trainer.core.gang import Gang
 from nbcluster.trainer.core.overrides import override
 
 # The scheduler watches the ranks, and a frozen machine may come back.

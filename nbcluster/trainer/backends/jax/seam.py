@@ -11,7 +11,9 @@ import numpy as np
 from nbcluster import keras_compat
 from nbcluster.keras_compat import Trainer
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.trainer.backends.jax import arrays
+from nbcluster.shipping.kinds.jax_shards import is_split
+from nbcluster.trainer.backends.jax import distribution
+from nbcluster.trainer.backends.jax.lockstep import Lockstep
 from nbcluster.trainer.backends.jax.placing import is_laid_out
 from nbcluster.trainer.backends.jax.step_function import StepFunction
 from nbcluster.trainer.core.overrides import override, override_everywhere
@@ -19,11 +21,16 @@ from nbcluster.trainer.host.batches import as_arrays, map_leaves
 from nbcluster.trainer.host.seam import HostSeam
 from nbcluster.trainer.keras import overrides
 from nbcluster.trainer.keras.seam import Batch
-from nbcluster.trainer.keras.stepper import Stepper
+from nbcluster.trainer.keras.stepper import Launched, Stepper
 
 
 class _Stepper(Stepper):
+    seam: "Seam"
     step: StepFunction
+
+    def launch(self, iterator: Iterator[Any], *, is_last: bool) -> Launched:
+        with self.seam.lockstep.step():
+            return super().launch(iterator, is_last=is_last)
 
     def __call__(self, first: Any, batches: Iterator[Any] | None = None) -> Any:
         if batches is None:
@@ -36,9 +43,14 @@ class _Stepper(Stepper):
 class Seam(HostSeam):
     has_own_statistics = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.lockstep = Lockstep()
+
     def install(self) -> None:
         super().install()
         overrides.install(self)
+        distribution.install()
         for kind in ("train", "test"):
             override(Trainer, f"make_{kind}_function", partial(self._make_function, kind))
         override(Trainer, "predict_on_batch", _predict_on_batch)
@@ -46,7 +58,8 @@ class Seam(HostSeam):
         keras_compat.leave_jax_placement_to_us()
 
     def can_take_turns(self, model: Any) -> bool:
-        return super().can_take_turns(model) and not any(map(is_laid_out, model.variables))
+        is_shared = keras.distribution.distribution() or any(map(is_laid_out, model.variables))
+        return super().can_take_turns(model) and not is_shared
 
     def build(self, model: Any, first: Callable[[], Batch]) -> None:
         if keras_compat.uses_nnx():
@@ -54,6 +67,7 @@ class Seam(HostSeam):
                 "`fit` and `evaluate` cannot be shared out with KERAS_NNX_ENABLED. Turn it off, "
                 "or train in a loop of your own."
             )
+        distribution.lay_out(model)
         if keras_compat.needs_building(model):
             model._symbolic_build(data_batch=map_leaves(_as_placed, first().whole()))
 
@@ -61,6 +75,7 @@ class Seam(HostSeam):
         return StepFunction(self, model, function)
 
     def predict_function(self, model: Any) -> Callable[[list[Any]], Any]:
+        distribution.lay_out(model)
         is_eager = model.run_eagerly or not model.jit_compile
         step = model.predict_step if is_eager else jax.jit(model.predict_step)
 
@@ -72,7 +87,7 @@ class Seam(HostSeam):
             outputs, after = step(tuple([v.value for v in group] for group in groups), data)
             for variable, value in zip(groups[1], after, strict=True):
                 variable.assign(value)
-            return map_leaves(arrays.whole, outputs)
+            return map_leaves(np.asarray, outputs)
 
         def predict_function(batches: list[Any]) -> Any:
             outputs = [predict(map_leaves(jax.numpy.asarray, data)) for data in batches]
@@ -81,13 +96,18 @@ class Seam(HostSeam):
         return predict_function
 
     def read(self, variable: Any) -> list[np.ndarray]:
-        return [arrays.whole(variable.value)]
+        """A split one is left as it is. It converts to NumPy only on all ranks at once."""
+        return [variable.value if is_split(variable.value) else np.asarray(variable.value)]
 
     def write(self, variable: Any, values: Sequence[np.ndarray]) -> None:
-        # A copy, since a step writes over its variables' memory.
-        variable.assign(jax.numpy.array(values[0]))
+        if isinstance(values[0], jax.Array) and variable._layout is not None:
+            variable.assign(values[0])
+        else:
+            # A copy, since a step writes over its variables' memory.
+            variable.assign(jax.numpy.array(np.asarray(values[0])))
 
     def _make_function(self, kind: str, original: Any, model: Any, force: bool = False) -> None:
+        distribution.lay_out(model)
         stepper = getattr(model, f"{kind}_function")
         if stepper is None or force:
             setattr(
