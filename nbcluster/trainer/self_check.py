@@ -8,7 +8,7 @@ import ast
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import Any, cast
 import numpy as np
 
 from nbcluster.protocol.blobs import BlobStore
+from nbcluster.protocol.debugging import Release
 from nbcluster.protocol.errors import cause_of
 from nbcluster.protocol.orders import Execute, Finished, Placement
 from nbcluster.protocol.spec import Limits, RunSpec
@@ -77,10 +78,13 @@ class _Worker:
     """Takes the trainer's reports."""
 
     finished: Finished
+    on_debugging: Callable[[Release], None]
 
     def send(self, report: object) -> None:
         if isinstance(report, Finished):
             self.finished = report
+            # A cell that has raised would wait for a post mortem.
+            self.on_debugging(Release(report.run))
 
 
 @contextmanager

@@ -38,10 +38,12 @@ class TorchSeed:
         if torch := sys.modules.get("torch"):
             torch.manual_seed(seed)
 
-    def save(self) -> bytes | None:
+    @staticmethod
+    def save() -> bytes | None:
         torch = sys.modules.get("torch")
         return torch.get_rng_state().numpy().tobytes() if torch else None
 
-    def load(self, saved: Any) -> None:
+    @staticmethod
+    def load(saved: Any) -> None:
         if saved and (torch := sys.modules.get("torch")):
             torch.set_rng_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbcluster.trainer.core.gang import Gang
+from nbcluster.trainer.core.seeds import TorchSeed
 from nbcluster.trainer.host.batches import as_arrays, batch_of
 from nbcluster.trainer.keras.indexed import Indexed, InTurns, of_py_dataset, order_of_py_dataset
 from nbcluster.trainer.keras.seam import OF_A_GENERATOR, Batch, Reading, Source
 
 
 def source_of(adapter: Any, gang: Gang, reading: Reading) -> Source:
-    if gang.ranks == 1 or reading.share is None:
-        return _Whole(adapter, None)
-    if hasattr(adapter, "py_dataset"):
+    is_shared = gang.ranks > 1 and reading.share is not None
+    if is_shared and hasattr(adapter, "py_dataset"):
         return _PyDataset(adapter, gang, reading)
-    if hasattr(adapter, "_dataloader"):
-        return _Loader(adapter, gang, reading)
-    return _Whole(adapter, OF_A_GENERATOR)
+    if not hasattr(adapter, "_dataloader"):
+        return _Whole(adapter, OF_A_GENERATOR if is_shared else None)
+    return _Replayable(_Loader(adapter, gang, reading) if is_shared else _Whole(adapter, None))
 
 
 class _Whole(Source):
@@ -80,3 +80,37 @@ class _Loader(_InTurns):
         iterator = iter(self._loader)
         self._fetch = iterator._dataset_fetcher.fetch
         yield from iterator._sampler_iter
+
+
+class _Replayable(Source):
+    """A loader takes its order from PyTorch's global generator, as it stands when a pass begins.
+    Steps and callbacks move that too, and are left out when the input is read again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._passes = 0
+        # The generator's state before the first pass and the latest. A checkpoint holds this very
+        # dict, since a pass begins only after `save`.
+        self._states: dict[int, bytes | None] | None = None
+        self._earlier: dict[int, bytes | None] = {}
+
+    def epoch(self) -> Iterator[Batch]:
+        # One before the first `save` only builds the model.
+        if self._states is not None:
+            self._passes += 1
+            TorchSeed.load(self._earlier.pop(self._passes, None))
+            if self._passes > 2:
+                del self._states[self._passes - 1]
+            self._states[self._passes] = TorchSeed.save()
+        yield from self._source.epoch()
+
+    def obstacle(self) -> str | None:
+        return self._source.obstacle()
+
+    def save(self) -> Any:
+        self._states = {} if self._states is None else self._states
+        return self._states
+
+    def load(self, saved: Any) -> None:
+        self._earlier, self._states = dict(saved), saved
+        saved.clear()

@@ -31,6 +31,14 @@ CHANGES = {
         "del keras.layers.BatchNormalization._moments",
         r"batch normalization.* broke \(AttributeError: .*_moments",
     ),
+    "a step raises under a strategy": (
+        (
+            "import tensorflow as tf; T = keras.src.models.model.Trainer; stock = T.compute_loss; "
+            "T.compute_loss = lambda *a, **k: 1 / 0 if tf.distribute.has_strategy() else "
+            "stock(*a, **k)"
+        ),
+        r"fit with clipping.* broke \(ZeroDivisionError",
+    ),
     "a loss is scaled in a new place": (
         (
             "import tensorflow as tf; T = keras.src.models.model.Trainer; stock = T.compute_loss; "
