@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import keras
@@ -97,11 +97,10 @@ class SideEffects:
             if value.flags.writeable and value.nbytes <= _MOST_BYTES:
                 self._undos.append(partial(np.copyto, value, value.copy()))
         elif kind is CellType:
-            with suppress(ValueError):
-                self._undos.append(partial(setattr, value, "cell_contents", value.cell_contents))
-                return [value.cell_contents]
-        elif kind is MethodType:
-            return [value.__self__, value.__func__]
+            self._undos += [partial(setattr, value, "cell_contents", x) for x in _contents(value)]
+            return _contents(value)
+        elif kind in (MethodType, BuiltinMethodType):
+            return [value.__self__, getattr(value, "__func__", None)]
         elif kind is FunctionType:
             return self._note_function(value) if is_the_users(value.__code__.co_filename) else []
         else:
@@ -135,15 +134,19 @@ class SideEffects:
         self._undos.append(partial(scope.update, named))
         self._mappings.append((scope, named))
         # An input's threads may be drawing from these, so they are left alone where possible.
-        modules = [getattr(value, "__name__", "") for value in named.values() if _is_module(value)]
+        cells = function.__closure__ or ()
+        values = [*named.values(), *(value for cell in cells for value in _contents(cell))]
+        modules = [value.__name__ for value in values if type(value) is ModuleType]
         shared: list[Any] = [random._inst] * ("random" in modules)
         if "numpy.random" in modules or ("numpy" in modules and "random" in names):
             shared.append(np.random.mtrand._rand)
-        return [*named.values(), *(function.__closure__ or ()), *shared]
+        return [*named.values(), *cells, *shared]
 
 
-def _is_module(value: Any) -> bool:
-    return type(value) is type(random)
+def _contents(cell: CellType) -> list[Any]:
+    with suppress(ValueError):
+        return [cell.cell_contents]
+    return []
 
 
 def _users_methods(kind: type) -> list[Any]:
