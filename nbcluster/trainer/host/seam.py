@@ -50,6 +50,9 @@ class HostSeam(Context):
         source: Source = guest.source(dataset, self.cell, self.gang, reading)
         return source
 
+    def begin_pass(self, adapter: Any, *, is_read: bool) -> None:
+        """Only on PyTorch does it draw any."""
+
     def set_mode(self, model: Any, *, training: bool) -> None:
         """Only PyTorch has one."""
 

@@ -4,6 +4,7 @@ TensorFlow shards by file or by batch, which loses or repeats samples when ranks
 differently, and it votes in every step on whether the data has ended.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -74,11 +75,18 @@ class EpochIterator(keras_compat.EpochIterator):
         """The first batch, for building a model. It takes what Keras's own look would take."""
         if keras_compat.PEEK_BEGINS_AN_EPOCH:
             self.data_adapter.on_epoch_begin()
+        self._seam.begin_pass(self.data_adapter, is_read=True)
         for batch in self.source.epoch():
             return batch
         raise ValueError("The model cannot be built, since its data set is empty.")
 
     def _get_iterator(self) -> Iterator[Batch]:
+        has_ended = self._current_iterator is not None and self._steps_seen >= (
+            self._num_batches or math.inf
+        )
+        self._seam.begin_pass(
+            self.data_adapter, is_read=bool(self.steps_per_epoch) or not has_ended
+        )
         batches = self._checked(self.source.epoch())
         if self._prefetches:
             return drawn_ahead(batches, self.steps_per_execution, self._seam.gang.replicas)

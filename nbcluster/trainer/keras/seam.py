@@ -121,6 +121,10 @@ class Seam(Protocol):
     def source(self, adapter: Any, reading: Reading) -> Source:
         """For any of Keras's data adapters but that for arrays."""
 
+    def begin_pass(self, adapter: Any, *, is_read: bool) -> None:
+        """Draw the random numbers that Keras's own iterator would. It also opens one as an epoch
+        ends, which is not read."""
+
     def column(self, array: Any) -> Callable[[np.ndarray], Any]:
         """A function from row numbers to a tensor, converted as Keras converts it."""
 

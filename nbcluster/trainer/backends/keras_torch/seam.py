@@ -36,6 +36,18 @@ class Seam(Context):
             override(source, "epoch", lambda epoch: as_loaded(epoch()))
         return source
 
+    def begin_pass(self, adapter: Any, *, is_read: bool) -> None:
+        """Keras reads every input through a `DataLoader`, which draws a seed as it is opened.
+        A shuffled loader's order depends on all such draws before it."""
+        loader = getattr(adapter, "_dataloader", None)
+        if loader is not None and is_read:
+            return
+        if not getattr(loader, "persistent_workers", False):
+            torch.empty((), dtype=torch.int64).random_(generator=getattr(loader, "generator", None))
+        if loader is not None and loader.num_workers:
+            # Its processes would be given their first rows at once.
+            next(iter(loader._index_sampler), None)
+
     def build(self, model: Any, first: Callable[[], Batch]) -> None:
         if keras.distribution.distribution() is not None:
             raise ClusterError(

@@ -59,6 +59,9 @@ class Seam(Context):
             return DatasetSource(dataset, OF_A_GENERATOR)
         return SplitSource(dataset, self.gang, reading, self.cell.outbox.notice)
 
+    def begin_pass(self, adapter: Any, *, is_read: bool) -> None:
+        """Only on PyTorch does it draw any."""
+
     def column(self, array: Any) -> Callable[[np.ndarray], Any]:
         if is_numeric_array(array):
             column = numeric_column(array)
