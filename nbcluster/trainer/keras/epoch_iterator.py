@@ -76,7 +76,7 @@ class EpochIterator(keras_compat.EpochIterator):
         if keras_compat.PEEK_BEGINS_AN_EPOCH:
             self.data_adapter.on_epoch_begin()
         self._seam.begin_pass(self.data_adapter, is_read=True)
-        for batch in self.source.epoch():
+        for batch in self.source.glimpse():
             return batch
         raise ValueError("The model cannot be built, since its data set is empty.")
 

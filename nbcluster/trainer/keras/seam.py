@@ -58,6 +58,10 @@ class Source:
     def epoch(self) -> Iterator[Batch]:
         raise NotImplementedError
 
+    def glimpse(self) -> Iterator[Batch]:
+        """An epoch of which only the first batch will be read."""
+        return self.epoch()
+
     def obstacle(self) -> str | None:
         """The step that has every rank prepare every row, and why, if there is one."""
         return None

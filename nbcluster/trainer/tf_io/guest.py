@@ -67,6 +67,9 @@ class _AsArrays(Source):
         # As in Keras on these back ends, a pass that is never read draws no order.
         yield from map(self._converted, self._source.epoch())
 
+    def glimpse(self) -> Iterator[Batch]:
+        return map(self._converted, self._source.glimpse())
+
     def obstacle(self) -> str | None:
         ragged = "ragged rows are padded to the longest of the whole batch"
         return self._source.obstacle() or (ragged if self._is_ragged else None)

@@ -109,6 +109,50 @@ def test_dropout_moving_statistics_and_a_shuffled_loader(trials, every_step):
     assert [text[:15] for text in said(run)] == ["Rank 0 was lost", "Rank 1 was lost"]
 
 
+TORCH_PARTS = """
+import torch
+class Holder(keras.Model):
+    def __init__(self):
+        super().__init__()
+        norm, drop = torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.2)
+        self.body = torch.nn.Sequential(torch.nn.Linear(4, 4), norm, drop, torch.nn.Linear(4, 1))
+        self.own = torch.optim.Adam(self.parameters(), 0.05)
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.own, 3, 0.5)
+        self.outside_steps, self.built = 0, True
+    def call(self, x):
+        return self.body(x)
+    def train_step(self, data):
+        self.zero_grad()
+        loss = ((self(data[0]).flatten() - data[1].flatten()) ** 2).mean()
+        loss.backward()
+        self.own.step()
+        outside.step()
+        self.schedule.step()
+        self.outside_steps += 1
+        return {"loss": loss}
+
+class Faults(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch, logs):
+        fault(f"step {self.model.schedule.last_epoch}", rank=1)
+
+model = Holder()
+outside = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+model.compile()
+history = model.fit(x, y, batch_size=20, epochs=3, callbacks=[Faults()], verbose=0).history
+state = [buffer.numpy() for buffer in model.buffers()], model.outside_steps
+del Faults
+"""
+
+
+@pytest.mark.backends("torch")
+def test_torch_modules_optimizers_and_schedulers(trials, every_step):
+    expected = trials.finish(TORCH_PARTS)
+    run = trials.finish(TORCH_PARTS, "step 7")
+    assert_same(run, expected, "history", "state")
+    assert result(run)["state"][1] == 15
+    assert "at step 2 of epoch 2" in said(run)[-1]
+
+
 INPUTS = """
 import tensorflow as tf
 keras.utils.set_random_seed(3)

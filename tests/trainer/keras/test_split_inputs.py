@@ -99,6 +99,8 @@ CASES = [
         data = rows().shuffle(50, seed=1).map(decode).batch(20).map(mix)
         """,
         TURNS,
+        # On the others, stock Keras cannot run this layer inside tf.data.
+        pytest.mark.backends("tensorflow"),
     ),
     case(
         "a map inside an interleave",

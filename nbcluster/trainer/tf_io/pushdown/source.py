@@ -43,6 +43,10 @@ class SplitSource(DatasetSource):
         batches = self._split.epoch() if self._split else None
         return super().epoch() if batches is None else self._watched(batches)
 
+    def glimpse(self) -> Iterator[Batch]:
+        # One process would not fill its caches now, but later and in another order.
+        return super().epoch() if self._split and self._split.has_caches_to_fill else self.epoch()
+
     def _watched(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         # No callback runs meanwhile, so a change is the pipeline's doing.
         with self._watching(self._split):
