@@ -23,9 +23,11 @@ def test_optimizer(cells, optimizer):
     assert_parity(cells, f"out = fit(classifier(keras.optimizers.{optimizer}), x, y)")
 
 
-@pytest.mark.parametrize(
-    "option", ["steps_per_execution=4", "jit_compile=True", "run_eagerly=True"]
-)
+# `torch.compile` builds C++ for a minute or two.
+COMPILED = pytest.param("jit_compile=True", marks=[pytest.mark.wide] * (BACKEND == "torch"))
+
+
+@pytest.mark.parametrize("option", ["steps_per_execution=4", COMPILED, "run_eagerly=True"])
 @pytest.mark.parity
 def test_compile_option(cells, option):
     body = f"""
