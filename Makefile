@@ -27,8 +27,10 @@ OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.2
 # What depends on their versions.
 BY_VERSION ?= tests/trainer/keras tests/trainer/tf_io tests/trainer/backends/tensorflow \
 	tests/shipping tests/client/stored
+BY_OLDER_BACKEND ?= $(addprefix tests/trainer/keras/test_,differences.py inputs.py) \
+	tests/trainer/backends/jax/test_steps.py tests/trainer/backends/keras_torch
 
-.PHONY: setup demo lab test test-all $(SUITES:%=test-%) $(BACKENDS:%=test-on-%) test-oldest test-versions test-windows soak lint docs bench
+.PHONY: setup demo lab test test-all $(SUITES:%=test-%) $(BACKENDS:%=test-on-%) test-oldest test-versions test-older-backends test-windows soak lint docs bench
 .DELETE_ON_ERROR:
 
 setup: $(PACKAGES) $(BUNDLE) $(EXTENSION)/package.json
@@ -63,7 +65,18 @@ test-oldest: BY_VERSION = tests/trainer/keras/test_differences.py tests/trainer/
 	tests/shipping/test_state.py tests/shipping/test_values.py
 test-oldest: test-with-$(firstword $(OLDER))
 
-test-versions: $(OLDER:%=test-with-%)
+test-versions: $(OLDER:%=test-with-%) test-older-backends
+
+# Colab's Keras and JAX, and the oldest Keras, ahead of .venv's own.
+test-older-backends: setup .venv/.torch build/older/3.13/.installed build/older/3.8/.installed
+	for keras in 3.13 3.8; do for backend in $(BACKENDS); do \
+		PYTHONPATH=$(CURDIR)/build/older/$$keras KERAS_BACKEND=$$backend "$(BIN)/pytest" -m "not wide" \
+			$(BY_OLDER_BACKEND) || exit; \
+	done; done
+
+build/older/%/.installed: | $(PACKAGES)
+	$(INSTALL) --no-deps --target $(@D) "keras==$*.*" jax==0.7.2 jaxlib==0.7.2
+	touch $@
 
 # Compiling only what is imported is much quicker than compiling all that is installed.
 test-with-%: build/versions/%/.installed

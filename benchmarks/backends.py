@@ -32,11 +32,12 @@ def table(options):
 
 
 def cell(contest, model):
-    own_rows = step(model, workload.BATCH // len(contest.seats))
+    rows, few = workload.BATCH // len(contest.seats), workload.STEPS[model] // 5
+    own_rows = step(model, rows)
     # Given arrays, TensorFlow's shares out each batch. The others' take a process's own rows.
-    theirs = step(model) if contest.backend == "tensorflow" else own_rows
+    theirs = step(model, workload.BATCH if contest.backend == "tensorflow" else rows, few)
     times = contest.in_turn(
-        closer=3,
+        closer=2,
         ours=lambda: contest.ours(step(model)),
         limit=lambda: contest.apart(own_rows),
         own=lambda: contest.stock(theirs),

@@ -89,7 +89,7 @@ class Contest:
         return slowest
 
     def in_turn(self, closer=1, **variants):
-        """Each gives the seconds of a step. The closest rivals get `closer` times the rounds."""
+        """Each gives the seconds of a step. `ours` and `limit` get `closer` times the rounds."""
         times = Times(dict)
         for number in range(closer * self._rounds):
             for name, measure in variants.items():
@@ -97,7 +97,7 @@ class Contest:
                     # It takes as long as all the others, and is far from them.
                     is_due = self._has_stock and number % 3 == 0
                 else:
-                    is_due = number < self._rounds or name in ("ours", "limit", "own")
+                    is_due = number < self._rounds or name in ("ours", "limit")
                 if is_due:
                     times[name][number] = measure()
         return times

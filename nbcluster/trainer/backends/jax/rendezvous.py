@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,8 +61,9 @@ def _initialize(order: Execute, hosts: AllReduce) -> None:
         return server
 
     def gloo(original: Any, **options: Any) -> Any:
-        # By itself, it would listen at whatever the host's name resolves to.
-        return fenced(original, **options, hostname=own)
+        with _starting_patient_threads():
+            # By itself, it would listen at whatever the host's name resolves to.
+            return fenced(original, **options, hostname=own)
 
     def client(original: Any, *args: Any, **options: Any) -> Any:
         # By itself, it would abort this trainer when rank 0's ends.
@@ -81,6 +83,23 @@ def _initialize(order: Execute, hosts: AllReduce) -> None:
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
             coordinator_bind_address=coordinator,
         )
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Where cores are short, Gloo's thread would push the sender off its core at each message, and
+    then spin on the lock that the sender holds. One of this policy waits for its turn."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    # A sandbox may refuse.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 @contextlib.contextmanager
