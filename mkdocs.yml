@@ -57,6 +57,7 @@ nav:
       - guides/recovery.md
       - guides/stored-runs.md
       - guides/sweeps.md
+      - guides/jax.md
       - guides/pytorch.md
       - guides/language-models.md
       - guides/sharding.md

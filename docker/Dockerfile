@@ -7,7 +7,8 @@
 ARG PYTHON=3.11
 FROM python:${PYTHON}-slim
 
-# nbcluster's extras, such as gpu or gpu,torch.
+# nbcluster's extras, such as gpu, jax or gpu,torch; tpu is JAX with its TPU library. Where they name
+# no framework, the image has TensorFlow.
 ARG EXTRAS=""
 # Large packages, and pins that match the notebook: "pandas scikit-learn==1.7.2".
 ARG PACKAGES=""

@@ -32,24 +32,28 @@ _UNUSED_PARAMETERS = re.compile(
 )
 
 # Each device's thread writes this line bit by bit, so the lines of one rank may be mixed.
-_GLOO_WORDS = (
+_GLOO = "[Gloo] Rank "
+_GLOO_BITS = re.compile(
     r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
+    r"|\d+|\n"
 )
-_GLOO = re.compile(rf"(?:\[Gloo\] Rank )(?:{_GLOO_WORDS}|\d|\n(?=\d*(?:{_GLOO_WORDS}|\n)))*\n?")
 
 
 class GlooFilter:
     """For native standard output, on which Gloo greets each group that it connects."""
 
     def __init__(self) -> None:
-        self._held = ""
+        self._open_lines = 0
 
     def feed(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        found = list(_GLOO.finditer(text))
-        if found and found[-1].end() == len(text) and not text.endswith("\n"):
-            self._held = found[-1][0]
-        return _GLOO.sub("", text)
+        return _GLOO_BITS.sub(self._shown, text) if self._open_lines or _GLOO in text else text
+
+    def _shown(self, bit: re.Match[str]) -> str:
+        self._open_lines += bit[0] == _GLOO
+        if not self._open_lines:
+            return bit[0]
+        self._open_lines -= bit[0] == "\n"
+        return ""
 
 
 class NoiseFilter:

@@ -10,13 +10,16 @@ from tests.support import ROOT
 @pytest.mark.parametrize(
     ("extras", "steps"),
     [
-        ("", ["src pandas"]),
+        ("", ["src[tensorflow] pandas"]),
+        ("optuna", ["src[tensorflow,optuna] pandas"]),
+        ("jax", ["src[jax] pandas"]),
+        ("tpu,optuna", ["src[jax,optuna] jax[tpu] pandas"]),
         ("torch", ["src[torch] pandas"]),
         ("gpu,torch,optuna", ["--torch-backend cu126 src[torch,optuna] pandas", "src[gpu]"]),
         ("torch,gpu", ["--torch-backend cu126 src[torch] pandas", "src[gpu]"]),
     ],
 )
-def test_both_frameworks_get_cuda_12(tmp_path, extras, steps):
+def test_each_framework_gets_its_build(tmp_path, extras, steps):
     for name, body in {"pip": "", "uv": 'shift 5; echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}")
         (tmp_path / name).chmod(0o755)

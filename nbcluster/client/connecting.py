@@ -50,7 +50,7 @@ def connect(target: Any = None, workers: int | None = None, user: str | None = N
     Args:
         target: A cluster file from `nbcluster serve`, a scheduler's address, a scheduler file, or
             a Dask client or cluster. None means Dask's configured scheduler, or else local workers.
-        workers: How many local workers to start: by default one for each GPU, else 2. With a
+        workers: How many local workers to start: by default one for each GPU or TPU, else 2. With a
             `target`, the fewest that it must have.
         user: Your name on the cluster, by default the login. The queue is fair between users.
 

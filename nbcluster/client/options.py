@@ -17,7 +17,6 @@ from nbcluster.protocol.spec import FrameworkName, StrategyName
 from nbcluster.store.folder import is_url
 
 SEEDS = 2**31
-ONE_WORKER = ("mirrored", "tpu")
 _LONGEST_NAME = 100
 _NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]+")
 _DILOCO = 0.7, 0.9
@@ -140,11 +139,8 @@ class RunOptions:
         return cls(**cleaned(cls, flags, label=str))
 
     def __post_init__(self) -> None:
-        if self.strategy in ONE_WORKER and self.most_workers not in (None, 1):
-            raise ClusterError(
-                f"The strategy {self.strategy!r} uses the devices of one worker. Leave out the "
-                "number of workers, or use 'multiworker'."
-            )
+        if self.strategy == "mirrored":
+            self.require_one_worker()
         if self.outer_optimizer and self.sync_every == 1:
             raise ClusterError("--outer-optimizer acts on averaged weights. Add --sync-every 32.")
         if self.balance and self.sync_every > 1:
@@ -155,6 +151,14 @@ class RunOptions:
             )
         if self.is_sweep and is_url(self.logdir):
             raise ClusterError("A sweep's --logdir must be a folder, and not a URL.")
+
+    def require_one_worker(self) -> None:
+        if self.most_workers not in (None, 1):
+            other = "JAX" if self.strategy == "tpu" else "'multiworker'"
+            raise ClusterError(
+                f"The strategy {self.strategy!r} uses the devices of one worker. Leave out the "
+                f"number of workers, or use {other}."
+            )
 
     def check_inputs(self, variables: Container[str]) -> None:
         for name in self.input:

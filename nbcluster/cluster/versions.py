@@ -14,11 +14,12 @@ TITLES = {
     "python": "Python",
     "nbcluster": "nbcluster",
     **tested.TITLES,
+    "jax": "JAX",
     "torch": "PyTorch",
 }
 # Other names under which `import tensorflow` gets installed.
 _BUILDS = ("tensorflow-cpu", "tensorflow-tpu", "tensorflow-rocm", "tf-nightly")
-PACKAGES = ["nbcluster", "tensorflow", *_BUILDS, "keras", "torch", "libtpu"]
+PACKAGES = ["nbcluster", "tensorflow", *_BUILDS, "keras", "jax", "torch", "libtpu"]
 
 # By package, and "python" and "system". What is not installed is left out.
 Versions = Mapping[str, str]
@@ -57,14 +58,16 @@ def core_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
         yield Fault(True, *mismatch(theirs.get("nbcluster"), ours["nbcluster"], us))
 
 
-def framework_faults(theirs: Versions, ours: Versions, us: str) -> Iterator[Fault]:
+def framework_faults(
+    theirs: Versions, ours: Versions, us: str, framework: str = ""
+) -> Iterator[Fault]:
     """What a machine needs in order to train. Its own frameworks count only if none travel."""
     if theirs.get("system") == "Windows":
         yield Fault(True, "It runs Windows, where a worker cannot train.", WINDOWS_ADVICE)
         return
     if settings.switch("ship.packages"):
         return
-    for name in ("tensorflow", "keras", "torch"):
+    for name in ("jax", "keras") if framework == "jax" else ("tensorflow", "keras", "torch"):
         wanted = _release(ours.get(name, ""), 3)
         if name in ours and _release(theirs.get(name, ""), 3) != wanted:
             so = "results may differ" if name in theirs else "cells that use it cannot run there"

@@ -38,6 +38,8 @@ class Placement(Message, frozen=True):
     local_ranks: int = 1
     # The worker's, for CUDA_VISIBLE_DEVICES. None if it has found none to share out.
     gpus: tuple[str, ...] | None = None
+    # As the worker has `Joined`.
+    tpu_hosts: int | None = None
 
 
 class Resumption(Message, frozen=True):
@@ -159,6 +161,8 @@ class Joined(Message, frozen=True):
     host: str
     gpus: list[str]
     memory_bytes: int
+    # In its TPU's slice, or 0 if it cannot tell. None if it has no TPU.
+    tpu_hosts: int | None = None
 
 
 class Leaving(Message, frozen=True):

@@ -14,10 +14,10 @@ import dask.config
 from dask.system import CPU_COUNT
 
 from nbcluster import settings
-from nbcluster.client.connect import gpu_memory
+from nbcluster.client.connect import gpu_memory, kernel_tpu
 from nbcluster.client.connect.sidecar import Sidecar, end
 from nbcluster.client.tables import counted
-from nbcluster.cluster.worker.devices import visible_gpus
+from nbcluster.cluster.worker.devices import tpu_hosts, visible_gpus
 from nbcluster.protocol.errors import WINDOWS_ADVICE, ClusterError, ClusterWarning
 
 DEFAULT_WORKERS = 2
@@ -33,8 +33,11 @@ class LocalNodes:
     def __init__(self, workers: int | None) -> None:
         if sys.platform == "win32":
             raise ClusterError(f"Local workers cannot train on Windows. {WINDOWS_ADVICE}")
-        gpus = visible_gpus()
-        workers = _checked(workers or len(gpus) or DEFAULT_WORKERS)
+        gpus, has_tpu = visible_gpus(), tpu_hosts() is not None
+        workers = _checked(workers or len(gpus) or (1 if has_tpu else DEFAULT_WORKERS))
+        self._uses_tpu, self._hides_tpu = has_tpu and workers == 1, has_tpu and workers > 1
+        if self._uses_tpu:
+            kernel_tpu.leave_to_the_worker()
         # Every rank needs as many devices, so too few GPUs to go round means CPUs.
         self._gpus = len(gpus) if workers <= len(gpus) else 0
         self._hides_gpus = bool(gpus) and not self._gpus
@@ -57,7 +60,12 @@ class LocalNodes:
 
     @property
     def idle_gpus(self) -> str | None:
-        """Why some of this machine's GPUs go unused, and the fix."""
+        """Why some of this machine's accelerators go unused, and the fix."""
+        if self._hides_tpu:
+            return (
+                "Under JAX the local workers train on the CPU, since a TPU serves one process. "
+                "`%cluster disconnect`, then `%cluster connect` starts one worker for it."
+            )
         gpus, workers = self._gpus_here, len(self._workers)
         fix = "`%cluster disconnect`, then `%cluster connect` starts one worker for each GPU."
         if self._hides_gpus:
@@ -73,6 +81,8 @@ class LocalNodes:
         return None
 
     def scale(self, workers: int) -> None:
+        if self._uses_tpu and workers > 1:
+            raise ClusterError("This machine's TPU serves one process, so it has one worker.")
         if 0 < self._gpus < _checked(workers):
             raise ClusterError(f"This machine has {self._gpus} GPUs, so at most as many workers.")
         with self._changing:
@@ -111,6 +121,8 @@ class LocalNodes:
         environment = os.environ | {"DASK_INTERNAL_INHERIT_CONFIG": self._config}
         if self._hides_gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ""
+        if self._hides_tpu:
+            environment["JAX_PLATFORMS"] = "cpu"
         command = ["nbcluster.launch.node.local", str(self._folder), *arguments]
         return Sidecar(command, self._folder / "nodes.log", cwd=self._folder, env=environment)
 

@@ -31,7 +31,7 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
     if others and not found.workers:
         fix = f"Start some with `dask worker {scheduler.address}`, or `nbcluster join FILE`."
         findings.append((scheduler, Fault(False, "It has no workers.", fix)))
-    # One after the other: loading TensorFlow takes the cores that a fast link needs.
+    # One after the other: loading a framework takes the cores that a fast link needs.
     link_findings, links = network.examine(asker, found, patience)
     device_findings, devices = accelerators.examine(asker, found, patience)
     tables = [_nodes_table(found, devices), links, _proxies_table(found)]
@@ -39,8 +39,8 @@ def examine(client: Client | None, *, here: str = "this machine") -> Report:
 
 
 def _nodes_table(found: Inventory, devices: dict[Node, str]) -> Table:
-    has_torch = any("torch" in versions for versions in found.versions.values())
-    packages = [name for name in TITLES if name != "torch" or has_torch]
+    shown = {"nbcluster", found.framework}.union(*found.versions.values())
+    packages = [name for name in TITLES if name in shown]
     rows = []
     for node in found.nodes:
         versions, facts = found.versions.get(node), found.facts.get(node)

@@ -10,13 +10,14 @@ from nbcluster.client.doctor.basics import Inventory, unanswered
 from nbcluster.client.doctor.report import Finding
 from nbcluster.client.tables import counted
 from nbcluster.cluster.scheduler.placement import identity, share_out
-from nbcluster.cluster.versions import TITLES, Fault
+from nbcluster.cluster.versions import TITLES, Fault, Versions
 from nbcluster.cluster.worker import devices
 from nbcluster.nvidia import NONE_ON_PURPOSE
 
 LOAD_SECONDS = 120.0
 _GPU_FIXES = {
     "tensorflow": "Run `pip install 'tensorflow[and-cuda]'` there",
+    "jax": "Run `pip install 'jax[cuda12]'` there",
     "torch": "Install a build of PyTorch for CUDA there",
 }
 
@@ -31,6 +32,7 @@ def examine(
         questions[node, "gpus"] = asker.run(node, devices.visible_gpus)
         questions[node, "mixed"] = asker.run(node, probes.mixed_cuda)
         questions[node, "tpu"] = asker.run(node, devices.has_tpu)
+        questions[node, "hosts"] = asker.run(node, devices.tpu_hosts)
         questions[node, "cards"] = asker.run(node, probes.nvidia_cards, str(devices.PCI_DEVICES))
     hardware: dict[Node, dict[str, Any]] = defaultdict(dict)
     lost = {}
@@ -56,7 +58,7 @@ def examine(
         findings += (failures := nccl.examine(asker, ready, patience))
         for node in () if failures else ready:
             words[node] += f", NCCL summed over {ranks}"
-    return [*findings, *_share_findings(found, hardware)], words
+    return [*findings, *_share_findings(found, hardware), *_slice_findings(found, hardware)], words
 
 
 def _try_frameworks(
@@ -68,7 +70,7 @@ def _try_frameworks(
         # A TPU serves one process at a time, which may be a run's.
         if has["tpu"]:
             continue
-        names = [name for name in _GPU_FIXES if name in found.versions[node]]
+        names = _worth_trying(found.framework, found.versions[node])
         for name in names if has["gpus"] else names[:1]:
             facts = found.facts[node]
             alike[name, facts["host"], *facts["environment"], *has["gpus"]].append(node)
@@ -88,6 +90,16 @@ def _try_frameworks(
                     {"error": trial.reason} if isinstance(trial, NoAnswer) else trial
                 )
     return trials
+
+
+def _worth_trying(wanted: str, installed: Versions) -> list[str]:
+    """The notebook's first. JAX often comes with other packages, so it counts only if it is that,
+    or is all there is."""
+    names = [name for name in _GPU_FIXES if name in installed]
+    if wanted == "jax":
+        return [name for name in names if name == "jax"]
+    others = [name for name in names if name != "jax"] or names
+    return sorted(others, key=lambda name: name != wanted)
 
 
 def _trial_faults(trials: dict[str, Any], visible: list[str], trains: bool) -> Iterator[Fault]:
@@ -139,8 +151,9 @@ def _hardware_faults(found: Inventory, node: Node, has: dict[str, Any]) -> Itera
     if has["tpu"] and not found.versions[node].keys() & {"libtpu", "tensorflow-tpu"}:
         yield Fault(
             False,
-            "It has a TPU, but no TensorFlow build that can use one.",
-            "Install tensorflow-tpu there and restart it.",
+            "It has a TPU, but no framework that can use one.",
+            "Run `pip install 'jax[tpu]'` there and restart it. For Keras, set KERAS_BACKEND=jax "
+            "in the notebook.",
         )
 
 
@@ -169,12 +182,30 @@ def _share_findings(found: Inventory, hardware: dict[Node, dict[str, Any]]) -> I
         elif count != usual:
             problem = (
                 f"It gets {counted(count, 'GPU')} where other workers get {usual}, and the ranks "
-                "of a TensorFlow run need the same devices."
+                "of a TensorFlow or JAX run need the same devices."
             )
             yield node, Fault(False, problem, "Even them out with CUDA_VISIBLE_DEVICES.")
 
 
+def _slice_findings(found: Inventory, hardware: dict[Node, dict[str, Any]]) -> Iterator[Finding]:
+    workers = [node for node in hardware if node.is_worker]
+    sizes = {node: size for node in workers if (size := hardware[node]["hosts"]) is not None}
+    hosts = Counter(found.facts[node]["ip"] for node in sizes)
+    for node, size in sizes.items():
+        if hosts[found.facts[node]["ip"]] > 1:
+            problem = "It shares its TPU, which serves one process, with another worker."
+            yield node, Fault(True, problem, "Start one worker on each TPU host.")
+        elif size > 1 and not size == len(hosts) == len(workers):
+            problem = (
+                f"Its TPU slice has {size} hosts, but the cluster has "
+                f"{counted(len(workers), 'worker')}, {len(hosts)} of them on a TPU."
+            )
+            yield node, Fault(True, problem, "Start one worker on each of them, and no others.")
+
+
 def _describe(has: dict[str, Any], trials: dict[str, Any]) -> str:
+    if (has["hosts"] or 0) > 1:
+        return f"TPU, in a slice of {has['hosts']} hosts"
     if not has["gpus"]:
         return "TPU" if has["tpu"] else "CPU"
     uses = [

@@ -11,6 +11,7 @@ from nbcluster import settings
 from nbcluster.client.doctor import probes
 from nbcluster.client.doctor.asking import Asker, NoAnswer, Node, answers
 from nbcluster.client.doctor.report import Finding
+from nbcluster.client.in_use import modules_in_use
 from nbcluster.cluster import versions
 from nbcluster.cluster.versions import Fault, Versions
 
@@ -26,6 +27,8 @@ class Inventory:
     versions: dict[Node, Versions] = field(default_factory=dict)
     facts: dict[Node, dict[str, Any]] = field(default_factory=dict)
     silent: dict[Node, NoAnswer] = field(default_factory=dict)
+    # The notebook's.
+    framework: str = field(default_factory=lambda: modules_in_use()[0])
 
     @property
     def workers(self) -> list[Node]:
@@ -66,7 +69,7 @@ def quick_findings(found: Inventory) -> Iterator[Finding]:
     for node, theirs in found.versions.items():
         faults = list(versions.core_faults(theirs, ours, us))
         if found.trains(node):
-            faults += versions.framework_faults(theirs, ours, us)
+            faults += versions.framework_faults(theirs, ours, us, found.framework)
         yield from ((node, fault) for fault in faults)
     for node, facts in found.facts.items():
         yield from ((node, fault) for fault in _disk_faults(node, facts))
@@ -100,7 +103,7 @@ def _disk_faults(node: Node, facts: dict[str, Any]) -> Iterator[Fault]:
 def _unfiltered(reason: str) -> Fault:
     return Fault(
         False,
-        f"It cannot fence TensorFlow's collective port ({reason}). Once it has trained with "
+        f"It cannot fence a run's collective port ({reason}). Once it has trained with "
         "other workers, anyone who can reach that port can run code there.",
         "Keep other machines out with a firewall or a network policy, or run it on Linux "
         "outside a sandbox.",

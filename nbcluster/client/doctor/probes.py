@@ -36,6 +36,13 @@ for index in range(found if compute else 0):
     with tf.device(f"GPU:{index}"):
         tf.nn.conv2d(tf.ones([1, 4, 4, 1]), tf.ones([2, 2, 1, 1]), 1, "SAME").numpy()
 """,
+    "jax": """
+import jax, keras
+gpus = [device for device in jax.local_devices() if device.platform == "gpu"]
+found = len(gpus)
+for device in gpus if compute else ():
+    jax.numpy.ones(4, device=device).sum().item()
+""",
     "torch": """
 import torch
 found = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -165,9 +172,10 @@ def try_framework(name: str, gpus: list[str], seconds: float) -> dict[str, Any]:
     )
     environment = {key: value for key, value in os.environ.items() if key != "TF_CONFIG"} | {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "KERAS_BACKEND": "tensorflow",
+        "KERAS_BACKEND": name,
         "PYTHONSAFEPATH": "1",
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
     code, output, log = _run([sys.executable, "-c", script], seconds, environment)
     if code == 0 and (found := re.search(r"^found (\d+)$", output, re.MULTILINE)):

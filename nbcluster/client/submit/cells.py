@@ -10,7 +10,8 @@ from distributed.system import MEMORY_LIMIT
 from nbcluster import settings
 from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connect.connection import Connection
-from nbcluster.client.options import ONE_WORKER, SEEDS, RunOptions
+from nbcluster.client.in_use import keras_backend
+from nbcluster.client.options import SEEDS, RunOptions
 from nbcluster.client.submit import frameworks
 from nbcluster.client.submit.packages import PackageSender
 from nbcluster.client.submit.parsing import parse_cell
@@ -63,6 +64,7 @@ class CellSender:
         else:
             framework = frameworks.framework_for(shipment, options)
         frameworks.refuse_flags(framework, options)
+        frameworks.refuse_layouts(framework, shipment)
         gpu_memory.give_back()
         packages = shipment.packages_under(framework)
         needs = self.packages.send_ahead(packages, shipment.editables, present, on_progress)
@@ -79,7 +81,7 @@ class CellSender:
             import_paths=shipment.import_paths,
             kept=[],
             outputs=list(options.output),
-            workers=_workers(options),
+            workers=(1, 1) if framework == "tpu" else _workers(options),
             strategy=options.strategy,
             seed=random_state.draw_seed(SEEDS) if options.seed is None else options.seed,
             limits=limits(),
@@ -97,7 +99,7 @@ class CellSender:
             generators=stable_names.dumps(cell.generators) if cell.generators else b"",
             input_names=sorted(shipment.sent),
             uploads=list(options.upload),
-            keras_backend=frameworks.keras_backend(),
+            keras_backend=keras_backend(),
         )
         return spec, shipment
 
@@ -115,7 +117,7 @@ def generators_of(spec: RunSpec) -> random_state.State | None:
 
 
 def _workers(options: RunOptions) -> tuple[int, int] | None:
-    return (1, 1) if options.strategy in ONE_WORKER else options.workers
+    return (1, 1) if options.strategy == "mirrored" else options.workers
 
 
 def limits() -> Limits:

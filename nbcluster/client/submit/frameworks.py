@@ -1,19 +1,22 @@
 """Which framework a cell's ranks are set up for."""
 
-import json
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
+from nbcluster.client.in_use import keras_backend
 from nbcluster.client.options import RunOptions
 from nbcluster.client.submit.shipment import Shipment
 from nbcluster.packages import environment
 from nbcluster.packages.requirements import closure, name_of, required_by
 from nbcluster.protocol.errors import ClusterError
-from nbcluster.protocol.spec import KERAS_FRAMEWORKS, TAKE_STEP_FLAGS, Framework, framework_of_keras
+from nbcluster.protocol.spec import (
+    KERAS_FRAMEWORKS,
+    TAKE_STEP_FLAGS,
+    Framework,
+    framework_of_keras,
+)
 from nbcluster.shipping.remote_values import RemoteValue
 
 # A use is a framework, or "keras" whatever its back end. The rest are known by what they require.
@@ -38,19 +41,6 @@ _TRAINING_CALLS = {
     "tensorflow": {"GradientTape"},
     "jax": {"grad", "value_and_grad", "apply_updates", "filter_value_and_grad"},
 }
-
-
-def keras_backend() -> str:
-    """The notebook's, found as Keras would find it, since an import takes seconds."""
-    if config := sys.modules.get("keras.src.backend.config"):
-        return str(config.backend())
-    if named := os.environ.get("KERAS_BACKEND"):
-        return named
-    file = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json")
-    try:
-        return str(json.loads(file.expanduser().read_bytes())["backend"])
-    except (OSError, RuntimeError, ValueError, LookupError, TypeError):
-        return "tensorflow"
 
 
 def framework_for(shipment: Shipment, options: RunOptions) -> Framework:
@@ -78,6 +68,8 @@ def going_on_in(earlier: Framework, shipment: Shipment, options: RunOptions) -> 
 def refuse_flags(framework: Framework, options: RunOptions) -> None:
     if options.strategy == "tpu" and framework not in ("tpu", "jax"):
         raise ClusterError("A TPU needs JAX or TensorFlow. For Keras, set KERAS_BACKEND=jax.")
+    if framework == "tpu":
+        options.require_one_worker()
     if options.sync_batchnorm and framework not in KERAS_FRAMEWORKS.values():
         raise ClusterError(
             "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
@@ -97,6 +89,19 @@ def refuse_flags(framework: Framework, options: RunOptions) -> None:
         )
     if flag and framework not in TAKE_STEP_FLAGS:
         raise ClusterError(f"{flag} is for Keras on CPUs and GPUs. Leave it out.")
+
+
+def refuse_layouts(framework: Framework, shipment: Shipment) -> None:
+    """The cell would go without, and every worker would need room for the whole model."""
+    keras = sys.modules.get("keras") if "keras" in _reached(shipment) else None
+    if framework != "jax" or not keras or shipment.code_names & {"set_distribution", "scope"}:
+        return
+    if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
+        raise ClusterError(
+            "The notebook's ModelParallel distribution names its own devices, and not the "
+            "workers'. Make and set it in this cell, or run "
+            "`keras.distribution.set_distribution(None)` in the notebook."
+        )
 
 
 def framework_in_use(source: str = "") -> Framework:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Joined, Placement
-from nbcluster.protocol.spec import Framework
+from nbcluster.protocol.spec import Framework, RunSpec
 
 
 def place_ranks(
@@ -28,10 +29,26 @@ def place_ranks(
         count = max(1, len(gpus)) if framework in ("torch", "keras-torch") else 1
         first = len(placements)
         own = gpus if workers[worker].gpus else None
+        hosts = workers[worker].tpu_hosts
         placements += [
-            Placement(worker, first + local, local, count, own) for local in range(count)
+            Placement(worker, first + local, local, count, own, hosts) for local in range(count)
         ]
     return placements
+
+
+def workers_wanted(spec: RunSpec, workers: Mapping[str, Joined]) -> tuple[int, int] | None:
+    """A TPU slice works only as a whole, so a run on one takes no share and never shrinks."""
+    sizes = {worker.tpu_hosts for worker in workers.values()}
+    if spec.framework != "jax" or len(sizes) != 1 or (hosts := sizes.pop()) is None:
+        return spec.workers
+    if not hosts:
+        return spec.workers or (len(workers), len(workers))
+    if spec.workers and not spec.workers[0] <= hosts <= spec.workers[1]:
+        raise ClusterError(
+            "A JAX run takes all the hosts of one TPU slice, and these workers' slice has "
+            f"{hosts}. Use `-n {hosts}`."
+        )
+    return hosts, hosts
 
 
 _Gpu = tuple[str, str]

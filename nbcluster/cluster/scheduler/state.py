@@ -12,7 +12,7 @@ from nbcluster.cluster.scheduler.attempt import Attempt
 from nbcluster.cluster.scheduler.failures import cut_off
 from nbcluster.cluster.scheduler.instructions import Instruction, Publish, Send
 from nbcluster.cluster.scheduler.live_run import LiveRun
-from nbcluster.cluster.scheduler.placement import place_ranks
+from nbcluster.cluster.scheduler.placement import place_ranks, workers_wanted
 from nbcluster.cluster.scheduler.queue import FairQueue, Request
 from nbcluster.cluster.scheduler.quotas import WIND_DOWN_SECONDS, Quotas
 from nbcluster.protocol import events, orders
@@ -91,6 +91,7 @@ class ClusterState:
     ) -> list[Instruction]:
         if by := self._halted.get(spec.kernel, {}).get(spec.sweep or ""):
             raise ClusterError(f"{by} stopped this sweep.")
+        spec = replace(spec, workers=workers_wanted(spec, self.workers))
         fewest, most = spec.workers or (1, _ANY_NUMBER)
         limit = self._quotas.most_workers or _ANY_NUMBER
         if fewest > limit:

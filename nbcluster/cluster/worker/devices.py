@@ -1,5 +1,6 @@
 """Finding this machine's accelerators without loading a framework."""
 
+import math
 import os
 import re
 import subprocess
@@ -14,9 +15,11 @@ _SMI_LINE = re.compile(r"\s*(?:GPU \d+:|MIG )\s*(?P<model>.*?)\s*\(UUID: (?P<uui
 _UUID_KINDS = ("GPU-", "MIG-")
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-_GOOGLE = 0x1AE0
+GOOGLE = 0x1AE0
 # Google's virtual disks and network cards have the same vendor, so the chips are named.
-_TPU_CHIPS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
+TPU_CHIPS = {0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83}
+# A launcher sets it, since only an Indexed Job's Pods are told of their slice.
+TPU_HOSTS_VARIABLE = "NBCLUSTER_TPU_HOSTS"
 
 
 @dataclass
@@ -147,9 +150,20 @@ def has_tpu() -> bool:
     return any(map(_is_tpu, PCI_DEVICES.glob("*")))
 
 
+def tpu_hosts() -> int | None:
+    """How many hosts this machine's slice has. 0 if only the metadata server could tell, and None
+    if there is no TPU for JAX."""
+    if not has_tpu() or "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu").split(","):
+        return None
+    for name in (TPU_HOSTS_VARIABLE, "TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS"):
+        if re.fullmatch(r"\d{1,4}(,\d{1,4})*", bounds := os.environ.get(name, "")):
+            return math.prod(map(int, bounds.split(",")))
+    return len(re.findall(r"[^,\s]+", os.environ.get("TPU_WORKER_HOSTNAMES", "")))
+
+
 def _is_tpu(device: Path) -> bool:
     try:
         vendor, chip = (int((device / name).read_text(), 16) for name in ("vendor", "device"))
     except (OSError, ValueError):
         return False
-    return vendor == _GOOGLE and chip in _TPU_CHIPS
+    return vendor == GOOGLE and chip in TPU_CHIPS

@@ -7,6 +7,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from nbcluster.cluster.worker.devices import has_tpu
 from nbcluster.cluster.worker.fork_server import ForkServer
 from nbcluster.cluster.worker.recipe import Recipe, surroundings
 from nbcluster.packages import overlay
@@ -31,9 +32,10 @@ class ForkServers:
     async def get(self, recipe: Recipe) -> ForkServer:
         async with self._choosing:
             now = surroundings()
+            needs_tpu = recipe.framework == "tpu" or (recipe.framework == "jax" and has_tpu())
             for server in list(self._serving):
                 # TensorFlow may have claimed the TPU on being imported.
-                holds_tpu = (recipe.framework, server.recipe.framework) == ("tpu", "tensorflow")
+                holds_tpu = needs_tpu and server.recipe.framework == "tensorflow"
                 if holds_tpu or not server.takes_requests or server.surroundings != now:
                     self._retire(server)
             found = (server for server in reversed(self._serving) if server.suits(recipe))

@@ -15,7 +15,7 @@ from distributed import Worker, WorkerPlugin
 from distributed.utils_comm import retry
 
 from nbcluster.cluster import logs, versions
-from nbcluster.cluster.worker.devices import visible_gpus
+from nbcluster.cluster.worker.devices import tpu_hosts, visible_gpus
 from nbcluster.cluster.worker.fork_servers import ForkServers
 from nbcluster.cluster.worker.load import LoadMeter
 from nbcluster.cluster.worker.provisioning import Provisioner
@@ -47,9 +47,9 @@ class TrainerSupervisor(WorkerPlugin):
         self._worker = worker
         self._folder = tempfile.TemporaryDirectory(prefix="nbcluster-", dir=worker.local_directory)
         self._blobs = BlobStore(Path(self._folder.name, "blobs"))
-        gpus = await asyncio.to_thread(visible_gpus)
+        gpus, hosts = await asyncio.to_thread(visible_gpus), tpu_hosts()
         self._servers = ForkServers(Path(self._folder.name), self._blobs.folder)
-        self._pool = TrainerPool(self._start_trainer, has_gpus=bool(gpus))
+        self._pool = TrainerPool(self._start_trainer, has_gpus=bool(gpus) or hosts is not None)
         packages = Path(self._folder.name, "packages")
         self._spreader = spreader = Spreader(worker, self._blobs)
         self._provisioner = Provisioner(
@@ -60,7 +60,8 @@ class TrainerSupervisor(WorkerPlugin):
         worker.handlers["nbcluster_examine"] = self._examine
         # By rank, all of one run.
         self._tasks: dict[int, RankTask] = {}
-        self._joined = orders.Joined(socket.gethostname(), gpus, psutil.virtual_memory().total)
+        memory = psutil.virtual_memory().total
+        self._joined = orders.Joined(socket.gethostname(), gpus, memory, hosts)
         worker.stream_handlers["nbcluster_order"] = self._obey
         worker.metrics["nbcluster"] = LoadMeter(gpus)
         if not getattr(worker, "closes_on_sigterm", False):

@@ -15,6 +15,7 @@ from distributed import Worker
 from packaging.requirements import Requirement
 
 from nbcluster import settings
+from nbcluster.cluster.worker.devices import has_tpu
 from nbcluster.cluster.worker.package_cache import PackageCache
 from nbcluster.cluster.worker.package_sources import Comparison, fits, is_for_the_index
 from nbcluster.cluster.worker.spreading import Spreader
@@ -113,9 +114,9 @@ class Provisioner:
     async def _get(self, provision: Provision, packages: list[Package]) -> None:
         reasons: dict[str, list[str]] = {package.name: [] for package in packages}
         further: list[Requirement] = []
+        extras = {"tensorflow": "[and-cuda]" * self._has_gpus, "jax": "[tpu]" * has_tpu()}
         for package in filter(is_for_the_index, packages):
-            is_on_gpus = self._has_gpus and package.name == "tensorflow"
-            pin = f"{package.name}{'[and-cuda]' * is_on_gpus}=={release(package.version)}"
+            pin = f"{package.name}{extras.get(package.name, '')}=={release(package.version)}"
             # Once the notebook's own copy is here, that will do.
             if not self.cache.find(provision.needs.contents.get(package.name, "?")):
                 further.append(Requirement(pin))

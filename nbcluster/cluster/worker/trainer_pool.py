@@ -23,7 +23,7 @@ class TrainerPool:
         self, start: Callable[[Recipe], Awaitable[TrainerProcess]], *, has_gpus: bool
     ) -> None:
         self._start = start
-        # An idle trainer would hold on to its GPU memory.
+        # An idle trainer would hold on to its GPU memory, or to the TPU.
         self._room = 1 if has_gpus else max(1, settings.count("idle-trainers"))
         self._alive: set[TrainerProcess] = set()
         # Least recently used first.

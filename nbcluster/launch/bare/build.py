@@ -28,6 +28,8 @@ BLUEPRINT, SOURCE, FETCH = "blueprint.json", "source.tar.gz", "fetch_source.py"
 # Older environments go once this many are newer, and no launch can still be using them.
 KEPT, KEPT_SECONDS = 3, 14 * 86400
 _PULSE_SECONDS, _LINES_KEPT = 20, 10
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GPU_EXTRAS = {"tensorflow": "[and-cuda]", "jax": "[cuda12]"}
 _NO_INDEX = (
     "It needs a package index: name one in its pip settings, or give it an environment that has "
     "nbcluster already, with --python or --image."
@@ -95,9 +97,11 @@ class Builder:
 
     def _add_frameworks(self, python: str) -> bool:
         """If it fails, the next start tries again, and a cell that needs one gets it by itself."""
-        extra = "[and-cuda]" if shutil.which("nvidia-smi") else ""
+        extras = _GPU_EXTRAS if shutil.which("nvidia-smi") else {}
+        if any(_ids(each) in self.blueprint["tpus"] for each in _PCI_DEVICES.glob("*")):
+            extras = {"jax": "[tpu]"}
         pins = self.blueprint["frameworks"] if self._with_frameworks else []
-        wanted = [pin.replace("tensorflow=", f"tensorflow{extra}=") for pin in pins]
+        wanted = [pin.replace("=", extras.get(pin.split("=")[0], "") + "=", 1) for pin in pins]
         try:
             if wanted:
                 self._install(", ".join(wanted).replace("==", " "), python, wanted)
@@ -165,6 +169,12 @@ class Builder:
         while True:
             time.sleep(_PULSE_SECONDS)
             self._say(self._step)
+
+
+def _ids(device: Path) -> list[int]:
+    with contextlib.suppress(OSError, ValueError):
+        return [int((device / name).read_text(), 16) for name in ("vendor", "device")]
+    return []
 
 
 def _prune(environments: Path) -> None:

@@ -10,6 +10,8 @@ from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
+from nbcluster.client.in_use import modules_in_use
+from nbcluster.cluster.worker import devices
 from nbcluster.launch.bare import build
 from nbcluster.packages import archives, environment
 from nbcluster.packages.requirements import closure, is_framework, name_of, release, required_by
@@ -30,9 +32,9 @@ class Bundle:
         packages = {name: each.package for name, each in self._installed.items()}
         required = required_by(packages["nbcluster"])
         roots = [each for each in required if not _NOT_FOR_NODES.fullmatch(name_of(each.name))]
-        # A notebook often starts its workers before it imports anything.
-        loaded = [name for name in ("tensorflow", "keras", "torch") if name in sys.modules]
-        frameworks = [name for name in loaded or ("tensorflow", "keras") if name in packages]
+        used = modules_in_use()
+        used = [*used, *["jaxlib"] * ("jax" in used), *{"torch"} & sys.modules.keys() - {*used}]
+        frameworks = [name for name in used if name in packages]
         named = closure([*(name_of(each.name) for each in roots), *frameworks], packages)
         pins = {
             name: f"{name}=={release(packages[name].version)}"
@@ -46,6 +48,7 @@ class Bundle:
             "packages": [*map(str, roots), *filter(None, map(pins.get, ("dask", "distributed")))],
             "frameworks": [pins[name] for name in frameworks if name in pins],
             "pins": list(pins.values()),
+            "tpus": [[devices.GOOGLE, chip] for chip in sorted(devices.TPU_CHIPS)],
         }
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nbcluster.cluster.worker.devices import TPU_HOSTS_VARIABLE
 from nbcluster.launch.gcp.machines import GoogleMachines, describe, with_chips
 from nbcluster.launch.kubernetes.launcher import GPU, Kubernetes
 from nbcluster.launch.kubernetes.manifests import Placement
@@ -27,7 +28,11 @@ class Gke(GoogleMachines, Kubernetes):
         super().__post_init__()
 
     def scale(self, workers: int) -> None:
-        self.check_tpu_hosts(workers)
+        if self.topology and workers != self.workers:
+            raise ClusterError(
+                f"A TPU slice cannot be resized, and this one is {self.topology}. `%cluster "
+                f"disconnect`, then start again with -n {workers}."
+            )
         super().scale(workers)
 
     def placement(self) -> Placement:
@@ -40,7 +45,11 @@ class Gke(GoogleMachines, Kubernetes):
             placement.requests[resource] = placement.limits[resource] = str(machine.chips)
             placement.tolerated = [resource]
             selector = "gke-tpu-accelerator" if machine.topology else "gke-accelerator"
-            labels = {selector: machine.gke_accelerator, "gke-tpu-topology": machine.topology}
+            labels = {selector: machine.gke_accelerator, "gke-tpu-topology": self.topology}
+        if self.topology:
+            placement.variables[TPU_HOSTS_VARIABLE] = str(self.workers)
+            # A slice of several hosts is one node pool, and another pool may have the same labels.
+            placement.together = f"{_GOOGLE}/gke-nodepool" if self.workers > 1 else None
         if self.spot:
             labels["gke-spot"] = "true"
             placement.tolerated.append(f"{_GOOGLE}/gke-spot")

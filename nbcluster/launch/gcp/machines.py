@@ -1,6 +1,7 @@
 """Google Cloud's machine types, the ways to get them, and which of those go together."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ class Machine:
     chips: int = 0
     gke_accelerator: str = ""
     vertex_accelerator: str = ""
-    # Only TPUs have one. Each of these is a whole slice on one host.
+    # Only TPUs have one. It is that of a slice of one such host.
     topology: str = ""
     # One of these is needed, where Google does not sell the type on demand.
     needs: tuple[str, ...] = ()
@@ -38,6 +39,15 @@ class Machine:
     def gpus(self) -> int:
         return 0 if self.topology else self.chips
 
+    @property
+    def slices(self) -> dict[int, str]:
+        """A TPU's topologies, by their numbers of hosts. Only hosts of four chips are joined."""
+        larger = _SLICES[self.topology.count("x") + 1] if self.topology and self.chips == 4 else ()
+        chips = {
+            each: math.prod(map(int, each.split("x"))) for each in (self.topology, *larger) if each
+        }
+        return {count // self.chips: topology for topology, count in chips.items()}
+
 
 _H100 = ("nvidia-h100-80gb", "NVIDIA_H100_80GB")
 _A100 = ("nvidia-tesla-a100", "NVIDIA_TESLA_A100")
@@ -45,6 +55,11 @@ _L4_COUNTS = {4: 1, 8: 1, 12: 1, 16: 1, 32: 1, 24: 2, 48: 4, 96: 8}
 # GPUs that are attached to N1 machines: how many may be, and the most cores for each.
 _ATTACHED = {"T4": ((1, 2, 4), 24), "V100": ((1, 2, 4, 8), 12)}
 _TOPOLOGIES = {1: "1x1", 4: "2x2", 8: "2x4"}
+# By the number of dimensions.
+_SLICES = {
+    2: ("4x4", "4x8", "8x8", "8x16", "16x16"),
+    3: ("2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8"),
+}
 _TABLE = [
     *(Machine(f"a3-highgpu-{n}g", "H100", n, *_H100, needs=WAYS[:2]) for n in (1, 2, 4)),
     Machine("a3-highgpu-8g", "H100", 8, *_H100),
@@ -224,12 +239,21 @@ class GoogleMachines(Launcher):
                 f"Google offers {machine.name} only with {' or '.join(map(option, machine.needs))}"
                 f". Use one of those, or the nearest type that needs none: {on_demand}."
             )
-        self.check_tpu_hosts(self.workers)
+        self._check_slice()
 
-    def check_tpu_hosts(self, workers: int) -> None:
-        if (machine := self.machine) and machine.topology and workers > 1:
-            nearest = describe(with_chips(machine, workers * machine.chips))
-            raise ClusterError(
-                f"A run uses the TPU chips of one machine, so {workers} of {machine.name} would "
-                f"not train together. The nearest is -n 1 --machine-type {nearest}."
-            )
+    @property
+    def topology(self) -> str:
+        """Of the TPU slice that the workers make up, if they do."""
+        return self.machine.slices.get(self.workers, "") if self.machine else ""
+
+    def _check_slice(self) -> None:
+        machine = self.machine
+        if not machine or not machine.topology or self.topology:
+            return
+        options = [(n, m) for m in _TABLE if m.chip == machine.chip for n in m.slices]
+        chips = self.workers * machine.chips
+        hosts, nearest = min(options, key=lambda each: abs(each[0] * each[1].chips - chips))
+        raise ClusterError(
+            f"TPU workers are the hosts of one slice, and no slice has {self.workers} of "
+            f"{machine.name}. The nearest is -n {hosts} --machine-type {describe(nearest)}."
+        )

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from nbcluster.client.flags import flag, matching, port_number, text
+from nbcluster.cluster.worker.devices import TPU_HOSTS_VARIABLE
 from nbcluster.launch.bare import commands
 from nbcluster.launch.bare.bundle import Bundle
 from nbcluster.launch.gcp import vertex_jobs
@@ -189,6 +190,10 @@ class Vertex(GoogleMachines):
         self, scheduler: str, keys: str, bundle: dict[str, str], network: str
     ) -> dict[str, Any]:
         variables = {container.KEYS_VARIABLE: keys, **bundle}
+        # The first pool must have exactly one replica. A TPU slice is one, whatever its hosts.
+        sizes = (1, 0 if self.topology else self.workers - 1)
+        if self.topology:
+            variables[TPU_HOSTS_VARIABLE] = str(self.workers)
 
         def pool(replicas: int) -> dict[str, Any]:
             worker = {
@@ -204,8 +209,7 @@ class Vertex(GoogleMachines):
             timeout = min(timeout, LONGEST_FLEX_START)
         strategy = "SPOT" if self.spot else "FLEX_START" if self.flex_start else "STANDARD"
         spec: dict[str, Any] = {
-            # The first pool must have exactly one replica.
-            "workerPoolSpecs": [pool(size) for size in (1, self.workers - 1) if size],
+            "workerPoolSpecs": [pool(size) for size in sizes if size],
             "scheduling": {"strategy": strategy, "timeout": f"{timeout}s"},
         }
         if re.fullmatch(_ATTACHMENT, network):
@@ -220,8 +224,8 @@ class Vertex(GoogleMachines):
     def _machine_spec(self) -> dict[str, Any]:
         machine = self._machine
         spec: dict[str, Any] = {"machineType": machine.instance_type}
-        if machine.topology:
-            spec["tpuTopology"] = machine.topology
+        if self.topology:
+            spec["tpuTopology"] = self.topology
         if machine.gpus:
             spec |= {
                 "acceleratorType": machine.vertex_accelerator,

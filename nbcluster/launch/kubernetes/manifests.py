@@ -25,6 +25,9 @@ class Placement:
     limits: dict[str, str]
     labels: dict[str, str] = field(default_factory=dict)
     tolerated: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    # A label of which all the workers' Nodes must have the same value.
+    together: str | None = None
 
 
 @dataclass
@@ -75,17 +78,24 @@ class Manifests:
 
     def workers(self, replicas: int, placement: Placement) -> Manifest:
         own_address = {"fieldRef": {"fieldPath": "status.podIP"}}
+        variables = [{"name": name, "value": value} for name, value in placement.variables.items()]
         pod = self._pod(
             "worker",
             in_container("worker", self._address),
             {"requests": placement.requests, "limits": placement.limits},
-            env=[{"name": container.HOST_VARIABLE, "valueFrom": own_address}],
+            env=[{"name": container.HOST_VARIABLE, "valueFrom": own_address}, *variables],
             # NCCL and PyTorch's data loaders need more than a container's 64 MB.
             volumeMounts=[{"name": "shared-memory", "mountPath": "/dev/shm"}],
         )
         pod["volumes"] = [{"name": "shared-memory", "emptyDir": {"medium": "Memory"}}]
         if placement.labels:
             pod["nodeSelector"] = placement.labels
+        if placement.together:
+            others = {"matchLabels": self._labels | {"dask.org/component": "worker"}}
+            terms = [{"labelSelector": others, "topologyKey": placement.together}]
+            pod["affinity"] = {
+                "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+            }
         if placement.tolerated:
             pod["tolerations"] = [
                 {"key": key, "operator": "Exists", "effect": "NoSchedule"}

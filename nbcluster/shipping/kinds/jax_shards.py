@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.config import enable_x64
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from nbcluster.shipping.functions import Reduction
 
@@ -60,7 +60,7 @@ def bytes_of(values: Any) -> np.ndarray:
 
 
 def only_piece(array: Any) -> list[Piece]:
-    return [(whole_box(array.shape), pickle.PickleBuffer(bytes_of(array)))]
+    return [(whole_box(array.shape), pickle.PickleBuffer(bytes_of(array).data))]
 
 
 def traits(array: Any) -> tuple[tuple[int, ...], str, bool]:
@@ -151,4 +151,5 @@ def no_mesh() -> None:
 
 
 def _mesh(devices: list[Any], shape: Any, names: tuple[str, ...], kinds: tuple[str, ...]) -> Any:
-    return Mesh(np.array(devices).reshape(shape), names, tuple(AxisType[kind] for kind in kinds))
+    types = tuple(jax.sharding.AxisType[kind] for kind in kinds)
+    return Mesh(np.array(devices).reshape(shape), names, types)

@@ -43,6 +43,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path / "bus")
     ours = {name: version for name, version in versions.installed().items() if name != "torch"}
     monkeypatch.setattr(versions, "installed", lambda: ours)
+    monkeypatch.setattr(basics, "modules_in_use", lambda: ["tensorflow", "keras"])
     with dask.config.set({"nbcluster.cache": "1 GB"}):
         yield tmp_path
 
@@ -77,8 +78,9 @@ def test_versions(change, fatal, words):
 
 def test_the_versions_asked_for_are_those_that_the_package_requires():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    own, extras = project["project"]["dependencies"], project["project"]["optional-dependencies"]
     for name, series in tested.OLDEST.items():
-        assert f"{name}>={tested.spelled(series)}" in project["project"]["dependencies"]
+        assert f"{name}>={tested.spelled(series)}" in extras.get(name, own)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +207,34 @@ def test_a_tpu_is_left_to_its_run(machine):
     (machine / "tensorflow.py").write_text("raise RuntimeError('the TPU is in use')")
     report = examine(None)
     assert report.ok
-    assert "It has a TPU, but no TensorFlow build that can use one" in str(report)
+    assert "It has a TPU, but no framework that can use one" in str(report)
+
+
+def test_a_slice_needs_one_worker_on_each_of_its_hosts():
+    def problems(*workers):
+        nodes = [Node("worker", str(at)) for at in range(len(workers))]
+        found = basics.Inventory(Node("notebook"), nodes)
+        found.facts = {node: {"ip": ip} for node, (ip, _) in zip(nodes, workers, strict=True)}
+        hardware = {node: {"hosts": n} for node, (_, n) in zip(nodes, workers, strict=True)}
+        return " ".join(fault.problem for _, fault in accelerators._slice_findings(found, hardware))
+
+    assert problems(("a", 2), ("b", 2)) == problems(("a", 1), ("b", 0), ("c", None)) == ""
+    assert "has 4 hosts, but the cluster has 2 workers" in problems(("a", 4), ("b", 4))
+    assert "3 workers, 2 of them on a TPU" in problems(("a", 2), ("b", 2), ("c", None))
+    assert "shares its TPU" in problems(("a", 1), ("a", 1))
+
+
+def test_a_jax_notebook_is_not_asked_for_tensorflow(machine, monkeypatch):
+    monkeypatch.setattr(basics, "modules_in_use", lambda: ["jax", "keras"])
+    (machine / "tensorflow.py").write_text("raise ImportError")
+    (machine / "jax.py").write_text("local_devices = list")
+    assert "no problems" in str(examine(None))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert not (report := examine(None)).ok
+    assert "JAX can use 0 of its 1 GPU" in str(report)
+    with dask.config.set({"nbcluster.ship.packages": False}):
+        (fault,) = versions.framework_faults({"keras": "3.16.0"}, OURS | {"jax": "1"}, "we", "jax")
+    assert "It has no JAX" in fault.problem
 
 
 def test_findings_that_compare_workers():

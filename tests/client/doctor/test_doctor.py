@@ -17,7 +17,7 @@ from distributed import Client
 import nbcluster
 from nbcluster import ClusterError, ClusterWarning
 from nbcluster.client.connect import preflight
-from nbcluster.client.doctor import examine
+from nbcluster.client.doctor import basics, examine
 from nbcluster.cluster import versions
 from tests.support import wait_until
 
@@ -37,7 +37,7 @@ def environment_with(folder, packages):
     """Variables under which `python -S` has Dask, and of our own packages only stand-ins."""
     folder.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not entry.name.startswith(("nbcluster", "tensorflow", "keras", "torch")):
+        if not entry.name.startswith(("nbcluster", "tensorflow", "keras", "torch", "jax")):
             (folder / entry.name).symlink_to(entry)
     for name, version in packages.items():
         (info := folder / f"{name}-{version}.dist-info").mkdir()
@@ -101,6 +101,7 @@ def check(quick_tensorflow, monkeypatch):
     def run(client):
         with monkeypatch.context() as patch:
             patch.setenv("PYTHONPATH", quick_tensorflow)
+            patch.setattr(basics, "modules_in_use", lambda: ["tensorflow", "keras"])
             return examine(client)
 
     return run

@@ -16,6 +16,7 @@ START = f"%cluster start gke --image {IMAGE}"
 GPU, TPU = "nvidia.com/gpu", "google.com/tpu"
 L4, H100 = {"gke-accelerator": "nvidia-l4"}, {"gke-accelerator": "nvidia-h100-80gb"}
 V6E = {"gke-tpu-accelerator": "tpu-v6e-slice", "gke-tpu-topology": "2x2"}
+V5P = {"gke-tpu-accelerator": "tpu-v5p-slice", "gke-tpu-topology": "2x2x2"}
 SPOT = {"gke-spot": "true"}
 RESERVED = {"reservation-name": "ours", "reservation-affinity": "specific"}
 # A Node's machine type, Google's labels and taints on it, and its accelerators.
@@ -28,6 +29,11 @@ NODES = {
     "h100-ours": ("a3-highgpu-8g", H100 | RESERVED, {"reservation-name": "ours"}, {GPU: 8}),
     "h100-theirs": ("a3-highgpu-8g", H100 | RESERVED | {"reservation-name": "x"}, {}, {GPU: 8}),
     "tpu": ("ct6e-standard-4t", V6E, {}, {TPU: 4}),
+    **{
+        f"slice-{pool}-{host}": ("ct5p-hightpu-4t", V5P | {"gke-nodepool": pool}, {}, {TPU: 4})
+        for pool in "abcd"
+        for host in (0, 1)
+    },
 }
 
 
@@ -58,12 +64,13 @@ def test_a_worker_takes_the_one_machine_that_fits_and_the_next_waits(space, kern
     interrupt(kernel, reply)
 
 
-def test_a_tpu_launch_is_one_whole_slice(space, kernel):
-    kernel.run(f"{START} --machine-type ct6e-standard-4t")
-    assert places(space, "worker") == ["tpu"]
+def test_a_tpu_launch_is_one_whole_slice_of_several_alike(space, kernel):
+    kernel.run(f"{START} -n 2 --machine-type ct5p-hightpu-4t")
+    first, second = places(space, "worker")
+    assert (first[:-1], first[-1], second[-1]) == (second[:-1], "0", "1")
     assert space.pods("worker")[0]["spec"]["containers"][0]["resources"]["limits"] == {TPU: "4"}
-    assert "-n 1 --machine-type ct6e-standard-8t" in refusal(kernel, "%cluster scale 2")
-    assert places(space, "worker") == ["tpu"]
+    assert "cannot be resized" in refusal(kernel, "%cluster scale 1")
+    assert places(space, "worker") == [first, second]
 
 
 @pytest.mark.wide

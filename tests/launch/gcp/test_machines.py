@@ -69,6 +69,19 @@ def test_a_tpu_is_one_replica_with_a_topology():
     assert pool["machineSpec"] == {"machineType": "ct5lp-hightpu-8t", "tpuTopology": "2x4"}
 
 
+@pytest.mark.parametrize(("hosts", "topology"), [(1, "2x2"), (4, "4x4"), (32, "8x16")])
+def test_the_number_of_workers_chooses_a_slice(hosts, topology):
+    flags = {"machine_type": "ct6e-standard-4t", "workers": hosts}
+    told = {"name": "NBCLUSTER_TPU_HOSTS", "value": str(hosts)}
+    (pool,) = submitted("vertex", **flags)["jobSpec"]["workerPoolSpecs"]
+    assert (pool["replicaCount"], pool["machineSpec"]["tpuTopology"]) == (1, topology)
+    assert told in pool["containerSpec"]["env"]
+    workers = submitted("gke", **flags)["spec"]["worker"]
+    assert workers["replicas"] == hosts
+    assert workers["spec"]["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == topology
+    assert told in workers["spec"]["containers"][0]["env"]
+
+
 @pytest.mark.parametrize(
     ("typed", "nearest"),
     [
@@ -124,6 +137,10 @@ def test_whatever_is_typed_the_advice_is_a_type_that_is_taken(typed, service):
         ({"machine_type": "a3-highgpu-4g", "reservation": "ours"}, "needs none: a3-highgpu-8g"),
         ({"machine_type": "a3-ultragpu-8g"}, "--spot or --flex-start or --reservation"),
         ({"machine_type": "ct6e-standard-4t", "workers": 2}, "--machine-type ct6e-standard-8t"),
+        (
+            {"machine_type": "ct6e-standard-8t", "workers": 4},
+            "-n 8 --machine-type ct6e-standard-4t",
+        ),
         ({"reservation": "Our GPUs"}, "gcloud compute reservations list"),
         ({"image": "my image; rm"}, "--image must be like"),
     ],

@@ -82,6 +82,14 @@ def test_a_cell_trains_on_the_replicas(vertex, kernel):
 
 
 @pytest.mark.wide
+def test_each_host_of_a_tpu_slice_joins(vertex, kernel):
+    kernel.run(f"{START} -n 4 --machine-type ct5lp-hightpu-4t")
+    (pool,) = vertex.job.message.job_spec.worker_pool_specs
+    assert (pool.replica_count, pool.machine_spec.tpu_topology) == (1, "4x4")
+    assert kernel.value(f"len({INFO}['workers'])") == 4
+
+
+@pytest.mark.wide
 def test_replicas_of_the_stock_image_build_their_environment(vertex, kernel, tmp_path, monkeypatch):
     (programs := tmp_path / "bin").mkdir()
     (programs / "uv").symlink_to(uv.find_uv_bin())

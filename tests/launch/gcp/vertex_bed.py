@@ -5,6 +5,7 @@ It holds to the rules that Google's reference gives for a custom job, and to no 
 
 import itertools
 import json
+import math
 import os
 import re
 import signal
@@ -32,6 +33,13 @@ PROJECT_NUMBERS = {"my-project": "1234", "host-project": "5678"}
 NOTICE_SECONDS = 15
 _LIVE = ("QUEUED", "RUNNING", "CANCELLING")
 _numbers = itertools.count(1)
+
+
+def _hosts(machine):
+    """A TPU slice is one replica, whose container runs on each of its hosts."""
+    if not machine.tpu_topology:
+        return 1
+    return math.prod(map(int, machine.tpu_topology.split("x"))) // int(machine.machine_type[-2])
 
 
 class Job:
@@ -62,7 +70,7 @@ class Job:
         self.deadline = time.monotonic() + spec.scheduling.timeout.total_seconds()
         for pool in spec.worker_pool_specs:
             container = pool.container_spec
-            for index in range(pool.replica_count):
+            for index in range(pool.replica_count * _hosts(pool.machine_spec)):
                 # Vertex AI sets this for a cluster of its own making, which a run must ignore.
                 theirs = {"cluster": {"chief": ["127.0.0.1:1"]}, "task": {"type": "chief"}}
                 environment = IMAGES[container.image_uri] | {

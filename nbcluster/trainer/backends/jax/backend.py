@@ -9,8 +9,10 @@ import jax
 from jax._src import api
 from jax._src.mesh import empty_concrete_mesh
 
+from nbcluster.protocol.events import Notice
 from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backend import Cell
+from nbcluster.trainer.backends.jax import tpus
 from nbcluster.trainer.backends.jax.checkpoint_state import JaxState
 from nbcluster.trainer.backends.jax.loop_state import LoopState
 from nbcluster.trainer.backends.jax.rates import Rates
@@ -66,6 +68,8 @@ class Backend:
         seam = self.context
         seam.lockstep.has_shared = self._has_gradients = False
         self._rates.begin()
+        if waste := tpus.unused(cell.order, seam.gang.devices[0]):
+            cell.outbox.add(Notice(waste), from_any_rank=True)
         try:
             # On leaving, it also undoes the cell's own `jax.set_mesh`.
             with jax.set_mesh(empty_concrete_mesh), seam.scope(cell), self._shards.scope(cell):

@@ -13,6 +13,7 @@ from jax._src.lib import _jax
 from jax.experimental import multihost_utils
 
 from nbcluster.protocol.orders import Execute
+from nbcluster.trainer.backends.jax import tpus
 from nbcluster.trainer.backends.jax.lockstep import Gang
 from nbcluster.trainer.core import peers, port_filter
 from nbcluster.trainer.core.collective.all_reduce import AllReduce
@@ -29,12 +30,14 @@ def form_gang(order: Execute) -> Gang:
         jax.config.update("jax_num_cpu_devices", order.spec.cpu_devices)
     os.environ.setdefault("PJRT_NPROC", str(peers.own_cores(order)))
     hosts = connect(order)
+    tpus.claim(order)
     if hosts.ranks > 1:
         _initialize(order, hosts)
     # A script's own call would find it done.
     override(jax.distributed, "initialize", lambda original, *args, **kwargs: None)
     override(jax.distributed, "shutdown", lambda original: None)
     devices = jax.local_devices()
+    tpus.require(order, devices[0].platform)
     gang = Gang(hosts, [f"{each.platform.upper()}:{at}" for at, each in enumerate(devices)])
     gang.require_equal_devices()
     if gang.ranks > 1:

@@ -116,6 +116,17 @@ def test_the_notebooks_model_is_laid_out_and_trained_in_place(cells):
     assert cells["own"] == [(6, 12)] * 2
 
 
+def test_the_notebooks_own_distribution_is_not_passed_over(cells):
+    import keras
+
+    try:
+        cells.local(DISTRIBUTION)
+        with pytest.raises(nbcluster.ClusterError, match="Make and set it in this cell"):
+            cells.start(KERAS_MODEL)
+    finally:
+        keras.distribution.set_distribution(None)
+
+
 @pytest.mark.wide
 def test_a_model_that_is_too_large_for_the_notebook_stays_and_trains_on(cells):
     fit = FIT.format(epochs=1)

@@ -26,6 +26,12 @@ def test_all_devices_are_ready_and_a_scripts_own_start_is_harmless(cells):
     assert (run.logs(0), run.logs(1), notices(run)) == ("", "", "")
 
 
+@pytest.mark.wide
+def test_a_run_that_asks_for_a_tpu_does_not_take_the_cpu(cells):
+    with pytest.raises(nbcluster.RemoteError, match="needs a TPU, but JAX finds none on"):
+        cells.remote("jax.devices()", strategy="tpu")
+
+
 ALONE = {
     # It has run on all ranks before, so JAX would take its shortcut.
     "a program": "print(split.sum())",

@@ -88,8 +88,8 @@ def test_a_large_split_array_stays_until_it_is_asked_for(cells):
         run = cells.remote("large, small = spread((x, x[:2]), 'all')")
         assert "`large` (sharded ArrayImpl of 576 B)" in notices(run)
         assert (cells["small"] == cells["x"][:2]).all()
-        cells.remote("large, jax", output=["large"])
-    assert (cells["large"] == cells["x"]).all()
+        pulled = cells.cluster._session.pull("large", cells["large"], {})
+    assert (pulled == cells["x"]).all()
 
 
 def test_a_split_array_that_one_rank_alone_has_kept_stays(cells):
