@@ -79,6 +79,7 @@ nav:
       - reference/settings.md
       - reference/cells.md
       - reference/packages.md
+      - reference/backends.md
       - reference/exactness.md
       - reference/scalars.md
       - reference/checkpoints.md
