@@ -28,8 +28,7 @@ def _when_complete(context: Context, original: Any, metric: Any) -> Any:
     return result
 
 
-def finish(step: Step, logs: Any) -> Any:
-    """End the step. Keras's own has nothing left to send."""
+def combined(step: Step, logs: Any) -> Any:
     paths = keras.tree.flatten_with_path(logs)
     leaves = [leaf for _, leaf in paths]
 

@@ -17,11 +17,13 @@ from nbcluster.trainer.core.overrides import overridden
 from nbcluster.trainer.host.batches import map_leaves
 from nbcluster.trainer.keras.balance import Balancer
 from nbcluster.trainer.keras.seam import Batch, StepResults
+from nbcluster.trainer.keras.separability import is_default
 from nbcluster.trainer.keras.splitting.plan import Plan, Share, Slot
 from nbcluster.trainer.keras.splitting.planner import Planner
 
 # How many batches to check, at most, in search of a backward pass that only some steps take.
 _MOST_SEARCHES = 32
+_MAKE_LOGS = ("compute_metrics", "get_metrics_result")
 
 
 class _Launch(NamedTuple):
@@ -41,13 +43,16 @@ class StepFunction:
         self._context, self._gang = context, context.gang
         self._model, self._function = model, function
         self._trains, self._defers = function == model.train_step, gradients.can_defer(model)
+        # Keras's own logs are its metrics' results, which some versions turn into numbers.
+        logging = ("train_step" if self._trains else "test_step", *_MAKE_LOGS)
+        self._logs_results = all(is_default(model, method) for method in logging)
         self._examiner = Examiner(context, model, self._run)
         self._planner = Planner(context, model, self._examiner, trains=self._trains)
         self._balancer = Balancer(self._gang)
         self._plan: Plan | None = None
         self._latest: Batch | None = None
         self._steps, self._searches, self._unmet = 0, 0, dict[Slot, int]()
-        # What is inside `call` has no need of the other ranks, and so compiles as one piece.
+        # Only `call`, since the rest of a step waits for the other ranks.
         compiles = model.jit_compile and not model.run_eagerly
         self._compiled = torch.compile(model.call) if compiles else None
 
@@ -126,7 +131,9 @@ class StepFunction:
             with context.inside(step), torch.autograd.set_multithreading_enabled(False):
                 with contextlib.nullcontext() if self._trains else torch.no_grad():
                     result = self._function(data)
-                return logs.finish(step, result)
+                whole = result if self._logs_results else logs.combined(step, result)
+                step.flush()
+                return whole
         finally:
             context.model = None
 

@@ -156,6 +156,8 @@ def test_noise_differs_between_ranks_and_leaves_their_generators_equal(cells):
             def compute_output_shape(self, shape):
                 return shape
             def call(self, x):
+                if x.is_meta:
+                    return x
                 ones = torch.ones(40)
                 noise = [self.seeded(ones, training=True), self.plain(ones, training=True)]
                 draws.append([each.tolist() for each in (*noise, keras.random.normal((3,)))])
@@ -174,5 +176,5 @@ def test_noise_differs_between_ranks_and_leaves_their_generators_equal(cells):
     run = on_cluster(cells, body)
     assert run.result()["out"] == 3
     same = [a == b for a, b in zip(*(run.logs(rank).splitlines() for rank in (0, 1)), strict=True)]
-    assert same == [False, False, False, True, True]
     assert notices(run) == ""
+    assert same == [False, False, False, True, True]

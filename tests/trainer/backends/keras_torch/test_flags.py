@@ -4,6 +4,7 @@ import dask.config
 import pytest
 
 from nbcluster import ClusterError
+from nbcluster.keras_compat import VERSION
 from tests.support import notices
 from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
 from tests.trainer.backends.keras_torch.steps import custom_step
@@ -115,6 +116,7 @@ def test_a_process_group_can_sum_in_the_hosts_place(cells):
     assert_close(on_cluster(cells, body).result()["out"], wanted)
 
 
+@pytest.mark.skipif(VERSION < (3, 16), reason="Keras had no distribution on PyTorch")
 def test_a_distribution_is_refused_by_name(cells):
     body = """
         model = classifier()
