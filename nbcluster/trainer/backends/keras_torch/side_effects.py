@@ -19,7 +19,13 @@ import keras
 import numpy as np
 import torch
 
-from nbcluster.keras_compat import EpochIterator, KerasSaveable, tracking
+from nbcluster.keras_compat import (
+    GLOBAL_SEED_GENERATOR,
+    EpochIterator,
+    KerasSaveable,
+    global_state,
+    tracking,
+)
 from nbcluster.trainer.backends.keras_torch.held_still import place_of
 from nbcluster.trainer.core.tracebacks import is_the_users
 
@@ -54,6 +60,8 @@ class SideEffects:
         self._undos: list[Callable[[], object]] = []
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []
         self._tensors: list[tuple[Any, Any, Any]] = []
+        if global_state.get_global_attribute(GLOBAL_SEED_GENERATOR) is None:
+            self._undos.append(partial(_forget_global_generator, random.getstate()))
         waiting, seen = list(roots), dict[int, Any]()
         while waiting:
             value = waiting.pop()
@@ -141,6 +149,13 @@ class SideEffects:
         if "numpy.random" in modules or ("numpy" in modules and "random" in names):
             shared.append(np.random.mtrand._rand)
         return [*named.values(), *cells, *shared]
+
+
+def _forget_global_generator(python_state: Any) -> None:
+    """Keras makes it at the first draw, with a seed from Python's."""
+    if global_state.get_global_attribute(GLOBAL_SEED_GENERATOR) is not None:
+        global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, None)
+        random.setstate(python_state)
 
 
 def _contents(cell: CellType) -> list[Any]:
