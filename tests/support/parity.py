@@ -4,6 +4,7 @@ from textwrap import dedent
 
 import dask.config
 import numpy as np
+import pytest
 
 from tests.support import Cells, notices
 
@@ -45,6 +46,13 @@ def program(body):
     """Inside a function, so that only `out` travels back."""
     lines = (PRELUDE + dedent(body) + "\nreturn out").splitlines()
     return "\n".join(["def program():", *(f"    {line}" for line in lines), "out = program()"])
+
+
+def skip_if_stock_keras_refuses(body):
+    from nbcluster.keras_compat import BACKEND, VERSION
+
+    if BACKEND == "torch" and VERSION < (3, 16) and "steps_per_execution" in body:
+        pytest.skip("Keras had no steps_per_execution on PyTorch")
 
 
 def on_one_process(body):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import every_backend
-from tests.support.parity import assert_close, assert_parity
+from tests.support.parity import assert_close, assert_parity, skip_if_stock_keras_refuses
 
 pytestmark = [pytest.mark.parity, every_backend]
 
@@ -42,6 +42,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_it_trains_as_this_version_does(cells, case):
+    skip_if_stock_keras_refuses(CASES[case])
     assert_parity(cells, CASES[case])
 
 

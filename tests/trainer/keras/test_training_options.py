@@ -3,7 +3,13 @@ import keras
 import pytest
 
 from tests.support import BACKEND, every_backend, in_ci, notices, only_tensorflow
-from tests.support.parity import assert_close, assert_parity, on_cluster, on_one_process
+from tests.support.parity import (
+    assert_close,
+    assert_parity,
+    on_cluster,
+    on_one_process,
+    skip_if_stock_keras_refuses,
+)
 
 pytestmark = every_backend
 # JAX's compiler shares out the step by itself.
@@ -30,6 +36,7 @@ COMPILED = pytest.param("jit_compile=True", marks=[pytest.mark.wide] * (BACKEND 
 @pytest.mark.parametrize("option", ["steps_per_execution=4", COMPILED, "run_eagerly=True"])
 @pytest.mark.parity
 def test_compile_option(cells, option):
+    skip_if_stock_keras_refuses(option)
     body = f"""
         model = classifier({option})
         out = fit(model, x, y, validation_data=(x[:30], y[:30]))
