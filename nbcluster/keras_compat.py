@@ -112,10 +112,14 @@ def set_tensorboard_writers(create: Callable[[str], Any]) -> None:
     callback._train_writer, callback._val_writer = writer("train"), writer("val")
 
 
+def is_built(model: Any) -> bool:
+    return all(layer.built for layer in model._flatten_layers())
+
+
 def needs_building(model: Any, *, with_optimizer: bool = True) -> bool:
     optimizer = model.optimizer if with_optimizer else None
-    parts = (*model._flatten_layers(), model._compile_metrics, model._compile_loss, optimizer)
-    return not all(part.built for part in parts if part is not None)
+    parts = (model._compile_metrics, model._compile_loss, optimizer)
+    return not (is_built(model) and all(part.built for part in parts if part is not None))
 
 
 # JAX
@@ -123,6 +127,15 @@ def needs_building(model: Any, *, with_optimizer: bool = True) -> bool:
 
 def uses_nnx() -> bool:
     return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
+
+
+def x64_mode() -> str | None:
+    return keras.config.x64_mode() if VERSION >= (3, 16) and BACKEND == "jax" else None
+
+
+def mesh_of(distribution: Any) -> Any:
+    mesh = distribution.device_mesh
+    return getattr(mesh, "backend_mesh", None) or of_backend("distribution_lib")._to_jax_mesh(mesh)
 
 
 def leave_jax_placement_to_us() -> None:
@@ -213,8 +226,8 @@ def global_seed() -> int | None:
     """What `keras.utils.set_random_seed` was last given."""
     seed: int | None = global_state.get_global_attribute(GLOBAL_SEED)
     context = sys.modules.get("tensorflow.python.eager.context")
-    if VERSION < (3, 10) and context:
-        # It keeps no record, but it seeds both TensorFlow and NumPy.
+    if VERSION < (3, 10):
+        # It keeps no record, but it seeds NumPy, and TensorFlow if there is one.
         is_seeded = np.random.mtrand.get_bit_generator().seed_seq is None
-        seed = context.global_seed() if is_seeded else None
+        seed = (context.global_seed() if context else 0) if is_seeded else None
     return seed

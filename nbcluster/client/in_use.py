@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from nbcluster.protocol.spec import FRAMEWORK_MODULES, Framework, framework_of_k
 
 # TensorFlow loads JAX by itself.
 _IN_ORDER: tuple[Framework, ...] = ("tensorflow", "jax", "torch")
+# An assignment or `%env`, outside any branch.
+_CHOICE = re.compile(
+    r"""(?m)^(?:(?:os\.)?environ\[["']KERAS_BACKEND["']\] *= *["']|%env +KERAS_BACKEND[= ]+)(\w+)"""
+)
 
 
 def keras_backend() -> str:
@@ -22,6 +27,12 @@ def keras_backend() -> str:
         return str(json.loads(file.expanduser().read_bytes())["backend"])
     except (OSError, RuntimeError, ValueError, LookupError, TypeError):
         return "tensorflow"
+
+
+def adopt_backend(source: str) -> None:
+    """Keras's examples begin by choosing one. In a plain cell, that would hold for the notebook."""
+    if "keras" not in sys.modules and (chosen := _CHOICE.search(source)):
+        os.environ["KERAS_BACKEND"] = chosen[1]
 
 
 def modules_in_use() -> list[str]:

@@ -8,11 +8,11 @@ import psutil
 from distributed.system import MEMORY_LIMIT
 
 from nbcluster import settings
+from nbcluster.client import in_use
 from nbcluster.client.connect import gpu_memory
 from nbcluster.client.connect.connection import Connection
-from nbcluster.client.in_use import keras_backend
 from nbcluster.client.options import SEEDS, RunOptions
-from nbcluster.client.submit import frameworks
+from nbcluster.client.submit import frameworks, refusals
 from nbcluster.client.submit.packages import PackageSender
 from nbcluster.client.submit.parsing import parse_cell
 from nbcluster.client.submit.shipment import Shipment
@@ -59,12 +59,13 @@ class CellSender:
             *(settings.size("ship.limit"), cell.generators),
             resumes=cell.resumes,
         )
+        in_use.adopt_backend(cell.source)
         if cell.framework:
             framework = frameworks.going_on_in(cell.framework, shipment, options)
         else:
             framework = frameworks.framework_for(shipment, options)
-        frameworks.refuse_flags(framework, options)
-        frameworks.refuse_layouts(framework, shipment)
+        refusals.refuse_flags(framework, options)
+        refusals.refuse_layouts(framework, shipment)
         gpu_memory.give_back()
         packages = shipment.packages_under(framework)
         needs = self.packages.send_ahead(packages, shipment.editables, present, on_progress)
@@ -99,7 +100,7 @@ class CellSender:
             generators=stable_names.dumps(cell.generators) if cell.generators else b"",
             input_names=sorted(shipment.sent),
             uploads=list(options.upload),
-            keras_backend=keras_backend(),
+            keras_backend=in_use.keras_backend(),
         )
         return spec, shipment
 

@@ -12,8 +12,6 @@ from nbcluster.packages import environment
 from nbcluster.packages.requirements import closure, name_of, required_by
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.spec import (
-    KERAS_FRAMEWORKS,
-    TAKE_STEP_FLAGS,
     Framework,
     framework_of_keras,
 )
@@ -35,6 +33,7 @@ _SHARES_WITH_TORCH = {
     *("Accelerator", "DistributedDataParallel", "init_process_group"),
     *("Seq2SeqTrainer", "SFTTrainer", "Trainer"),
 }
+_TRAINER_LIBRARIES = ("transformers", "trl", "lightning", "pytorch_lightning")
 # Without a training call, a cell that uses several frameworks only takes its data from some.
 _TRAINING_CALLS = {
     "torch": {"backward", "zero_grad", *_SHARES_WITH_TORCH},
@@ -48,10 +47,10 @@ def framework_for(shipment: Shipment, options: RunOptions) -> Framework:
     if options.framework:
         return _given(shipment, options)
     uses = next(filter(None, _uses_nearest_first(shipment, options)), set())
-    found, names = _among(uses), shipment.code_names
-    if found == "torch" and "keras" in _reached(shipment) and keras_backend() == "torch":
+    found = _among(uses)
+    if found == "torch" and uses_keras(shipment) and keras_backend() == "torch":
         # Its `backward` may be that of a `train_step`.
-        found = "torch" if names & _SHARES_WITH_TORCH else "keras-torch"
+        found = "torch" if _shares_with_torch(shipment) else "keras-torch"
     return found if found in ("jax", "keras-torch") else _OF_STRATEGY.get(options.strategy, found)
 
 
@@ -65,45 +64,6 @@ def going_on_in(earlier: Framework, shipment: Shipment, options: RunOptions) -> 
     return earlier
 
 
-def refuse_flags(framework: Framework, options: RunOptions) -> None:
-    if options.strategy == "tpu" and framework not in ("tpu", "jax"):
-        raise ClusterError("A TPU needs JAX or TensorFlow. For Keras, set KERAS_BACKEND=jax.")
-    if framework == "tpu":
-        options.require_one_worker()
-    if options.sync_batchnorm and framework not in KERAS_FRAMEWORKS.values():
-        raise ClusterError(
-            "--sync-batchnorm is for Keras on CPUs and GPUs. In PyTorch, use "
-            "torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)."
-        )
-    given: dict[str, object] = {
-        "--balance": options.balance,
-        "--outer-optimizer": options.outer_optimizer,
-    }
-    if framework == "jax":
-        given |= {"--sync-every": options.sync_every > 1, "--compress": options.compress}
-    flag = next((flag for flag, value in given.items() if value), None)
-    if flag and framework == "jax":
-        raise ClusterError(
-            f"{flag} cannot be used with JAX, whose compiler shares out each step by itself. Leave "
-            "it out, or use Keras on TensorFlow or PyTorch."
-        )
-    if flag and framework not in TAKE_STEP_FLAGS:
-        raise ClusterError(f"{flag} is for Keras on CPUs and GPUs. Leave it out.")
-
-
-def refuse_layouts(framework: Framework, shipment: Shipment) -> None:
-    """The cell would go without, and every worker would need room for the whole model."""
-    keras = sys.modules.get("keras") if "keras" in _reached(shipment) else None
-    if framework != "jax" or not keras or shipment.code_names & {"set_distribution", "scope"}:
-        return
-    if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
-        raise ClusterError(
-            "The notebook's ModelParallel distribution names its own devices, and not the "
-            "workers'. Make and set it in this cell, or run "
-            "`keras.distribution.set_distribution(None)` in the notebook."
-        )
-
-
 def framework_in_use(source: str = "") -> Framework:
     """What the notebook has loaded, or is about to in `source`."""
     imported = set(re.findall(r"^\s*(?:import|from) +(\w+)", source, re.MULTILINE))
@@ -115,11 +75,23 @@ def framework_in_use(source: str = "") -> Framework:
     return _among(uses - {"jax"} if "tensorflow" in uses else uses)
 
 
+def uses_keras(shipment: Shipment) -> bool:
+    return "keras" in _reached(shipment)
+
+
+def _shares_with_torch(shipment: Shipment) -> bool:
+    """A Keras model may also be called Trainer."""
+    has_library = not shipment.packages.isdisjoint(_TRAINER_LIBRARIES)
+    return bool(
+        shipment.code_names & (_SHARES_WITH_TORCH - (set() if has_library else {"Trainer"}))
+    )
+
+
 def _given(shipment: Shipment, options: RunOptions) -> Framework:
     match options.framework:
         case "torch":
-            shares = shipment.code_names & _SHARES_WITH_TORCH
-            return "keras-torch" if "keras" in _reached(shipment) and not shares else "torch"
+            shares = _shares_with_torch(shipment)
+            return "keras-torch" if uses_keras(shipment) and not shares else "torch"
         case "tensorflow":
             return _OF_STRATEGY.get(options.strategy, "tensorflow")
     return "jax" if options.framework == "jax" else "plain"
@@ -142,14 +114,19 @@ def _among(uses: set[Any]) -> Framework:
 
 def _reached(shipment: Shipment) -> set[str]:
     uses = _uses(shipment.packages)
-    is_tf_keras = "tensorflow" in uses and "keras" in shipment.code_names
+    words = {word for name in shipment.code_names for word in name.split(".")}
+    is_tf_keras = "tensorflow" in uses and "keras" in words
     return uses | {"keras"} if is_tf_keras and "tf_keras" not in shipment.packages else uses
 
 
 def _uses_nearest_first(shipment: Shipment, options: RunOptions) -> Iterator[set[str]]:
-    reached = _reached(shipment)
+    reached, names = _reached(shipment), shipment.code_names
+    has_own_step = any(name.endswith("train_step") for name in names)
+    if has_own_step and "fit" in names and not _shares_with_torch(shipment):
+        # It may have a branch for each back end.
+        yield reached & {"keras"}
     for framework, calls in _TRAINING_CALLS.items():
-        if shipment.code_names & calls:
+        if names & calls:
             yield reached & {framework}
     remote = (value.origin for value in shipment.sent.values() if type(value) is RemoteValue)
     yield reached | {"tensorflow" if o.framework == "tpu" else o.framework for o in remote}

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from nbcluster.client import options
 from nbcluster.client.filenames import folder_name
 from nbcluster.client.flags import whole_number
+from nbcluster.client.in_use import keras_backend
 from nbcluster.client.run.tracker import Host, RunTracker
 from nbcluster.client.stored import origins
 from nbcluster.client.submit import logdirs
@@ -60,6 +61,7 @@ class Fork:
         if has_inputs:
             needs = submitter.cells.send_packages_again(earlier, present)
             spec = replace(earlier, id=run, name=name, needs=needs, limits=limits())
+            spec = replace(spec, keras_backend=keras_backend())
         else:
             cell = _from_the_notebook(earlier, namespace)
             spec, _ = submitter.cells.send(run, name, cell, present, None)

@@ -28,12 +28,14 @@ from nbcluster.keras_compat import (
     make_node_key,
     object_registration,
     tracking,
+    x64_mode,
 )
 from nbcluster.protocol import tested
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import INSTANCE, Kind, portable_attributes, replace_attributes
 
+_VARIABLE_KINDS = ("trainable", "non_trainable", "optimizer", "metrics")
 # What belongs to one process or one trace, and what stands in its place.
 _LOCAL_ATTRIBUTES: dict[str, type] = {
     "train_function": type(None),
@@ -42,6 +44,7 @@ _LOCAL_ATTRIBUTES: dict[str, type] = {
     "_eval_epoch_iterator": type(None),
     "_distribute_strategy": type(None),
     "_jax_state": type(None),
+    **{f"_{kind}_variable_shardings": type(None) for kind in _VARIABLE_KINDS},
     "_losses": list,
     "_loss_ids": set,
     # They lead to every other model that uses the layer. Each node that travels adds itself again.
@@ -58,6 +61,7 @@ def settings() -> dict[str, Any]:
         "floatx": keras.config.floatx(),
         "epsilon": keras.config.epsilon(),
         "image_data_format": keras.config.image_data_format(),
+        "x64_mode": x64_mode(),
         "policy": keras.config.dtype_policy().name,
         # So that a new layer's name does not clash with one made on the other side.
         "names_used": dict(global_state.get_global_attribute("object_name_uids") or {}),
@@ -69,6 +73,8 @@ def apply_settings(values: dict[str, Any]) -> None:
     keras.config.set_epsilon(values["epsilon"])
     keras.config.set_image_data_format(values["image_data_format"])
     keras.config.set_dtype_policy(values["policy"])
+    if x64_mode() and values.get("x64_mode") not in (None, x64_mode()):
+        keras.config.set_x64_mode(values["x64_mode"])
     names_used = defaultdict(int, settings()["names_used"])
     for name, count in values["names_used"].items():
         names_used[name] = max(names_used[name], count)

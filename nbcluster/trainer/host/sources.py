@@ -26,7 +26,8 @@ class _Whole(Source):
         self._adapter, self._obstacle = adapter, obstacle
 
     def epoch(self) -> Iterator[Batch]:
-        yield from map(batch_of, self._adapter.get_numpy_iterator())
+        loader = getattr(self._adapter, "_dataloader", None)
+        yield from map(batch_of, self._adapter.get_numpy_iterator() if loader is None else loader)
 
     def obstacle(self) -> str | None:
         return self._obstacle

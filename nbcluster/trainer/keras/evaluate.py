@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from nbcluster.keras_compat import filter_traceback, python_utils, step_for_callbacks
+from nbcluster.keras_compat import filter_traceback, is_built, python_utils, step_for_callbacks
 from nbcluster.trainer.keras import replicas, separability
 from nbcluster.trainer.keras.epoch_iterator import EpochIterator
 from nbcluster.trainer.keras.executions import executions
@@ -73,8 +73,12 @@ def predict(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
             callbacks.on_predict_batch_begin(begin)
             if not (drawn := list(islice(batches, epoch.steps_per_execution))):
                 raise StopIteration
-            # Every rank takes the first batch of a model that builds itself from it.
-            if not takes_turns or begin % gang.ranks == gang.rank or not model.built:
+            if begin == 0 and takes_turns and (_generators(model) or not is_built(model)):
+                # Every rank builds the model, and sees whether it draws.
+                before = _positions(seam, model)
+                outputs[begin] = model.predict_function([batch.whole() for batch in drawn])
+                takes_turns = _positions(seam, model) == before
+            elif not takes_turns or begin % gang.ranks == gang.rank:
                 outputs[begin] = model.predict_function([batch.whole() for batch in drawn])
             callbacks.on_predict_batch_end(
                 step_for_callbacks(begin, end), None if takes_turns else {"outputs": outputs[begin]}
@@ -88,6 +92,16 @@ def predict(seam: Seam, model: Any, given: SimpleNamespace) -> Any:
         raise ValueError("predict was given no data.")
     in_order = (outputs[index] for index in sorted(outputs))
     return keras.tree.map_structure(lambda *parts: seam.concatenate(parts), *in_order)
+
+
+def _generators(model: Any) -> list[Any]:
+    return [each for layer in model._flatten_layers() for each in layer._seed_generators]
+
+
+def _positions(seam: Seam, model: Any) -> list[int]:
+    """Of the generators that have drawn. A batch's numbers follow those of the batch before."""
+    counts = (int(seam.read(each.state)[0][-1]) for each in _generators(model))
+    return [count for count in counts if count]
 
 
 def callback_list(

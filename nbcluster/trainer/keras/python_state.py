@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from nbcluster.trainer.core.seeds import entropy
+from nbcluster.trainer.core.seeds import TorchSeed, entropy
 from nbcluster.trainer.keras.in_place import changed_in_place
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -32,6 +32,10 @@ _OTHER_GENERATORS = ("SeedGenerator", "Generator")
 _MUTATORS = re.compile("append(left)?|pop(left|item)?|extend|insert|remove|add|update|rotate")
 # What these draw is found by name, or by watching a call.
 _KNOWN = {"numpy", "PIL", "cv2", "pandas", "tensorflow", "keras", "torch", "nbcluster"}
+_DRAWING_FUNCTIONS = re.compile(
+    r"(tensorflow|keras|torch)\.(?!.*stateless).*rand|"
+    r"torch\.(.*\.)?(normal|bernoulli|multinomial|poisson|dropout)$"
+)
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_BYTES = 5000, 64, 2**16
 _DRAWS = "draws from a random generator that outlives the call"
 _UNKNOWN = object()
@@ -62,6 +66,7 @@ def _state_in(function: Any) -> str | None:
 def fingerprint(functions: list[Any]) -> list[Any]:
     """It differs after a call that has changed a global generator, or what the code can reach."""
     found: list[Any] = [random.getstate(), pickle.dumps(np.random.get_state(legacy=False))]
+    found.append(TorchSeed.save())
     if source := entropy():
         found.append(source.getstate())
     # A user's object may refuse to be read. What came before it still counts.
@@ -87,7 +92,7 @@ def _draws(value: Any) -> bool:
         return True
     # The frameworks' own, such as `tf.image.random_crop`.
     name = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
-    return bool(re.match(r"(tensorflow|keras|torch)\.(?!.*stateless).*rand", name))
+    return bool(_DRAWING_FUNCTIONS.match(name))
 
 
 def _unknown_library(value: Any) -> str | None:

@@ -27,7 +27,11 @@ out = out, os.path.getsize(f"{{tally}}-{{os.getpid()}}")
 # Rank 0's turns are batches 0, 1 and 3 of five. One more is read to build the model.
 @pytest.mark.parametrize(
     ("noise", "rows", "obstacle"),
-    [("0", 200, None), ("torch.randn(6)", 320, "`__getitem__` of `Rows` draws from a random")],
+    [
+        ("0", 200, None),
+        ("torch.randn(6)", 320, "`__getitem__` of `Rows` draws from a random"),
+        ("torch.empty(6).uniform_()", 320, "`__getitem__` of `Rows` changes a random generator"),
+    ],
 )
 def test_ranks_take_turns_at_a_loader_unless_it_draws(cells, tmp_path, noise, rows, obstacle):
     body = LOADER.format(tally=str(tmp_path / "tally"), noise=noise)

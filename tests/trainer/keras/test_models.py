@@ -84,6 +84,14 @@ CASES = {
         model.compile(keras.optimizers.SGD(0.3), SPARSE)
         out = fit(model, x[:100], y[:100], batch_size=19, validation_data=(x, y))
     """,
+    "predict that draws, and averaged weights that train on": """
+        given = keras.Input((6,))
+        drawing = keras.Model(given, layers.Dropout(0.5, seed=3)(given, training=True))
+        out = [drawing.predict(x, batch_size=15, verbose=0) for _ in range(2)]
+        model = classifier(keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.5))
+        out += [fit(model, x[:40], y[:40]), model.evaluate(x[:40], y[:40], verbose=0)]
+        out += [variable.numpy() for variable in model.optimizer.variables]
+    """,
     "stateful metrics": """
         class Worst(keras.metrics.Metric):
             def __init__(self):

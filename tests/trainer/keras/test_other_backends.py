@@ -31,8 +31,8 @@ def test_notebooks_with_three_back_ends_share_a_cluster(cluster, cells, tmp_path
         for kernel in kernels.values():
             kernel.run(f"%load_ext nbcluster\n%cluster connect {cluster.client.scheduler.address}")
         # As in Keras's own examples.
-        first.run('import os; os.environ["KERAS_BACKEND"] = "jax"')
-        replies = {b: kernel.start(f"%%cluster -n 2\n{TRAINS}") for b, kernel in kernels.items()}
+        starts = {"jax": 'import os\nos.environ["KERAS_BACKEND"] = "jax"', "torch": ""}
+        replies = {b: kernels[b].start(f"%%cluster -n 2\n{starts[b]}{TRAINS}") for b in kernels}
         for backend, kernel in kernels.items():
             assert kernel.read(replies[backend]).status == "ok", replies[backend].traceback
             assert kernel.value("(backend, keras.backend.backend())") == (backend, backend)
@@ -65,8 +65,11 @@ def test_one_that_cannot_be_loaded_here_is_kept_as_a_file(cells, folder):
     source = """
         import keras
         class OnlyJax(keras.layers.Layer):
+            def __init__(self, **options):
+                super().__init__(**options)
+                self.mask = keras.ops.ones(2).at[0].set(0)
             def call(self, inputs):
-                return inputs.at[0].set(0)
+                return inputs * self.mask
         model = keras.Sequential([keras.Input((2,)), OnlyJax(), keras.layers.Dense(1)], name="net")
         answer = 42
     """

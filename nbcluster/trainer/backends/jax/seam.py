@@ -55,6 +55,7 @@ class Seam(HostSeam):
             override(Trainer, f"make_{kind}_function", partial(self._make_function, kind))
         override(Trainer, "predict_on_batch", _predict_on_batch)
         override_everywhere(keras_compat.data_adapters.get_data_adapter, _whole_adapter)
+        override(keras.Optimizer, "finalize_variable_values", _finalize)
         keras_compat.leave_jax_placement_to_us()
 
     def can_take_turns(self, model: Any) -> bool:
@@ -66,6 +67,11 @@ class Seam(HostSeam):
             raise ClusterError(
                 "`fit` and `evaluate` cannot be shared out with KERAS_NNX_ENABLED. Turn it off, "
                 "or train in a loop of your own."
+            )
+        if keras_compat.x64_mode() == "explicit_x64":
+            raise ClusterError(
+                "`fit` and `evaluate` cannot be shared out with Keras's x64_mode. Use "
+                "`jax.config.update('jax_enable_x64', True)` instead."
             )
         distribution.lay_out(model)
         if keras_compat.needs_building(model):
@@ -80,7 +86,7 @@ class Seam(HostSeam):
         step = model.predict_step if is_eager else jax.jit(model.predict_step)
 
         def predict(data: Any) -> Any:
-            if not model.built:
+            if not keras_compat.is_built(model):
                 with keras.StatelessScope():
                     model(keras.utils.unpack_x_y_sample_weight(data)[0])
             groups = model.trainable_variables, model.non_trainable_variables
@@ -121,6 +127,13 @@ class Seam(HostSeam):
 
 def _as_placed(array: np.ndarray) -> Any:
     return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _finalize(original: Any, optimizer: Any, variables: Any) -> None:
+    """A weight and its average would be one array, and a later step would write over both."""
+    original(optimizer, variables)
+    for variable in variables if optimizer.use_ema else ():
+        variable.assign(jax.numpy.copy(variable.value))
 
 
 def _predict_on_batch(original: Any, model: Any, x: Any) -> Any:

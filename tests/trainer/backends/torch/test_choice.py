@@ -44,6 +44,14 @@ def test_it_follows_what_the_cell_reaches(folder, earlier, cell, framework):
     assert chosen(earlier, cell) == framework
 
 
+ANY_BACKEND = """
+import keras
+class Net(keras.Model):
+    def _torch_train_step(self, loss):
+        import torch
+        loss.backward()
+Net().fit()
+"""
 LAB = {
     "__init__.py": "",
     "nets.py": "from .parts.dense import layer",
@@ -98,6 +106,15 @@ def test_a_tensorflow_strategy_decides_and_none_does_not(folder):
         ("torch", "import keras, torch; torch.ones(1).backward()", {}, "keras-torch"),
         ("torch", "import keras; from transformers import Trainer", {}, "torch"),
         ("torch", "import torch", {}, "torch"),
+        ("jax", "from tensorflow.keras import layers", {}, "jax"),
+        ("jax", ANY_BACKEND, {}, "jax"),
+        ("tensorflow", ANY_BACKEND, {}, "tensorflow"),
+        (
+            "torch",
+            "import keras, torch\nclass Trainer(keras.Model): pass\nTrainer()",
+            {},
+            "keras-torch",
+        ),
         ("numpy", "import keras", {}, "tensorflow"),
         ("tensorflow", "import flax", {}, "jax"),
         ("tensorflow", "import optax, tensorflow, torch", {}, "jax"),
