@@ -38,7 +38,7 @@ _HOMES = {
         "accelerate state": "_process_state",
         "training arguments": "_refill_arguments",
     },
-    "shipping.kinds.jax": {"jax key": "_key"},
+    "shipping.kinds.jax": {"jax donated": "_donated", "jax key": "_key"},
     "shipping.kinds.jax_shards": {
         "jax array": "from_pieces",
         "jax mesh": "mesh_here",

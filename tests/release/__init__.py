@@ -10,3 +10,4 @@ STORED = Path(__file__).parent / "stored-run-1"
 # The same, with a checkpoint of format 3.
 SHARDED = Path(__file__).parent / "sharded-run-3"
 SURFACE = yaml.safe_load((FROZEN / "surface.yaml").read_text())
+JAX_SHARDED = SHARDED.with_name("jax-run-3")

@@ -25,3 +25,10 @@ for epoch in nbcluster.epochs({}, state=[model, optimizer]):
     (model(torch.arange(4.0)[None]) * torch.arange(3.0)).sum().backward()
     optimizer.step()
 """
+JAX_CELL = """
+import jax, nbcluster, numpy as np
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P("all"))
+weights, key = jax.device_put(np.arange(12.0).reshape(4, 3), rows), jax.random.key(0)
+for epoch in nbcluster.epochs({}, state=[weights, key]):
+    weights, key = 2 * weights, jax.random.fold_in(key, epoch)
+"""

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping.functions import Reduction, is_importable
@@ -50,7 +51,15 @@ def _by_the_trainer(value: Any) -> Reduction | None:
     return reducer(value) if reducer else None
 
 
+def _donated() -> Any:
+    """What is left of an array that a jitted function has written over."""
+    (array := jax.device_put(np.zeros(1, np.float32))).delete()
+    return array
+
+
 def _reduce_array(array: Any) -> Reduction:
+    if array.is_deleted():
+        return _donated, ()
     if reduction := _by_the_trainer(array):
         return reduction
     if jax_shards.is_split(array):
@@ -65,6 +74,8 @@ def _reduce_mesh(mesh: Any) -> Reduction:
 
 
 def _reduce_key(key: Any) -> Reduction:
+    if key.is_deleted():
+        return _donated, ()
     return _key, (key._base_array, str(jax.random.key_impl(key)))
 
 

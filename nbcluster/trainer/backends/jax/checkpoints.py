@@ -91,7 +91,7 @@ class Writer(ShardWriter):
     def _reduce(self, value: Any) -> Reduction | None:
         if isinstance(value, Mesh):
             return jax_shards.mesh_here, jax_shards.outline(value)
-        if not isinstance(value, jax.Array) or value.is_deleted():
+        if not isinstance(value, jax.Array):
             return None
         try:
             value.block_until_ready()

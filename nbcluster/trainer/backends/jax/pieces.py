@@ -111,8 +111,6 @@ class Contents(SplitArrays):
     def _note(self, value: Any) -> Reduction:
         if not isinstance(value, jax.Array):
             self.has_meshes = True
-        elif value.is_deleted():
-            raise ValueError("It has been donated.")
         else:
             self.has_arrays = True
             if is_split(value):

@@ -106,7 +106,21 @@ def main():
 state = main()
 out = state.params, state.opt_state, state.apply_fn(state.params, x)
 """
-LOOPS = {"optax": OPTAX, "nnx": NNX_MODEL + NNX, "linen": LINEN}
+EXPLICIT = """
+mesh = jax.make_mesh((jax.device_count(),), ("all",), (jax.sharding.AxisType.Explicit,))
+with jax.set_mesh(mesh):
+    tx = optax.inject_hyperparams(optax.adam)(learning_rate=0.05)
+    weights = jax.random.normal(jax.random.key(0), (6, 4), out_sharding=P("all"))
+    train = {{"weights": weights, "optimizer": tx.init(weights)}}
+    for epoch in nbcluster.epochs({epochs}, state=train):
+        if epoch == 2:
+            die_if_armed()
+        gradients = jax.grad(lambda w: jnp.mean(jnp.dot(x, w, out_sharding=P()) ** 2))(weights)
+        updates, train["optimizer"] = tx.update(gradients, train["optimizer"])
+        train["weights"] = weights = weights + updates
+out = np.asarray(weights), train
+"""
+LOOPS = {"explicit": EXPLICIT, "optax": OPTAX, "nnx": NNX_MODEL + NNX, "linen": LINEN}
 
 DISTRIBUTION = """
 keras.distribution.initialize()

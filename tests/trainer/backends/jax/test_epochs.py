@@ -19,7 +19,9 @@ def is_paused(run, epoch):
     return wait_until(lambda: run.state.ended or (run.state, run.epoch) == ("paused", epoch))
 
 
-@pytest.mark.parametrize("case", in_ci(["optax 0", "nnx 1", "linen 1"], "optax 0", "nnx 1"))
+@pytest.mark.parametrize(
+    "case", in_ci(["optax 0", "nnx 1", "linen 1", "explicit 0"], "optax 0", "linen 1")
+)
 def test_it_trains_as_one_process_and_recovers_bit_for_bit(cells, armed, case):
     loop, lost = case.split()
     source = LOOPS[loop].format(epochs=4)
@@ -52,7 +54,7 @@ def test_a_state_of_other_shapes_is_not_resumed(cells):
         cells.start(wider, resume="narrow").result(PATIENCE)
 
 
-@pytest.mark.parametrize("loop", in_ci(LOOPS, "optax", "nnx"))
+@pytest.mark.parametrize("loop", in_ci(["optax", "nnx", "linen"], "optax", "nnx"))
 def test_a_new_rate_reaches_the_state_that_the_loop_has_by_then(cells, loop):
     import jax
     from flax import nnx
@@ -82,7 +84,6 @@ def test_a_new_rate_reaches_the_state_that_the_loop_has_by_then(cells, loop):
     out = result(run)["out"][0]
     assert not events_of(run, Refused)
     if loop == "nnx":
-        # Its Optax applies the rate after the momentum.
         out = nnx.filter_state(out, nnx.Param)
     assert_close(out, second, 0)
 

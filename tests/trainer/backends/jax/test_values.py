@@ -28,6 +28,7 @@ def test_arrays_keys_and_jitted_functions_go_there_and_back(cells):
     table["columns"] = twice = spread(x, None, "all")
     weak, folded, same = jnp.full(3, 0.5), jax.random.fold_in(keys[1], 3), activation
     shifted = jax.jit(lambda a: a + scale)
+    jax.jit(jnp.negative, donate_argnums=0)(donated := spread(x, "all"))
     """)
     assert notices(run) == ""
     split = cells["box"].inside["split"]
@@ -40,6 +41,7 @@ def test_arrays_keys_and_jitted_functions_go_there_and_back(cells):
     assert cells["folded"] == jax.random.fold_in(cells["keys"][1], 3)
     assert cells["same"] is jax.nn.relu
     assert cells["shifted"](1.0) == 3
+    assert cells["donated"].is_deleted()
 
 
 def test_an_array_of_64_bits_keeps_them(cells):
