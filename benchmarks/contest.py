@@ -11,7 +11,7 @@ from statistics import median
 
 from benchmarks import input_kinds, workload
 from benchmarks.harness import Seat, free_port, pinned_cluster, python
-from nbcluster.client.submit.frameworks import keras_backend
+from nbcluster.client.in_use import keras_backend
 
 HEADER = """\
 | Case | Milliseconds a step | Speed over stock | Share of the limit | Also |

@@ -11,7 +11,7 @@ import sys
 from importlib import import_module
 
 from benchmarks import input_kinds, workload
-from nbcluster.client.submit.frameworks import keras_backend
+from nbcluster.client.in_use import keras_backend
 from nbcluster.trainer.core.port_filter import admit_only, listeners
 
 CORES = len(os.sched_getaffinity(0))

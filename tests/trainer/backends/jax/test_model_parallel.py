@@ -120,7 +120,7 @@ def test_the_notebooks_own_distribution_is_not_passed_over(cells):
     import keras
 
     try:
-        cells.local(DISTRIBUTION)
+        cells.local(DISTRIBUTION.replace("keras.distribution.initialize()", ""))
         with pytest.raises(nbcluster.ClusterError, match="Make and set it in this cell"):
             cells.start(KERAS_MODEL)
     finally:
