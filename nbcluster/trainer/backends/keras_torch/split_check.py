@@ -6,7 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from nbcluster.trainer.backends.keras_torch.tensors import as_tensors
 from nbcluster.trainer.core.overrides import overridden
 from nbcluster.trainer.host.batches import leaves_of, map_leaves
 from nbcluster.trainer.keras import replicas
-from nbcluster.trainer.keras.seam import Batch
+from nbcluster.trainer.keras.seam import Batch, Seam
 from nbcluster.trainer.keras.splitting.plan import Plan, Share, Slot
 from nbcluster.trainer.keras.splitting.verdict import (
     CANDIDATES,
@@ -51,7 +51,7 @@ class Examiner:
         context, model, gang = self._context, self._model, self._context.gang
         levelled = HeldStill()
         with levelled:
-            replicas.average_moving_statistics(context, model)
+            replicas.average_moving_statistics(cast(Seam, context), model)
         try:
             effects = SideEffects(model, *parting.generators(gang.device))
             if effects.has_iterator and not plan.is_plain:
@@ -137,7 +137,7 @@ class _Trial(Step):
         written = [(at, effects.names.get(at, ""), *both) for at, *both in self.held.changes()]
         for key, name, *both in (*written, *effects.changes()):
             before, now = (torch.as_tensor(x).detach().cpu().double() for x in both)
-            self.findings.changes[key] = name, _sketch(now - before)
+            self.findings.changes[key] = str(name), _sketch(now - before)
 
     def _observe(self, slot: Slot, values: Sequence[Any]) -> None:
         if watch := self.held.watch:

@@ -81,10 +81,10 @@ class StepFunction:
         began = time.perf_counter()
         has_control, is_check_due = launches[-1].flags.tolist()
         read = [python_utils.pythonify_logs(map_leaves(_detach, each.logs)) for each in launches]
-        steps, rows, own, gathering, seconds, network = (
-            sum(column) for column in zip(*(each[2:] for each in launches), strict=True)
-        )
-        seconds += time.perf_counter() - began
+        steps, rows = sum(x.steps for x in launches), sum(x.rows for x in launches)
+        own, network = sum(x.own_rows for x in launches), sum(x.network_seconds for x in launches)
+        gathering = sum(x.gathering_seconds for x in launches)
+        seconds = sum(x.seconds for x in launches) + time.perf_counter() - began
         # The first step allocates, and the second may compile.
         is_timed = self._steps - steps > bool(self._compiled)
         batch, self._latest, is_balanced = self._latest, None, self._is_balanced

@@ -1,6 +1,5 @@
 """A step function's plan: the first, from its first batch, and what later checks change in it."""
 
-import math
 import time
 from collections.abc import Hashable
 from typing import Any, Protocol
@@ -64,7 +63,7 @@ class Planner:
         rechecks = self.rechecks
         if rechecks is None or batch.total < self._replicas or not batch.divisible:
             return None
-        began, since = time.perf_counter(), min(since or math.inf, rechecks.checked_step + 1)
+        began, unchecked = time.perf_counter(), rechecks.checked_step + 1
         verdict = self._examine(batch, plan, is_later=True)
         self._note_check(batch, time.perf_counter() - began)
         if verdict.cause:
@@ -76,7 +75,7 @@ class Planner:
             f"A check of its batch {rechecks.steps} found that the "
             f"{'training' if self._trains else 'test'} step of {self._model.name} did not add up "
             "as on one machine. It is corrected from there on, but its batches from number "
-            f"{min(since, rechecks.steps)} may have given another result. "
+            f"{min(since or unchecked, unchecked, rechecks.steps)} may have given another result. "
             "With `-n 1` they are exact."
         )
         return self._whole(verdict.cause) if verdict.cause else verdict.plan
