@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import keras
@@ -43,5 +44,8 @@ class Guests:
             apply_waiting("tensorflow")
 
     def _note_folders(self, original: Any, callback: Any, model: Any) -> None:
+        if find_spec("tensorflow"):
+            # The callback would import it while making its first writer, too late for us.
+            import_module("tensorflow")
         original(callback, model)
         self.writers.of_callbacks |= {callback._train_dir, callback._val_dir}

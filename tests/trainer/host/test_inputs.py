@@ -88,3 +88,17 @@ def test_a_library_that_the_cell_imports_goes_on_from_the_notebooks_seed(cells):
     # New trainers, which have loaded neither.
     cells.remote(source, workers=1, strategy="none")
     assert cells["order"] == wanted
+
+
+@pytest.mark.wide
+def test_a_tensorboard_callback_that_is_first_to_import_tensorflow_repeats_no_point(cells):
+    source = """
+        import keras, numpy as np, sys
+        assert "tensorflow" not in sys.modules
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        board = keras.callbacks.TensorBoard("board")
+        model.fit(np.ones((4, 1)), np.ones(4), epochs=2, verbose=0, callbacks=[board])
+    """
+    run = cells.remote(source, workers=2, strategy="none")
+    assert [len(run.scalars[f"train/epoch_{tag}"]) for tag in ("loss", "learning_rate")] == [2, 2]
