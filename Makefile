@@ -80,7 +80,7 @@ build/older/%/.installed: | $(PACKAGES)
 
 # Compiling only what is imported is much quicker than compiling all that is installed.
 test-with-%: build/versions/%/.installed
-	PYTHONDONTWRITEBYTECODE= build/versions/$*/bin/pytest -m "not wide" $(BY_VERSION)
+	PYTHONDONTWRITEBYTECODE= build/versions/$*/bin/pytest -m "not (wide or torch)" $(BY_VERSION)
 
 soak: setup
 	"$(BIN)/pytest" -m soak -s tests/cluster/faults

@@ -32,7 +32,7 @@ def table(options):
 
 
 def cell(contest, model):
-    rows, few = workload.BATCH // len(contest.seats), workload.STEPS[model] // 5
+    rows, few = workload.BATCH // len(contest.seats), workload.STEPS[model] // 2
     own_rows = step(model, rows)
     # Given arrays, TensorFlow's shares out each batch. The others' take a process's own rows.
     theirs = step(model, workload.BATCH if contest.backend == "tensorflow" else rows, few)

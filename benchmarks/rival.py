@@ -39,6 +39,8 @@ def on_jax(is_stock):
         address = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
         ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
         options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        # It would take SIGTERM for a notice, and go on.
+        jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(address, ranks, rank, **options)
         keras.utils.set_random_seed(0)
         # Only so does it take arrays, as each process's own rows.

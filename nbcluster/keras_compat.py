@@ -17,7 +17,7 @@ import numpy as np
 from nbcluster.protocol import tested
 from nbcluster.protocol.errors import ClusterError
 
-VERSION, BACKEND = tested.series(keras.__version__), keras.backend.backend()
+VERSION = tested.series(keras.__version__)
 
 if _too_old := tested.too_old("keras", keras.__version__):
     raise ClusterError(
@@ -43,6 +43,8 @@ except ImportError as error:
         f"Keras {keras.__version__} lacks a part that nbcluster uses ({error}). Upgrade nbcluster, "
         f"or run `pip install 'keras=={tested.spelled(tested.NEWEST['keras'])}.*'`."
     ) from None
+
+BACKEND: str = keras.backend.backend()
 
 
 def of_backend(module: str) -> Any:

@@ -114,7 +114,8 @@ class Provisioner:
     async def _get(self, provision: Provision, packages: list[Package]) -> None:
         reasons: dict[str, list[str]] = {package.name: [] for package in packages}
         further: list[Requirement] = []
-        extras = {"tensorflow": "[and-cuda]" * self._has_gpus, "jax": "[tpu]" * has_tpu()}
+        for_jax = "[tpu]" if has_tpu() else "[cuda12]" * self._has_gpus
+        extras = {"tensorflow": "[and-cuda]" * self._has_gpus, "jax": for_jax}
         for package in filter(is_for_the_index, packages):
             pin = f"{package.name}{extras.get(package.name, '')}=={release(package.version)}"
             # Once the notebook's own copy is here, that will do.

@@ -9,13 +9,16 @@ import contextlib
 import re
 import threading
 import weakref
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import pjit
 from jax._src.interpreters import pxla
+from jax.experimental import multihost_utils
 
 from nbcluster.trainer.core import gang
 from nbcluster.trainer.core.overrides import override
@@ -54,6 +57,7 @@ class Lockstep:
         # JAX's shortcuts for later calls, which pass by all Python code.
         override(pjit, "_get_fastpath_data", self._shortcut)
         override(pxla.MeshExecutable, "create_cpp_call", self._shortcut)
+        override(multihost_utils, "assert_equal", self._assert_equal)
 
     @property
     def is_in_a_step(self) -> bool:
@@ -82,6 +86,16 @@ class Lockstep:
         except BaseException:
             self._gang.is_out_of_step = True
             raise
+
+    def _assert_equal(self, original: Any, in_tree: Any, fail_message: str = "") -> None:
+        """`jax.device_put` calls it for each batch. JAX would gather every rank's copy, fail on a
+        NaN, and from a prefetching thread race with the step's collectives."""
+        if not isinstance(in_tree, np.ndarray):
+            original(in_tree, fail_message)
+        elif threading.current_thread() is threading.main_thread():
+            sums = self._gang.table([zlib.crc32(in_tree.tobytes())], f"equal {in_tree.shape}")
+            if (sums != sums[0]).any():
+                raise AssertionError(fail_message)
 
     def _shortcut(self, original: Any, executable: Any, *args: Any, **kwargs: Any) -> Any:
         runner = getattr(executable, "unsafe_call", None)

@@ -12,6 +12,7 @@ import numpy as np
 from jax._src.lib import _jax
 from jax.experimental import multihost_utils
 
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Execute
 from nbcluster.trainer.backends.jax import tpus
 from nbcluster.trainer.backends.jax.lockstep import Gang
@@ -38,6 +39,11 @@ def form_gang(order: Execute) -> Gang:
     override(jax.distributed, "shutdown", lambda original: None)
     devices = jax.local_devices()
     tpus.require(order, devices[0].platform)
+    if hosts.ranks > 1 and jax.process_count() != hosts.ranks:
+        raise ClusterError(
+            f"The run has {hosts.ranks} workers, but JAX's devices span {jax.process_count()}, as "
+            "on TPUs that are not one slice. Give each run one of them with `-n 1`."
+        )
     gang = Gang(hosts, [f"{each.platform.upper()}:{at}" for at, each in enumerate(devices)])
     gang.require_equal_devices()
     if gang.ranks > 1:

@@ -22,6 +22,7 @@ class Backend:
     controlled_loop = staticmethod(controlled_loop)
 
     def __init__(self) -> None:
+        _keep_freed_memory()
         self.context = seam = Seam()
         self.checkpoint_state, self._defaults = CheckpointState(seam), Defaults()
         seam.install()
@@ -42,3 +43,9 @@ class Backend:
         self._defaults.restore(self.context.gang.device)
         with self.context.scope(cell):
             yield
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands back all but twice the largest block, of up to 32 MiB, that was ever freed. In a
+    new process, each step would so fault its activations in again."""
+    bytes(31 * 2**20)

@@ -57,7 +57,8 @@ CASES = {
     "a callback that changes a weight in every step": """
         model = classifier()
         bias = model.layers[0].bias
-        halve = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: bias.assign(bias / 2))
+        change = lambda batch, logs: bias.assign(bias / 2)
+        halve = keras.callbacks.LambdaCallback(on_train_batch_end=change)
         out = [fit(model, x, y, callbacks=[halve]), model.train_on_batch(x, y), fit(model, x, y)]
     """,
 }

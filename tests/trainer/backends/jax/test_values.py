@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import nbcluster
+from nbcluster import RemoteError
 from nbcluster.shipping.remote_values import RemoteValue
 from tests.support import notices
 from tests.trainer.backends.jax.cells import NNX, NNX_MODEL, assert_close, in_one_process
@@ -115,3 +116,21 @@ def test_the_notebooks_nnx_model_is_trained_in_place(cells):
     assert_close(nnx.state(cells["model"], nnx.Any(nnx.Param, nnx.BatchStat)), wanted)
     cells.local("step(model, optimizer, x, y)")
     assert cells["optimizer"].step[...] == 3
+
+
+def test_a_batch_with_a_nan_is_placed_also_from_a_thread_and_unequal_ones_are_refused(cells):
+    cells.remote("""
+        import jax, nbcluster, numpy as np
+        from concurrent.futures import ThreadPoolExecutor
+        def put(rows):
+            mesh = jax.sharding.Mesh(jax.devices(), ("data",))
+            return jax.device_put(rows, jax.NamedSharding(mesh, jax.P("data")))
+        def totals(rows):
+            with ThreadPoolExecutor(1) as pool:
+                batches = [put(rows), *pool.map(put, [rows] * 3)]
+                return [float(jax.numpy.nansum(batch)) for batch in batches]
+        found = totals(np.array([1, np.nan, 2, 3]))
+    """)
+    assert cells["found"] == [6] * 4
+    with pytest.raises(RemoteError, match="not the same on each process"):
+        cells.remote("totals(np.ones(4) * nbcluster.rank())")
