@@ -27,6 +27,8 @@ OLDER := 2.18-3.8 2.18-3.9 2.19-3.10 2.19-3.11 2.20-3.12 2.20-3.13 2.21-3.14 2.2
 # What depends on their versions.
 BY_VERSION ?= tests/trainer/keras tests/trainer/tf_io tests/trainer/backends/tensorflow \
 	tests/shipping tests/client/stored
+# BACKEND-KERAS. Keras 3.8 itself does not run on a JAX as new as 0.7.
+OLDER_BACKENDS := jax-3.13 torch-3.13 torch-3.8
 BY_OLDER_BACKEND ?= $(addprefix tests/trainer/keras/test_,differences.py inputs.py) \
 	tests/trainer/backends/jax/test_steps.py tests/trainer/backends/keras_torch
 
@@ -67,13 +69,13 @@ test-oldest: test-with-$(firstword $(OLDER))
 
 test-versions: $(OLDER:%=test-with-%) test-older-backends
 
-# Colab's Keras and JAX, and the oldest Keras, ahead of .venv's own.
 test-older-backends: setup .venv/.torch build/older/3.13/.installed build/older/3.8/.installed
-	for keras in 3.13 3.8; do for backend in $(BACKENDS); do \
-		PYTHONPATH=$(CURDIR)/build/older/$$keras KERAS_BACKEND=$$backend "$(BIN)/pytest" -m "not wide" \
-			$(BY_OLDER_BACKEND) || exit; \
-	done; done
+	for pair in $(OLDER_BACKENDS); do \
+		KERAS_BACKEND=$${pair%-*} PYTHONPATH=$(CURDIR)/build/older/$${pair#*-} \
+			"$(BIN)/pytest" -m "not wide" $(BY_OLDER_BACKEND) || exit; \
+	done
 
+# It goes ahead of .venv's own, with Colab's JAX.
 build/older/%/.installed: | $(PACKAGES)
 	$(INSTALL) --no-deps --target $(@D) "keras==$*.*" jax==0.7.2 jaxlib==0.7.2
 	touch $@

@@ -135,11 +135,6 @@ def x64_mode() -> str | None:
     return keras.config.x64_mode() if VERSION >= (3, 16) and BACKEND == "jax" else None
 
 
-def mesh_of(distribution: Any) -> Any:
-    mesh = distribution.device_mesh
-    return getattr(mesh, "backend_mesh", None) or of_backend("distribution_lib")._to_jax_mesh(mesh)
-
-
 def leave_jax_placement_to_us() -> None:
     """`train_on_batch` would take its batch for this process's part of a larger one."""
     name = "_data_to_jax_arrays_on_devices" if VERSION >= (3, 16) else "_distribute_data"

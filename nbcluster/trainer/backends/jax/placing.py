@@ -8,7 +8,6 @@ import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from nbcluster.keras_compat import mesh_of
 from nbcluster.trainer.backends.jax import arrays
 from nbcluster.trainer.host.batches import map_leaves
 from nbcluster.trainer.keras.seam import Batch
@@ -28,7 +27,7 @@ class Layout:
         if (laid_out := next(filter(is_laid_out, variables), None)) is not None:
             mesh = laid_out.value.sharding.mesh
         elif distribution:
-            mesh = mesh_of(distribution)
+            mesh = distribution.device_mesh.backend_mesh
         else:
             in_order = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
             mesh = Mesh(np.array(in_order), ("batch",))
