@@ -57,6 +57,17 @@ class Outline(TypedDict):
     options: dict[str, float]
 
 
+@dataclass
+class Scalars:
+    """As a holder's part: those of an object inside it, which are saved if the loop changes any."""
+
+    owner: object
+    without: Collection[str] = ()
+
+    def read(self) -> dict[str, Any]:
+        return {name: x for name, x in _scalars(self.owner).items() if name not in self.without}
+
+
 class CheckpointState(Protocol):
     """A framework's part in checkpoints."""
 
@@ -243,6 +254,9 @@ class Snapshotter:
         if role in ("holder", "source"):
             self._holders[way] = value
             for key, part in self._checkpoint_state.parts(value):
+                if isinstance(part, Scalars):
+                    self._enter((*way, "part", key), part.read, vars(part.owner).__setitem__)
+                    continue
                 self._objects[*way, "part", key] = part
                 self._known.setdefault(id(part), (*way, "part", key))
         if role == "scalars" or (role == "holder" and is_the_users_class(type(value))):

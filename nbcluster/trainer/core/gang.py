@@ -27,6 +27,9 @@ class Gang:
         """The sum of an array over the ranks. Ranks with different purposes do not meet."""
         return self._hosts.sum(values, purpose)
 
+    def enter_thread(self) -> None:
+        """A thread calls this before it makes tensors."""
+
     def device_names(self) -> list[str]:
         return [device.rpartition("device:")[2] for device in self.devices]
 

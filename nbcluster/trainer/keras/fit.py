@@ -221,8 +221,8 @@ class _Fit:
         if replicas.make_equal(self._seam, model.trainable_variables) and not is_local:
             self._cell.outbox.notice(
                 f"The weights of {model.name} came to differ between ranks, and were reset to "
-                "rank 0's. Something outside the training step, such as a callback, does not do "
-                "the same on every rank."
+                "rank 0's. Something does not do the same on every rank: a callback, or a custom "
+                "step that changes weights by noise or by a test of its own rows' loss."
             )
 
     def _validation_batches(self, epoch: int) -> EpochIterator | None:

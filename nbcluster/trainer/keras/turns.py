@@ -79,7 +79,7 @@ class Turns:
 
     @contextmanager
     def _pool(self) -> Iterator[ThreadPoolExecutor]:
-        pool = ThreadPoolExecutor(self._threads, "nbcluster-input")
+        pool = ThreadPoolExecutor(self._threads, "nbcluster-input", self._gang.enter_thread)
         try:
             yield pool
         finally:

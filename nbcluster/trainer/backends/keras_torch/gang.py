@@ -21,6 +21,11 @@ class Gang(gang.Gang):
         self.group: Any = None
         self._scratch: dict[Any, Any] = {}
 
+    def enter_thread(self) -> None:
+        """Keras's default device is "cuda", which in a new thread means GPU 0."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def buffer(self, parts: Sequence[Any], dtype: Any) -> Any:
         """Room for them end to end, until the next call. New memory would cost its page faults."""
         size, scratch = sum(part.numel() for part in parts), self._scratch.get(dtype)
