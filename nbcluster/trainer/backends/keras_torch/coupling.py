@@ -1,6 +1,7 @@
 """Following a step's operations, for `keras/splitting/coupling.py`."""
 
 import re
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -8,7 +9,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from nbcluster.trainer.keras.splitting.coupling import Coupling, Operation, Taint, follow, has_rows
+from nbcluster.trainer.core.tracebacks import is_the_users
+from nbcluster.trainer.keras.splitting.coupling import (
+    Coupling,
+    Operation,
+    Taint,
+    follow,
+    has_rows,
+    line_of,
+)
 
 _POOLING = {
     *("sum", "nansum", "mean", "max", "min", "amax", "amin", "prod", "any", "all", "logsumexp"),
@@ -18,6 +27,11 @@ _LINEAR = {"add", "sub", "rsub", "neg", "_to_copy", "clone", "stack", "sum", "me
 _UNFILTERING = re.compile("scatter|index_put|index_add|index_copy|bincount")
 _OF_SHAPE_ALONE = re.compile("_like$|^new_")
 _MEAN, _USUAL_IGNORED = 1, -100
+# What a total is taken to be, to find out whether the step branches on it.
+EXTREMES: list[dict[type, Any]] = [
+    {bool: False, int: 0, float: -1e6},
+    {bool: True, int: 10_000, float: 1e6},
+]
 
 
 def tensors_in(values: Any) -> list[Any]:
@@ -31,8 +45,10 @@ def memory_of(tensor: Any) -> int:
 
 
 class CouplingWatch:
-    def __init__(self, data: Any, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, data: Any, rows: int, extreme: dict[type, Any] | None = None) -> None:
+        self._rows, self._extreme = rows, extreme or {}
+        # The lines on which the user's code turns a total over the batch into a Python value.
+        self.readings: dict[tuple[Any, int], str] = {}
         # All memory that depends on the batch's values.
         self._taints: dict[int, Taint | None] = {memory_of(x): Taint() for x in tensors_in(data)}
         # Totals over the batch that have become Python's numbers.
@@ -70,6 +86,18 @@ class CouplingWatch:
             )
         # New memory may have the address of some that has been freed.
         self._taints |= {memory_of(output): taint for output in outputs}
+
+    def read(self, tensor: Any, value: Any, caller: FrameType) -> Any:
+        """What the step gets for `item`. An extreme only once in each place, so that loops end."""
+        if not any(taint.is_pooled for taint in self._taints_of(tensor)):
+            return value
+        frames = (frame for frame, _ in traceback.walk_stack(caller))
+        frame = next(f for f in frames if not f.f_globals.get("__name__", "").startswith("torch."))
+        place = frame.f_code, frame.f_lasti
+        if place in self.readings or not is_the_users(frame.f_code.co_filename):
+            return value
+        self.readings[place] = line_of(frame, frame.f_lineno)
+        return self._extreme.get(type(value), value)
 
     def _taints_of(self, values: Any) -> list[Taint]:
         return [taint for x in tensors_in(values) if (taint := self._taints.get(memory_of(x)))]

@@ -14,6 +14,7 @@ from typing import Any
 
 import keras
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbcluster.keras_compat import BaseOptimizer
 from nbcluster.trainer.backends.keras_torch.bucket import Bucket
@@ -24,6 +25,14 @@ from nbcluster.trainer.core.tracebacks import is_the_users
 from nbcluster.trainer.keras.separability import is_default
 from nbcluster.trainer.keras.splitting.plan import Rule, Slot
 from nbcluster.trainer.keras.splitting.verdict import UnsplittableError
+
+# A `GradScaler` that is switched off, for the same reason as `scale_loss`.
+_UNSCALED: dict[str, Callable[..., Any]] = {
+    "scale": lambda outputs: outputs,
+    "unscale_": lambda optimizer: None,
+    "step": lambda optimizer, *args, **kwargs: optimizer.step(*args, **kwargs),
+    "update": lambda new_scale=None: None,
+}
 
 
 def install(context: Context) -> None:
@@ -36,6 +45,21 @@ def install(context: Context) -> None:
     for optimizer in (BaseOptimizer, keras.optimizers.LossScaleOptimizer):
         override(optimizer, "apply", partial(_apply, context))
     override(keras.optimizers.LossScaleOptimizer, "scale_loss", scale_loss)
+    for name, stand_in in _UNSCALED.items():
+        override(torch.amp.GradScaler, name, partial(_unless_checking, context, stand_in))
+    register_optimizer_step_post_hook(lambda *_: _count_update(context))
+
+
+def _unless_checking(
+    context: Context, stand_in: Any, original: Any, scaler: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return stand_in(*args, **kwargs) if context.is_checking else original(scaler, *args, **kwargs)
+
+
+def _count_update(context: Context) -> None:
+    """With --sync-every, each rank may skip a step for an overflow of its own."""
+    if (step := context.step) and context.cell.spec.sync_every == 1:
+        step.updates += 1
 
 
 def can_defer(model: Any) -> bool:
@@ -51,6 +75,7 @@ def _apply(
     if step is None or not step.defers_gradients:
         if step and context.on_apply:
             return context.on_apply(list(grads))
+        _count_update(context)
         return original(optimizer, grads, trainable_variables)
     weights = [variable._value for variable in trainable_variables]
 

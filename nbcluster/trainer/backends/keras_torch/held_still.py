@@ -31,6 +31,9 @@ class HeldStill(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.watch: CouplingWatch | None = None
+        self.casts_to_half = False
+        # The memory that depends on a random draw.
+        self.noisy: set[int] = set()
         self._made: set[int] = set()
         self._saved: dict[Hashable, tuple[Any, Any]] = {}
 
@@ -54,9 +57,17 @@ class HeldStill(TorchDispatchMode):
             result.fill_(bounds[0] if len(bounds) > 1 else 0)
         inputs = set() if name == "lift_fresh" else set(map(memory_of, tensors_in((args, kwargs))))
         self._made |= set(map(memory_of, tensors_in(result))) - inputs
-        if self.watch:
-            self.watch.note(op, args, result, sys._getframe(1))
-        return result
+        outputs = tensors_in(args[0] if result is None and name.startswith("_foreach") else result)
+        if still is not None or not self.noisy.isdisjoint(inputs):
+            self.noisy.update(map(memory_of, outputs))
+        else:
+            self.noisy.difference_update(map(memory_of, outputs))
+        if name == "_to_copy" and args[0].dtype == torch.float32:
+            self.casts_to_half |= result.dtype in (torch.float16, torch.bfloat16)
+        if not self.watch:
+            return result
+        self.watch.note(op, args, result, caller := sys._getframe(1))
+        return self.watch.read(args[0], result, caller) if name == "_local_scalar_dense" else result
 
     def changes(self) -> Iterator[tuple[Hashable, Any, Any]]:
         """The place of each tensor that was written, its value before, and its value now."""

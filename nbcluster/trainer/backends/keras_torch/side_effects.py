@@ -4,15 +4,14 @@ Under PyTorch a step is plain Python, which may count its calls, fill a queue or
 on. The split check runs it several more times, and must leave no trace of that.
 """
 
-import dis
 import io
 import random
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from operator import is_
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, MethodType, ModuleType
 from typing import Any
 
 import keras
@@ -27,7 +26,14 @@ from nbcluster.keras_compat import (
     tracking,
 )
 from nbcluster.trainer.backends.keras_torch.held_still import place_of
-from nbcluster.trainer.core.tracebacks import is_the_users
+from nbcluster.trainer.backends.keras_torch.users_code import (
+    contents,
+    is_users_function,
+    is_users_module,
+    users_methods,
+    uses,
+    wrapped_by,
+)
 
 # What is larger is taken for data, which a step only reads.
 _MOST_ITEMS, _MOST_BYTES = 10_000, 2**24
@@ -62,7 +68,12 @@ class SideEffects:
         self._tensors: list[tuple[Any, Any, Any]] = []
         if global_state.get_global_attribute(GLOBAL_SEED_GENERATOR) is None:
             self._undos.append(partial(_forget_global_generator, random.getstate()))
-        waiting, seen = list(roots), dict[int, Any]()
+        self._seen: dict[int, Any] = {}
+        self.follow(*roots)
+
+    def follow(self, *roots: Any) -> None:
+        """What has been reached before keeps the state that it had then."""
+        waiting, seen = list(roots), self._seen
         while waiting:
             value = waiting.pop()
             if type(value) not in _ATOMS and id(value) not in seen:
@@ -105,12 +116,14 @@ class SideEffects:
             if value.flags.writeable and value.nbytes <= _MOST_BYTES:
                 self._undos.append(partial(np.copyto, value, value.copy()))
         elif kind is CellType:
-            self._undos += [partial(setattr, value, "cell_contents", x) for x in _contents(value)]
-            return _contents(value)
+            self._undos += [partial(setattr, value, "cell_contents", x) for x in contents(value)]
+            return contents(value)
         elif kind in (MethodType, BuiltinMethodType):
             return [value.__self__, getattr(value, "__func__", None)]
-        elif kind is FunctionType:
-            return self._note_function(value) if is_the_users(value.__code__.co_filename) else []
+        elif is_users_function(value):
+            return self._note_function(value)
+        elif issubclass(kind, type):
+            return users_methods(value)
         else:
             return self._note_object(value)
         return []
@@ -125,7 +138,7 @@ class SideEffects:
 
     def _note_object(self, value: Any) -> list[Any]:
         kind: Any = type(value)
-        methods = _users_methods(kind)
+        methods = users_methods(kind)
         if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase | EpochIterator):
             self.has_iterator = True
         if issubclass(kind, torch.optim.Optimizer):
@@ -133,22 +146,33 @@ class SideEffects:
         if issubclass(kind, keras.Variable) and value._value is not None:
             self.names[place_of(value._value)] = value.path
         is_followed = methods or issubclass(kind, _HOLDERS) or kind.__name__ == "SimpleNamespace"
-        return [getattr(value, "__dict__", None), *methods] if is_followed else []
+        own = [getattr(value, "__dict__", None), *methods] if is_followed else []
+        return [*own, *wrapped_by(value)]
 
     def _note_function(self, function: Any) -> list[Any]:
-        uses, scope = set(_uses(function.__code__)), function.__globals__
-        names = {name for name, _ in uses}
-        named = {name: scope[name] for name, is_global in uses if is_global and name in scope}
-        self._undos.append(partial(scope.update, named))
-        self._mappings.append((scope, named))
+        used, cells = set(uses(function.__code__)), function.__closure__ or ()
+        names = {name for name, _ in used}
+        named = self._note_names(function.__globals__, {n for n, op in used if "GLOBAL" in op})
+        values = [*named, *(value for cell in cells for value in contents(cell))]
+        values += [sys.modules.get(name) for name, op in used if op == "IMPORT_NAME"]
+        # As in `utils.optimizer`. The list grows by a package's modules.
+        entered = set()
+        for value in values:
+            if is_users_module(value) and value not in entered:
+                entered.add(value)
+                values += self._note_names(vars(value), names)
         # An input's threads may be drawing from these, so they are left alone where possible.
-        cells = function.__closure__ or ()
-        values = [*named.values(), *(value for cell in cells for value in _contents(cell))]
         modules = [value.__name__ for value in values if type(value) is ModuleType]
         shared: list[Any] = [random._inst] * ("random" in modules)
         if "numpy.random" in modules or ("numpy" in modules and "random" in names):
             shared.append(np.random.mtrand._rand)
-        return [*named.values(), *cells, *shared]
+        return [*values, *cells, *shared, function.__defaults__, function.__kwdefaults__]
+
+    def _note_names(self, scope: dict[str, Any], names: set[str]) -> list[Any]:
+        named = {name: scope[name] for name in names if name in scope}
+        self._undos.append(partial(scope.update, named))
+        self._mappings.append((scope, named))
+        return list(named.values())
 
 
 def _forget_global_generator(python_state: Any) -> None:
@@ -156,37 +180,6 @@ def _forget_global_generator(python_state: Any) -> None:
     if global_state.get_global_attribute(GLOBAL_SEED_GENERATOR) is not None:
         global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, None)
         random.setstate(python_state)
-
-
-def _contents(cell: CellType) -> list[Any]:
-    with suppress(ValueError):
-        return [cell.cell_contents]
-    return []
-
-
-def _users_methods(kind: type) -> list[Any]:
-    return [
-        method
-        for base in kind.__mro__
-        if not _is_a_librarys(str(base.__module__))
-        for method in vars(base).values()
-        if type(method) is FunctionType and is_the_users(method.__code__.co_filename)
-    ]
-
-
-@cache
-def _is_a_librarys(module: str) -> bool:
-    return module.partition(".")[0] in ("keras", "torch", "builtins")
-
-
-def _uses(code: CodeType) -> Iterator[tuple[str, bool]]:
-    """Each name, and whether it is a global's."""
-    for each in dis.get_instructions(code):
-        if each.opcode in dis.hasname:
-            yield each.argval, "GLOBAL" in each.opname
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _uses(inner)
 
 
 def _are_alike(before: Any, now: Any) -> bool:

@@ -29,6 +29,8 @@ class Step(step.Step):
         # What has come from a metric's `result`, and so is already the whole batch's.
         self.results: dict[int, Any] = {}
         self.network_seconds = 0.0
+        # How often an optimizer has been applied.
+        self.updates = 0
 
     def factor(self, rule: Rule) -> float:
         _, rows, total, copies = self.share

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nbcluster.keras_compat import python_utils
+from nbcluster.protocol.errors import ClusterError
 from nbcluster.trainer.backends.keras_torch import gradients, logs, randomness
 from nbcluster.trainer.backends.keras_torch.context import Context
 from nbcluster.trainer.backends.keras_torch.split_check import Examiner
@@ -24,12 +25,18 @@ from nbcluster.trainer.keras.splitting.planner import Planner
 # How many batches to check, at most, in search of a backward pass that only some steps take.
 _MOST_SEARCHES = 32
 _MAKE_LOGS = ("compute_metrics", "get_metrics_result")
+_UNEQUAL_UPDATES = (
+    "The step of {} applies an optimizer on only some ranks, so their weights would drift apart. "
+    "Decide by what all ranks share, such as a count of steps or a Keras metric's `result()`, and "
+    "not by a rank's own loss or PyTorch's random numbers; or use `-n 1`."
+)
 
 
 class _Launch(NamedTuple):
     logs: Any
-    # Rank 0's: a control waits; a check is due.
-    flags: Any
+    # For each step. Rank 0's: a control waits; a check is due. Then the sums of the ranks' updates
+    # in the step before, and of their squares.
+    flags: list[Any]
     steps: int
     rows: int
     own_rows: int
@@ -51,6 +58,7 @@ class StepFunction:
         self._balancer = Balancer(self._gang)
         self._plan: Plan | None = None
         self._latest: Batch | None = None
+        self._updates = 0
         self._steps, self._searches, self._unmet = 0, 0, dict[Slot, int]()
         # Only `call`, since the rest of a step waits for the other ranks.
         compiles = model.jit_compile and not model.run_eagerly
@@ -65,7 +73,8 @@ class StepFunction:
             data = as_tensors(batch.rows(share.start, share.start + share.rows))
             gathered, step = time.perf_counter(), Step(self._gang, self._plan, share)
             is_due = has_control is not None and self._planner.is_due(data)
-            own = torch.tensor([bool(has_control), is_due], dtype=torch.float32)
+            updates = self._updates, self._updates**2
+            own = torch.tensor([bool(has_control), is_due, *updates], dtype=torch.float32)
             step.bucket.add([own.to(self._gang.device)], 1, flags.extend)
             with randomness.apart(step), self._compiling():
                 result = self._run(step, data) if self._gang.ranks > 1 else self._alone(step, data)
@@ -73,13 +82,19 @@ class StepFunction:
             seconds += time.perf_counter() - gathered
             network, own_rows = network + step.network_seconds, own_rows + share.rows
             self._steps, self._latest = self._steps + 1, batch
+            # Small enough to add up exactly.
+            self._updates = step.updates % 64
             self._note_unmet(step)
         rows = sum(batch.total for batch in batches)
-        return _Launch(result, flags[-1], len(batches), rows, own_rows, gathering, seconds, network)
+        return _Launch(result, flags, len(batches), rows, own_rows, gathering, seconds, network)
 
     def read(self, launches: Sequence[_Launch]) -> StepResults:
         began = time.perf_counter()
-        has_control, is_check_due = launches[-1].flags.tolist()
+        flags = [each.tolist() for launch in launches for each in launch.flags]
+        if any(total**2 != self._gang.ranks * squares for *_, total, squares in flags):
+            self._updates = 0
+            raise ClusterError(_UNEQUAL_UPDATES.format(self._model.name))
+        has_control, is_check_due = flags[-1][:2]
         read = [python_utils.pythonify_logs(map_leaves(_detach, each.logs)) for each in launches]
         steps, rows = sum(x.steps for x in launches), sum(x.rows for x in launches)
         own, network = sum(x.own_rows for x in launches), sum(x.network_seconds for x in launches)

@@ -32,6 +32,10 @@ class UnsplittableError(Exception):
     """All ranks raise it in a trial, with the cause."""
 
 
+class FailedTrialError(UnsplittableError):
+    """The step has raised on some rank, perhaps only for lack of memory."""
+
+
 def sample_size(total: int, replicas: int) -> int:
     """Few rows. A prime number of them is shared unevenly, as even shares hide a wrong weighting,
     and tells the batch's axis from the others."""
@@ -64,6 +68,8 @@ class Findings:
     clips_gradients: bool = False
     # The step has collectives of its own.
     communicates: bool = False
+    # As under `torch.autocast`, which no dtype policy shows.
+    casts_to_half: bool = False
 
 
 class Attempt(Protocol):
@@ -87,9 +93,6 @@ class _Bounds(NamedTuple):
 def judge(gang: Gang, plan: Plan, attempt: Attempt, model: Any, *, is_later: bool) -> Verdict:
     """Every rank calls this at the same point, and gets the same verdict. `plan` is the one to
     begin with."""
-    relative = 5e-2 if _uses_half_precision(model) else 5e-3 if "GPU" in gang.devices[0] else 5e-4
-    # A well-trained model's gradients are largely rounding error.
-    bounds = _Bounds(max(relative, 5e-3), 1e-5) if is_later else _Bounds(relative, 1e-9)
     verdict = Verdict(replace(plan, rules=dict(plan.rules)))
     try:
         reference = attempt(Plan(plan.default, whole=True), is_watched=True)
@@ -101,6 +104,7 @@ def judge(gang: Gang, plan: Plan, attempt: Attempt, model: Any, *, is_later: boo
         _heed_couplings(verdict, reference)
         if verdict.cause:
             return verdict
+        bounds = _bounds(gang, reference.casts_to_half or _uses_half_precision(model), is_later)
         for _ in range(_MOST_TRIALS):
             found = attempt(verdict.plan, is_watched=False)
             if not _revise(verdict, reference, found, bounds, is_later=is_later):
@@ -108,7 +112,7 @@ def judge(gang: Gang, plan: Plan, attempt: Attempt, model: Any, *, is_later: boo
         else:
             verdict.cause = "no way of adding up its parts gives the whole batch's gradient"
     except UnsplittableError as error:
-        return Verdict(plan, str(error))
+        return Verdict(plan, str(error), has_failed=isinstance(error, FailedTrialError))
     except Exception as error:
         return Verdict(plan, failure(error, model), has_failed=True)
     changed = _differing_variable(reference, found, bounds)
@@ -116,6 +120,12 @@ def judge(gang: Gang, plan: Plan, attempt: Attempt, model: Any, *, is_later: boo
         fix = "keep such a statistic in a Keras metric"
         verdict.cause = f"it updates the variable {changed or ''} from the batch by itself ({fix})"
     return verdict
+
+
+def _bounds(gang: Gang, is_half: bool, is_later: bool) -> _Bounds:
+    relative = 5e-2 if is_half else 5e-3 if "GPU" in gang.devices[0] else 5e-4
+    # A well-trained model's gradients are largely rounding error.
+    return _Bounds(max(relative, 5e-3), 1e-5) if is_later else _Bounds(relative, 1e-9)
 
 
 def _heed_couplings(verdict: Verdict, reference: Findings) -> None:
