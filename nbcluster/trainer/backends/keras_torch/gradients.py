@@ -31,7 +31,7 @@ _UNSCALED: dict[str, Callable[..., Any]] = {
     "scale": lambda outputs: outputs,
     "unscale_": lambda optimizer: None,
     "step": lambda optimizer, *args, **kwargs: optimizer.step(*args, **kwargs),
-    "update": lambda new_scale=None: None,
+    "update": lambda *args, **kwargs: None,
 }
 
 

@@ -8,7 +8,7 @@ from tests.support.parity import assert_close, assert_parity, on_cluster, on_one
 from tests.trainer.backends.keras_torch.steps import custom_step, with_layer
 from tests.trainer.backends.keras_torch.test_split_check import checking_every_batch
 
-pytestmark = [pytest.mark.backends("torch"), pytest.mark.wide]
+pytestmark = pytest.mark.backends("torch")
 
 OUTSIDE = """
     own, calls = torch.optim.Adam(model.parameters(), 0.01), []
@@ -160,6 +160,7 @@ KEEPER = """
 """
 
 
+@pytest.mark.wide
 def test_a_recovery_puts_back_all_that_a_step_keeps(cells, every_epoch, tmp_path):
     armed = tmp_path / "armed"
     body = KEEPER.replace("ARMED", repr(str(armed)))
