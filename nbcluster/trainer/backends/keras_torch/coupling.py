@@ -2,11 +2,12 @@
 
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from nbcluster.trainer.core.tracebacks import is_the_users
@@ -39,9 +40,11 @@ def tensors_in(values: Any) -> list[Any]:
     return [x for x in leaves if isinstance(x, torch.Tensor) and x.layout is torch.strided]
 
 
-def memory_of(tensor: Any) -> int:
-    """The same for all of a tensor's views."""
-    return int(tensor.untyped_storage()._cdata)
+def memory_of(tensor: Any) -> Hashable:
+    """The same for all of a tensor's views. A bare address might pass to other memory, on one rank
+    and not on another."""
+    memory: Hashable = StorageWeakRef(tensor.untyped_storage())
+    return memory
 
 
 class CouplingWatch:
@@ -50,7 +53,9 @@ class CouplingWatch:
         # The lines on which the user's code turns a total over the batch into a Python value.
         self.readings: dict[tuple[Any, int], str] = {}
         # All memory that depends on the batch's values.
-        self._taints: dict[int, Taint | None] = {memory_of(x): Taint() for x in tensors_in(data)}
+        self._taints: dict[Hashable, Taint | None] = {
+            memory_of(x): Taint() for x in tensors_in(data)
+        }
         # Totals over the batch that have become Python's numbers.
         self._totals: set[Any] = set()
 
@@ -84,7 +89,6 @@ class CouplingWatch:
             taint = follow(
                 operation._replace(pools=operation.pools or is_reduced_loss), taints, caller
             )
-        # New memory may have the address of some that has been freed.
         self._taints |= {memory_of(output): taint for output in outputs}
 
     def read(self, tensor: Any, value: Any, caller: FrameType) -> Any:

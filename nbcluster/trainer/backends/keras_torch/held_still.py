@@ -33,8 +33,8 @@ class HeldStill(TorchDispatchMode):
         self.watch: CouplingWatch | None = None
         self.casts_to_half = False
         # The memory that depends on a random draw.
-        self.noisy: set[int] = set()
-        self._made: set[int] = set()
+        self.noisy: set[Hashable] = set()
+        self._made: set[Hashable] = set()
         self._saved: dict[Hashable, tuple[Any, Any]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
