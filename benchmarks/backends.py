@@ -3,7 +3,6 @@
 A process has one back end, so each is measured by a process of its own.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -24,15 +23,19 @@ def table(options):
     for backend in options.backends:
         command = [sys.executable, "-m", "benchmarks.backends", str(options.rounds), *models]
         variables = os.environ | {"KERAS_BACKEND": backend}
-        done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
-        columns[TITLES[backend]] = json.loads(done.stdout.splitlines()[-1])
+        # `run` would kill it at an interrupt, before it has ended its workers.
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as child:
+            found = columns[TITLES[backend]] = {}
+            for model, line in zip(models, child.stdout, strict=True):
+                found[model] = line.strip()
+                print(f"{TITLES[backend]}, {model}: {found[model]}", file=sys.stderr, flush=True)
     print(f"| Model | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     for model in models:
         print(f"| {model.capitalize()} | {' | '.join(each[model] for each in columns.values())} |")
 
 
 def cell(contest, model):
-    rows, few = workload.BATCH // len(contest.seats), workload.STEPS[model] // 2
+    rows, few = workload.BATCH // len(contest.seats), workload.STEPS[model] // 4
     own_rows = step(model, rows)
     # Given arrays, TensorFlow's shares out each batch. The others' take a process's own rows.
     theirs = step(model, workload.BATCH if contest.backend == "tensorflow" else rows, few)
@@ -53,7 +56,8 @@ def main(rounds, *models):
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"}
     with ExitStack() as stack:
         contest = Contest(stack, seats, int(rounds))
-        print(json.dumps({model: cell(contest, model) for model in models}))
+        for model in models:
+            print(cell(contest, model), flush=True)
 
 
 if __name__ == "__main__":
