@@ -60,7 +60,8 @@ def bytes_of(values: Any) -> np.ndarray:
 
 
 def only_piece(array: Any) -> list[Piece]:
-    return [(whole_box(array.shape), pickle.PickleBuffer(bytes_of(array).data))]
+    # Not of a memoryview: Python crashes on collecting a cycle with one that is still exported.
+    return [(whole_box(array.shape), pickle.PickleBuffer(bytes_of(array)))]
 
 
 def traits(array: Any) -> tuple[tuple[int, ...], str, bool]:

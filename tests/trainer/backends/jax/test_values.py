@@ -134,3 +134,8 @@ def test_a_batch_with_a_nan_is_placed_also_from_a_thread_and_unequal_ones_are_re
     assert cells["found"] == [6] * 4
     with pytest.raises(RemoteError, match="not the same on each process"):
         cells.remote("totals(np.ones(4) * nbcluster.rank())")
+
+
+def test_a_trainer_outlives_the_collection_of_the_arrays_that_it_has_packed(cells):
+    source = "import jax, os; arrays = [jax.numpy.ones(n) for n in range(1, 9)]; print(os.getpid())"
+    assert len({cells.remote(source).logs() for _ in range(3)}) == 1
