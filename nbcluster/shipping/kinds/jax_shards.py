@@ -61,7 +61,8 @@ def bytes_of(values: Any) -> np.ndarray:
 
 def only_piece(array: Any) -> list[Piece]:
     # Not of a memoryview: Python crashes on collecting a cycle with one that is still exported.
-    return [(whole_box(array.shape), pickle.PickleBuffer(bytes_of(array)))]
+    data: Any = bytes_of(array)
+    return [(whole_box(array.shape), pickle.PickleBuffer(data))]
 
 
 def traits(array: Any) -> tuple[tuple[int, ...], str, bool]:
