@@ -219,21 +219,24 @@ def test_what_cannot_travel_names_the_worker_the_package_and_the_fix(site, ana, 
 
 
 def test_a_framework_comes_from_the_index_or_else_with_its_size(site, ana):
-    files = {"jax/__init__.py": "VALUE = 'notebook'", "jax/bulk": os.urandom(200_000)}
-    ana.install("jax", "0.0.1", files)
-    ana.install("on_jax", "1", {"on_jax.py": ""}, requires=["jax"])
-    look = "from importlib.util import find_spec; show(find_spec('jax'), find_spec('on_jax'))"
+    """It travels as a framework does, and no back end would try to load this stand-in."""
+    files = {"torchcodec/__init__.py": "VALUE = 'notebook'", "torchcodec/bulk": os.urandom(200_000)}
+    ana.install("torchcodec", "0.0.1", files)
+    ana.install("on_codec", "1", {"on_codec.py": ""}, requires=["torchcodec"])
+    look = (
+        "from importlib.util import find_spec; show(find_spec('torchcodec'), find_spec('on_codec'))"
+    )
     assert ana.printed(look) == "None None"
 
-    reply = ana.run("%%cluster\nimport jax; print('from', jax.VALUE); del jax")
+    reply = ana.run("%%cluster\nimport torchcodec; print('from', torchcodec.VALUE); del torchcodec")
     assert "from notebook" in reply.stdout
-    assert "Sending jax 0.0.1 (195." in said(reply)
+    assert "Sending torchcodec 0.0.1 (195." in said(reply)
 
-    ana.install("jax", "0.0.2", files)
-    wheels.wheel(site.index, "jax", "0.0.2", {"jax/__init__.py": "VALUE = 'index'"})
-    reply = ana.run("%%cluster\nimport jax; print('from', jax.VALUE); del jax")
+    ana.install("torchcodec", "0.0.2", files)
+    wheels.wheel(site.index, "torchcodec", "0.0.2", {"torchcodec/__init__.py": "VALUE = 'index'"})
+    reply = ana.run("%%cluster\nimport torchcodec; print('from', torchcodec.VALUE); del torchcodec")
     assert "from index" in reply.stdout
-    assert "Sending jax" not in said(reply)
+    assert "Sending torchcodec" not in said(reply)
 
 
 def test_the_cache_keeps_to_its_bound_and_an_evicted_package_comes_again(site, ana, bo):
