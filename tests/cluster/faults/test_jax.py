@@ -51,6 +51,7 @@ def die_if_armed():
 """
 
 
+@pytest.mark.wide
 def test_a_slice_is_closed_to_strangers_and_outlives_its_coordinators_host(
     folder, tmp_path, every_epoch
 ):

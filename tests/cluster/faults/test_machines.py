@@ -10,7 +10,7 @@ import nbcluster
 from nbcluster import RemoteError
 from tests.cluster.faults.bed import Bed
 from tests.cluster.faults.cells import Trials, assert_same, gangs, gated, result, said, saved_at
-from tests.support import every_backend, in_ci, wait_until
+from tests.support import every_backend, in_ci, wait_until, wide_elsewhere
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
 
@@ -37,6 +37,7 @@ def reach(hosts, run, gate):
 
 
 @every_backend
+@wide_elsewhere
 def test_rank_0s_machine_is_lost_and_replaced(bed, hosts, undisturbed, every_epoch):
     run = held(hosts, "epoch-3")
     host, _ = bed.trainer_of(run, 0)

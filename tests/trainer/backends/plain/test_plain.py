@@ -4,7 +4,7 @@ import dask.config
 import pytest
 
 from nbcluster import RemoteError
-from nbcluster.client.submit import cells as sending
+from nbcluster.client.submit import frameworks
 from tests.support import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore::nbcluster.ClusterWarning")
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::nbcluster.ClusterWarning")
 @pytest.fixture
 def cells(cells, monkeypatch):
     """This process has loaded TensorFlow, and its gangs of three would have it too."""
-    monkeypatch.setattr(sending, "framework_for", lambda *_: "none")
+    monkeypatch.setattr(frameworks, "framework_for", lambda *_: "none")
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     return cells
 
