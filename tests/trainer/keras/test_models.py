@@ -84,13 +84,12 @@ CASES = {
         model.compile(keras.optimizers.SGD(0.3), SPARSE)
         out = fit(model, x[:100], y[:100], batch_size=19, validation_data=(x, y))
     """,
-    "predict that draws, and averaged weights that train on": """
+    "predict that draws, and averaged weights": """
         given = keras.Input((6,))
         drawing = keras.Model(given, layers.Dropout(0.5, seed=3)(given, training=True))
         out = [drawing.predict(x, batch_size=15, verbose=0) for _ in range(2)]
         model = classifier(keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.5))
         out += [fit(model, x[:40], y[:40]), model.evaluate(x[:40], y[:40], verbose=0)]
-        out += [variable.numpy() for variable in model.optimizer.variables]
     """,
     "stateful metrics": """
         class Worst(keras.metrics.Metric):
@@ -120,6 +119,21 @@ CASES = {
 @pytest.mark.parity
 def test_model(cells, case):
     assert_parity(cells, CASES[case])
+
+
+def test_averaged_weights_train_on(cells):
+    """Stock Keras on JAX cannot: it leaves a weight and its average one array. So this copies."""
+    body = """
+        model = classifier(keras.optimizers.SGD(0.3, use_ema=True, ema_momentum=0.5))
+        fit(model, x[:40], y[:40])
+        {}
+        model.evaluate(x[:40], y[:40], verbose=0)
+        out = [variable.numpy() for variable in model.optimizer.variables]
+        out.append(fit(model, x[:40], y[:40]))
+    """
+    run = on_cluster(cells, body.format(""))
+    wanted = on_one_process(body.format("model.set_weights(model.get_weights())"))
+    assert_close(run.result()["out"], wanted)
 
 
 def test_batch_normalization_leaves_the_ranks_equal(cells):
