@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.protocol.orders import Execute
-from nbcluster.trainer.backends.jax import tpus
+from nbcluster.trainer.backends.jax import fusing, tpus
 from nbcluster.trainer.backends.jax.lockstep import Gang
 from nbcluster.trainer.core import peers, port_filter
 from nbcluster.trainer.core.collective.all_reduce import AllReduce
@@ -34,6 +34,7 @@ def form_gang(order: Execute) -> Gang:
     tpus.claim(order)
     if hosts.ranks > 1:
         _initialize(order, hosts)
+        fusing.install()
     # A script's own call would find it done.
     override(jax.distributed, "initialize", lambda original, *args, **kwargs: None)
     override(jax.distributed, "shutdown", lambda original: None)
