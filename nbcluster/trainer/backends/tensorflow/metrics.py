@@ -22,8 +22,22 @@ def _result(context: Context, original: Any, metric: Any) -> Any:
             def read_again(index: int = index) -> Tensor:
                 return keras.tree.flatten(original())[index]
 
-            step.results.setdefault(id(leaf), (leaf, read_again))
+            step.results.setdefault(id(leaf), (leaf, read_again, metric))
     return result
+
+
+def _reset_state(context: Context, original: Any, metric: Any) -> Any:
+    """The step's changes so far are void, and its results can no longer be read again."""
+    if step := context.splitting_step:
+        step.results = {key: each for key, each in step.results.items() if each[2] is not metric}
+        if step.is_at_top_level:
+            step.metrics.pop(id(metric), None)
+        elif not step.plan.whole:
+            context.cell.outbox.notice(
+                "The step resets a metric inside a branch or loop, so its value may differ from "
+                "one machine's. Reset it in a callback."
+            )
+    return original()
 
 
 def load_metrics(step: Step) -> None:
@@ -53,4 +67,4 @@ def _float_for(value: Tensor) -> Any:
 
 
 def install(context: Context) -> None:
-    metrics.install(context, {"result": _result})
+    metrics.install(context, {"result": _result, "reset_state": _reset_state})

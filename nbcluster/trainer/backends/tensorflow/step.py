@@ -45,8 +45,8 @@ class Step(step.Step):
         # What travels at the end of the step, and what is then done with it, in order.
         self.bucket = Bucket()
         self.after_reduce: list[Callable[[Reduced], object]] = []
-        # Each tensor that came from a metric's `result`, and how to get it afresh.
-        self.results: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        # Each tensor that came from a metric's `result`, how to get it afresh, and the metric.
+        self.results: dict[int, tuple[Tensor, Callable[[], Tensor], Any]] = {}
         self.network_seconds: list[Tensor] = []
         self.move_to_current_graph()
 

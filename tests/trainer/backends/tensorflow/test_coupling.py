@@ -175,6 +175,31 @@ def test_fit_takes_datasets_from_a_function(cells):
     assert_parity(cells, body)
 
 
+RESETTING = """
+    class Resetting(keras.Sequential):
+        def test_step(self, data):
+            rows, _ = data
+            self.seen.update_state(rows[:, 0])
+            before = self.seen.result()
+            {}
+            self.seen.update_state(rows[:, 1])
+            return {{"before": before, "after": self.seen.result()}}
+    model = Resetting([keras.Input((6,)), layers.Identity()])
+    model.seen = keras.metrics.Sum(name="seen")
+    model.compile(loss="mse")
+    out = model.evaluate(x[:100], y[:100], batch_size=20, verbose=0, return_dict=True)
+"""
+
+
+@pytest.mark.wide
+def test_a_metric_that_the_step_resets(cells):
+    body = RESETTING.format("self.seen.reset_state()")
+    assert_parity(cells, body.replace('"before": before, ', ""))
+    in_a_branch = "tf.cond(tf.size(rows) > 0, self.seen.reset_state, lambda: None)"
+    run = cells.finish(on_cluster(cells, RESETTING.format(in_a_branch)))
+    assert "resets a metric inside a branch" in notices(run)
+
+
 def test_padding_inside_a_branch_is_reported(cells):
     body = """
     class Lengths(layers.Layer):
