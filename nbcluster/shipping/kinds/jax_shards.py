@@ -7,7 +7,7 @@ here what stands for each array: a place in a checkpoint, or all of its pieces.
 import contextlib
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from jax._src.config import enable_x64
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from nbcluster.shipping.context import setting
 from nbcluster.shipping.functions import Reduction
 
 # Where a piece begins and ends, along each axis.
@@ -27,16 +28,15 @@ Reducer = Callable[[Any], Reduction | None]
 
 reducer: ContextVar[Reducer | None] = ContextVar("reducer", default=None)
 # The pieces of a checkpoint's array, by its number.
-loader: ContextVar[Callable[[int], list[Piece]]] = ContextVar("loader")
+_loader: ContextVar[Callable[[int], list[Piece]]] = ContextVar("loader")
 
 
-@contextlib.contextmanager
-def using(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+def reduced_by(own: Reducer) -> contextlib.AbstractContextManager[None]:
+    return setting(reducer, own)
+
+
+def loaded_by(own: Callable[[int], list[Piece]]) -> contextlib.AbstractContextManager[None]:
+    return setting(_loader, own)
 
 
 def is_split(array: Any) -> bool:
@@ -94,7 +94,7 @@ def from_pieces(
 ) -> Any:
     """On a mesh, a rank reads only its own part, whatever the number of ranks that saved it."""
     found, kind = (
-        loader.get()(pieces) if isinstance(pieces, int) else pieces,
+        _loader.get()(pieces) if isinstance(pieces, int) else pieces,
         jax.numpy.dtype(dtype),
     )
 

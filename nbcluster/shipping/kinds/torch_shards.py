@@ -7,7 +7,7 @@ here what stands for each tensor: a place in a checkpoint, or all of its pieces.
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ import torch
 
 from nbcluster.protocol.errors import ClusterError
 from nbcluster.shipping import kinds
+from nbcluster.shipping.context import setting
 from nbcluster.shipping.functions import Reduction
 from nbcluster.shipping.kinds import Kind, torch_tensors
 
@@ -59,21 +60,12 @@ def kind_of_type(cls: type) -> Kind | None:
     return _MESH if issubclass(cls, _class_if_loaded("device_mesh", "DeviceMesh")) else None
 
 
-@contextlib.contextmanager
-def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def reduced_by(reducer: Reducer) -> contextlib.AbstractContextManager[None]:
-    return _setting(_reducer, reducer)
+    return setting(_reducer, reducer)
 
 
 def loaded_by(loader: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return _setting(_loader, loader)
+    return setting(_loader, loader)
 
 
 def _reduce(value: Any) -> Reduction:

@@ -5,6 +5,8 @@ import pytest
 
 from nbcluster import ClusterError, ClusterWarning, RemoteError
 from tests.support import Kernel, notices
+from tests.support.parity import assert_close
+from tests.trainer.backends.jax.cells import DISTRIBUTION
 
 pytestmark = pytest.mark.torch
 
@@ -16,12 +18,13 @@ class Doubled(keras.layers.Layer):
 def squared(wanted, found):
     return keras.ops.square(wanted - found)
 x = np.linspace(0, 1, 40, dtype="float32").reshape(20, 2)
-dense = keras.layers.Dense(2, kernel_initializer="ones")
+dense = keras.layers.Dense(2, kernel_initializer="ones", name="wide")
 model = keras.Sequential([keras.Input((2,)), Doubled(), dense])
 model.compile(keras.optimizers.SGD(0.05, momentum=0.5), squared)
 history = model.fit(x, x, batch_size=7, epochs=2, shuffle=False, verbose=0)
 backend = keras.backend.backend()
 """
+OWN_SHAPE = "own = dense.kernel.value.addressable_data(0).shape"
 
 
 def test_notebooks_with_three_back_ends_share_a_cluster(cluster, cells, tmp_path):
@@ -59,6 +62,15 @@ def test_a_model_of_another_back_end_comes_back_in_the_notebooks(cells, every_ep
     cells.remote(longer, resume="other")
     assert cells["backend"] == framework
     np.testing.assert_allclose(cells["model"].get_weights()[0], wanted[0], atol=1e-5)
+
+
+@pytest.mark.wide
+def test_so_does_one_that_is_split_between_the_ranks(cells):
+    cells.local(TRAINS)
+    wanted = cells.pop("model").get_weights()
+    cells.remote(DISTRIBUTION + TRAINS + OWN_SHAPE, framework="jax")
+    assert cells["own"] == (2, 1)
+    assert_close(cells["model"].get_weights(), wanted)
 
 
 def test_one_that_cannot_be_loaded_here_is_kept_as_a_file(cells, folder):

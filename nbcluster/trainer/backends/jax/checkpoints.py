@@ -40,7 +40,7 @@ class Writer(ShardWriter):
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         try:
-            with jax_shards.using(jax_shards.reducer, self._reduce), self._gathering.by(None):
+            with jax_shards.reduced_by(self._reduce), self._gathering.by(None):
                 yield
         finally:
             if not self._has_met:
@@ -80,7 +80,7 @@ class Writer(ShardWriter):
         size = pieces.Contents(value, self._cell.checkpoints.namespace).size
         if size > self._cell.spec.limits.model_bytes:
             raise ClusterError("The model does not fit the notebook.")
-        return jax_shards.using(jax_shards.reducer, partial(pieces.as_whole, self._pieces))
+        return jax_shards.reduced_by(partial(pieces.as_whole, self._pieces))
 
     def export(self, model: object, store: BlobStore) -> File | None:
         return self._exports.get(id(model))
@@ -159,4 +159,4 @@ def loading(files: list[File], blobs: BlobStore) -> contextlib.AbstractContextMa
     def pieces_of(number: int) -> list[Piece]:
         return [(box, blobs.open(blob)) for box, blob in found[number]]
 
-    return jax_shards.using(jax_shards.loader, pieces_of)
+    return jax_shards.loaded_by(pieces_of)

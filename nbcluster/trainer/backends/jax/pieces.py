@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -42,8 +42,11 @@ def all_pieces(gang: Gang, array: Any) -> Iterator[Piece]:
 
 
 def whole(gang: Gang, array: Any) -> np.ndarray:
-    everything = jax_shards.whole_box(array.shape)
-    return jax_shards.assemble(everything, array.dtype, all_pieces(gang, array))
+    return joined(array, all_pieces(gang, array))
+
+
+def joined(array: Any, pieces: Iterable[Piece]) -> np.ndarray:
+    return jax_shards.assemble(jax_shards.whole_box(array.shape), array.dtype, pieces)
 
 
 class Gathering:
@@ -101,7 +104,7 @@ class Contents(SplitArrays):
         self.has_arrays = self.has_meshes = self.has_failed = False
         packer = Packer(namespace)
         try:
-            with jax_shards.using(jax_shards.reducer, self._note):
+            with jax_shards.reduced_by(self._note):
                 packer.add(value)
         except Exception:
             self.arrays, self.has_failed = [], True

@@ -15,7 +15,7 @@ from nbcluster.shipping.remote_values import Staying
 from nbcluster.shipping.results import is_machinery
 from nbcluster.trainer.backend import Cell
 from nbcluster.trainer.backends.jax import pieces
-from nbcluster.trainer.backends.jax.pieces import Contents
+from nbcluster.trainer.backends.jax.pieces import Contents, Gathering
 from nbcluster.trainer.core.gang import Gang
 
 _PURPOSE = "the end of the cell"
@@ -23,7 +23,11 @@ _PURPOSE = "the end of the cell"
 
 @contextlib.contextmanager
 def returning(
-    cell: Cell, gang: Gang, inputs: Mapping[str, Any], namespace: Mapping[str, Any]
+    cell: Cell,
+    gang: Gang,
+    gathering: Gathering,
+    inputs: Mapping[str, Any],
+    namespace: Mapping[str, Any],
 ) -> Iterator[dict[str, Staying]]:
     remote = set(map(id, (remote_values.store or {}).values()))
     found = {
@@ -47,7 +51,9 @@ def returning(
         for array, is_wanted in zip(found[name].arrays, gang.broadcast(is_new), strict=True):
             if is_wanted:
                 brought[id(array)] = _bring(cell, gang, array)
-    with jax_shards.using(jax_shards.reducer, partial(pieces.as_whole, brought)):
+    # Rank 0 goes on alone, and may save a model for a notebook with another back end.
+    alone = gathering.by(lambda array: pieces.joined(array, brought[id(array)]))
+    with alone, jax_shards.reduced_by(partial(pieces.as_whole, brought)):
         yield staying
 
 

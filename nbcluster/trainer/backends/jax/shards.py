@@ -58,7 +58,7 @@ class JaxShards(Shards):
             return contextlib.nullcontext({})
         cell = self._cell()
         assert cell
-        return results.returning(cell, self._seam.gang, inputs, namespace)
+        return results.returning(cell, self._seam.gang, self._gathering, inputs, namespace)
 
     def _note_mesh(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Only of one that other ranks must make too, since they will be waited for."""
