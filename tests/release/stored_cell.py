@@ -1,4 +1,4 @@
-"""What the frozen stored run was made by, under Python 3.11 and Keras 3.16."""
+"""What the frozen stored runs were made by, under Python 3.11 and Keras 3.16."""
 
 SETUP = """
 import keras, numpy as np

@@ -8,10 +8,15 @@ import pytest
 
 import nbcluster
 from tests.client.stored.cells import curve, finish
-from tests.release import FROZEN, STORED
+from tests.release import FROZEN, ON_BACKEND, STORED
 from tests.release.stored_cell import CELL, SETUP
+from tests.support import BACKEND, every_backend
 
-LOSSES = [3.643559455871582, 1.0853841304779053, 0.31012463569641113]
+LOSSES = {
+    "tensorflow": [3.643559455871582, 1.0853841304779053, 0.31012463569641113],
+    "jax": [6.779568195343018, 4.071047306060791, 1.9527232646942139],
+    "torch": [3.601228713989258, 1.7069830894470215, 0.5532761812210083],
+}
 
 
 def test_a_folder_of_0_1_0_opens_as_curves():
@@ -23,20 +28,22 @@ def test_a_folder_of_0_1_0_opens_as_curves():
     }
 
 
+@every_backend
 def test_format_1_opens_whole_and_is_resumed(cells, folder):
-    run = nbcluster.load(STORED)
+    stored, losses = ON_BACKEND.get(BACKEND, STORED), LOSSES[BACKEND]
+    run = nbcluster.load(stored)
     assert (run.name, run.state, run.epoch, run.logs()) == ("digits", "finished", 3, "training\n")
-    assert curve(run) == LOSSES
+    assert curve(run) == losses
     cells.local(SETUP)
     finish(cells, CELL.format(3), seed=7, workers=1)
     if (sys.version_info[:2], cells["keras"].__version__[:4]) == ((3, 11), "3.16"):
         weights = zip(run.checkpoint().get_weights(), cells["model"].get_weights(), strict=True)
-        assert all(np.allclose(stored, trained, atol=1e-5) for stored, trained in weights)
+        assert all(np.allclose(*pair, atol=1e-5) for pair in weights)
     else:
         with pytest.raises(nbcluster.ClusterError, match=r"load its weights from .*epoch-0003"):
             run.checkpoint()
 
     unbroken = finish(cells, CELL.format(4), seed=7, workers=1)
-    resumed = finish(cells, CELL.format(4), resume=shutil.copytree(STORED, folder / "copy"))
-    assert cells["history"]["loss"][:3] == LOSSES
+    resumed = finish(cells, CELL.format(4), resume=shutil.copytree(stored, folder / "copy"))
+    assert cells["history"]["loss"][:3] == losses
     assert curve(resumed) == pytest.approx(curve(unbroken), rel=1e-4)
