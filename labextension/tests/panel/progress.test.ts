@@ -57,6 +57,12 @@ test("the split of time is in percent, and hidden before any has passed", () => 
   expect(texts(split.node, SHOWN)).toEqual(["compute 75%", "input 0%", "network 25%"]);
 });
 
+test("where the network's share is not known, it is named with the computing", () => {
+  const split = new TimeSplit();
+  split.update({ compute: 9, input: 1, network: 0 }, "", false);
+  expect(texts(split.node, SHOWN)).toEqual(["compute and network 90%", "input 10%"]);
+});
+
 test("the wait for a slow rank is shown apart, and the advice stays text", () => {
   const split = new TimeSplit();
   split.update({ compute: 4, input: 0, network: 1, slow_rank: 5 }, "`map(<b>)` is not split");
