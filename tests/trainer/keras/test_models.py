@@ -131,7 +131,7 @@ def test_averaged_weights_train_on(cells):
         out = [variable.numpy() for variable in model.optimizer.variables]
         out.append(fit(model, x[:40], y[:40]))
     """
-    run = on_cluster(cells, body.format(""))
+    run = on_cluster(cells, body.format(""), workers=1)
     wanted = on_one_process(body.format("model.set_weights(model.get_weights())"))
     assert_close(run.result()["out"], wanted)
 

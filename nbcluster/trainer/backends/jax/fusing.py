@@ -7,11 +7,19 @@ call waits for several messages. A transformer has dozens of gradients.
 import importlib
 import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+import jax
+from jax._src import cache_key, lib
+
+from nbcluster.trainer.core.overrides import override
+
+_HAS_HOOK = bool(lib.version >= (0, 10, 2))
 # A larger array takes longer to send than to wait for, and is not worth a copy.
 _MOST_VALUES = 2**16
+# A larger program holds data, which would take long to print. A larger state is too much to copy.
+_MOST_BYTES = 2**25
 _SUMS = re.compile(
     r"^ *(?P<root>ROOT |)(?P<name>%\S+) = (?P<shapes>\(.*?\)) "
     r"all-reduce\((?P<operands>[^()]*)\)(?P<options>.*)$",
@@ -28,32 +36,44 @@ class _Array(NamedTuple):
 
 
 def install() -> None:
-    try:
-        hooks = importlib.import_module("jax.extend.xla")
-        hooks.register_hlo_module_transformation(_transform, name="nbcluster", platforms="cpu")
-    except (ImportError, NotImplementedError):
-        # Before JAX 0.10.2.
+    if not _HAS_HOOK:
         return
+    hooks = importlib.import_module("jax.extend.xla")
+    hooks.register_hlo_module_transformation(_transform, name="nbcluster", platforms="cpu")
+    # No rank may find a program in its cache that was compiled without this.
+    override(cache_key, "custom_hook", lambda original: f"{original()} fused sums")
+
+
+def is_worth_a_copy(state: Sequence[Any]) -> bool:
+    """Whether a step should keep its state from being donated, so that its sums are fused."""
+    uses_gloo = jax.process_count() > 1 and jax.default_backend() == "cpu"
+    return _HAS_HOOK and uses_gloo and sum(array.nbytes for array in state) <= _MOST_BYTES
 
 
 def _transform(serialized: bytes) -> bytes | None:
-    if b"all-reduce" not in serialized:
+    if len(serialized) > _MOST_BYTES or b"all-reduce" not in serialized:
         return None
+    try:
+        return _through_text(serialized)
+    except Exception:
+        # The text and its parser are private. What they cannot take, they cannot on any rank.
+        return None
+
+
+def _through_text(serialized: bytes) -> bytes | None:
     hlo = importlib.import_module("jaxlib._hlo")
     module = hlo.HloModule.from_serialized_hlo_module_proto(serialized)
     options = hlo.HloPrintOptions()
     options.print_large_constants, options.print_operand_shape = True, False
     text = module.to_string(options)
-    if (fused := fuse(text)) == text:
+    # XLA forgets what a changed program donates, though it has already left out the copies.
+    donates = re.search("input_output_alias|buffer_donor", text.partition("\n")[0])
+    if donates or (fused := _SUMS.sub(_fuse, text)) == text:
         return None
     return bytes(hlo.hlo_module_from_text(fused).as_serialized_hlo_module_proto())
 
 
-def fuse(text: str) -> str:
-    return _SUMS.sub(_fuse_one, text)
-
-
-def _fuse_one(match: re.Match[str]) -> str:
+def _fuse(match: re.Match[str]) -> str:
     names, shapes = re.findall(r"%[\w.-]+", match["operands"]), _SHAPE.finditer(match["shapes"])
     arrays = [
         _Array(name, shape[0], shape[1], math.prod(map(int, re.findall(r"\d+", shape[2]))))

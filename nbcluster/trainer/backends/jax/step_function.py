@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from nbcluster.keras_compat import python_utils
+from nbcluster.trainer.backends.jax import fusing
 from nbcluster.trainer.backends.jax.placing import State
 from nbcluster.trainer.host.batches import leaves_of, map_leaves
 from nbcluster.trainer.host.seam import HostSeam
@@ -85,8 +86,13 @@ class StepFunction:
             def trimmed_step(values: list[Any], data: Any, total: int | None) -> Any:
                 return self._step(sizes, values, layout.trim(data, total) if total else data)
 
-            results = (layout.whole, state.shardings)
-            step = jax.jit(trimmed_step, out_shardings=results, static_argnums=2, donate_argnums=0)
+            keeps = fusing.is_worth_a_copy([variable.value for variable in state.variables])
+            step = jax.jit(
+                trimmed_step,
+                out_shardings=(layout.whole, state.shardings),
+                static_argnums=2,
+                donate_argnums=() if keeps else 0,
+            )
             self._compiled[state.key] = step
         for batch, data in zip(batches, placed, strict=True):
             logs, values = step(state.read(), data, batch.total if layout.splits(batch) else None)

@@ -18,19 +18,32 @@ def sums(total, rows):
     large = jnp.tanh(rows @ table).T @ rows
     return total, each, large, rows.T @ rows[:, :4], rows.sum(), rows.max(0), (rows > 0).sum(0)
 
-step = jax.jit(sums, donate_argnums=0)
-text = step.lower(*spread([jnp.zeros((6, 6))]), spread(x, "all")).compile().as_text()
-out = jax.device_get(step(*spread([jnp.zeros((6, 6))]), spread(x, "all")))
+start = spread(jnp.zeros((6, 6)))
+step = jax.jit(sums, donate_argnums={donated})
+text = step.lower(start, spread(x, "all")).compile().as_text()
+out = jax.device_get(step(start, spread(x, "all")))
+is_donated = start.is_deleted()
 """
 
 
-def test_the_sums_are_unchanged(cells):
-    cells.local(SUMS)
+def summed(cells, donated):
+    """The operands of each sum."""
+    cells.local(source := SUMS.format(donated=donated))
     wanted = cells.pop("out")
-    cells.remote(SUMS)
+    cells.remote(source)
     for found, expected in zip(cells["out"], wanted, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
-    operands = re.findall(r" all-reduce\((.*?)\)", cells["text"])
+    return re.findall(r" all-reduce\((.*?)\)", cells["text"])
+
+
+def test_the_sums_are_unchanged(cells):
+    operands = summed(cells, ())
+    assert sum(".fused" in each for each in operands) == 2
     # The large one is not copied.
     assert max(each.count("%") for each in operands) == 2
-    assert sum(".fused" in each for each in operands) == 2
+
+
+def test_a_program_that_donates_still_does(cells):
+    summed(cells, 0)
+    assert cells["is_donated"]
+    assert "input_output_alias" in cells["text"]
