@@ -15,6 +15,7 @@ from nbcluster.trainer.backends.tensorflow.context import Context
 from nbcluster.trainer.backends.tensorflow.metrics import load_metrics
 from nbcluster.trainer.backends.tensorflow.step import Step
 from nbcluster.trainer.core.overrides import override
+from nbcluster.trainer.keras.splitting.plan import Rule
 from nbcluster.trainer.tf_io.tensors import Tensor
 
 
@@ -61,8 +62,12 @@ class KerasStep:
 
 def _load_log(step: Step, name: str, value: Any) -> Handle:
     if id(value) in step.results:
-        read_again = step.results[id(value)][1]
+        read_again = step.results[id(value)].read_again
         return lambda reduced: tf.convert_to_tensor(read_again())
+    if id(value) in step.settled:
+        # It is the same everywhere, but only the bucket reaches a second half that XLA compiles.
+        whole = tf.cast(step.settled[id(value)][1], tf.float32)
+        return step.bucket.add(step.weighted(whole, Rule.MEAN))
     if value is None or isinstance(value, str | int | float):
         return lambda reduced: value
     value = tf.convert_to_tensor(value)

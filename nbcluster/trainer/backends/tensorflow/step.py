@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
@@ -25,6 +25,14 @@ class NeedsCollectiveError(Exception):
     """The step communicates before its end, so XLA cannot compile it as one piece."""
 
 
+class Result(NamedTuple):
+    """A tensor that came from a metric's `result`."""
+
+    tensor: Tensor
+    metric: Any
+    read_again: Callable[[], Tensor]
+
+
 class Step(step.Step):
     gang: Gang
 
@@ -45,8 +53,9 @@ class Step(step.Step):
         # What travels at the end of the step, and what is then done with it, in order.
         self.bucket = Bucket()
         self.after_reduce: list[Callable[[Reduced], object]] = []
-        # Each tensor that came from a metric's `result`, how to get it afresh, and the metric.
-        self.results: dict[int, tuple[Tensor, Callable[[], Tensor], Any]] = {}
+        # By their ids. Those of a metric that has changed since come with the whole batch's value.
+        self.results: dict[int, Result] = {}
+        self.settled: dict[int, tuple[Tensor, Tensor]] = {}
         self.network_seconds: list[Tensor] = []
         self.move_to_current_graph()
 

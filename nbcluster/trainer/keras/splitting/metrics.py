@@ -21,7 +21,7 @@ from nbcluster.trainer.keras.splitting.step import Step, Steps
 def install(steps: Steps[Any], hooks: Mapping[str, Callable[..., Any]]) -> None:
     """Every subclass defines these methods itself, and the user's classes must stay as they are,
     since they travel back. So the hooks go on at look-up, and only inside a step."""
-    hooks = {"update_state": _update_state, **hooks}
+    hooks = {"update_state": update_state, **hooks}
 
     def get_attribute(metric: Any, name: str) -> Any:
         found = object.__getattribute__(metric, name)
@@ -32,7 +32,7 @@ def install(steps: Steps[Any], hooks: Mapping[str, Callable[..., Any]]) -> None:
     keras.metrics.Metric.__getattribute__ = get_attribute
 
 
-def _update_state(steps: Steps[Any], original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
+def update_state(steps: Steps[Any], original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
     step = steps.splitting_step
     if step is None or type(metric).__name__ in ("CompileMetrics", "MetricsList"):
         return original(*args, **kwargs)

@@ -179,11 +179,12 @@ RESETTING = """
     class Resetting(keras.Sequential):
         def test_step(self, data):
             rows, _ = data
+            first = self.seen.result()
             self.seen.update_state(rows[:, 0])
             before = self.seen.result()
             {}
             self.seen.update_state(rows[:, 1])
-            return {{"before": before, "after": self.seen.result()}}
+            return {{"first": first, "before": before, "after": self.seen.result()}}
     model = Resetting([keras.Input((6,)), layers.Identity()])
     model.seen = keras.metrics.Sum(name="seen")
     model.compile(loss="mse")
@@ -192,9 +193,9 @@ RESETTING = """
 
 
 @pytest.mark.wide
-def test_a_metric_that_the_step_resets(cells):
-    body = RESETTING.format("self.seen.reset_state()")
-    assert_parity(cells, body.replace('"before": before, ', ""))
+def test_a_metric_that_the_step_resets_or_updates_after_reading_it(cells):
+    assert_parity(cells, RESETTING.format("self.seen.reset_state()"))
+    assert_parity(cells, RESETTING.format(""))
     in_a_branch = "tf.cond(tf.size(rows) > 0, self.seen.reset_state, lambda: None)"
     run = cells.finish(on_cluster(cells, RESETTING.format(in_a_branch)))
     assert "resets a metric inside a branch" in notices(run)
