@@ -4,9 +4,10 @@ The notebook's side needs it as well as the trainer's. It loads nothing of any o
 TensorFlow itself has no difference that matters to us, from the oldest version to the newest.
 """
 
+import copy
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,19 @@ class EpochIterator(epoch_iterator.EpochIterator):
 
 # Whether building a model from its input's first batch also calls the input's `on_epoch_begin`.
 PEEK_BEGINS_AN_EPOCH = VERSION < (3, 16) or BACKEND != "jax"
+
+
+# Whether arrays are shuffled by the epoch's number alone. On TensorFlow, 3.16 repeats one order.
+SHUFFLES_BY_EPOCH = VERSION >= (3, 16) and BACKEND != "tensorflow"
+
+
+def shuffled_rows(adapter: Any) -> Iterator[np.ndarray]:
+    """The numbers of each batch's rows, as Keras would take them from its arrays in this epoch."""
+    numbering = copy.copy(adapter)
+    numbering._inputs = np.arange(adapter._num_samples)
+    if BACKEND == "torch":
+        return map(np.array, numbering.get_torch_dataloader().batch_sampler)
+    return iter(numbering.get_numpy_iterator())
 
 
 def step_for_callbacks(begin: int, end: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from nbcluster.keras_compat import array_slicing
+from nbcluster.keras_compat import SHUFFLES_BY_EPOCH, array_slicing, shuffled_rows
 from nbcluster.trainer.keras.seam import Batch, Seam, Source
 
 
@@ -23,22 +23,29 @@ class ArraySource(Source):
         self._columns = [None if leaf is None else seam.column(leaf) for leaf in leaves]
 
     def epoch(self) -> Iterator[Batch]:
+        for indices in self._order():
+            yield Batch(len(indices), partial(self._rows, indices), partial(self._sums, indices))
+
+    def _order(self) -> Iterator[np.ndarray]:
         adapter = self._adapter
         count, size, shuffle = adapter._num_samples, adapter._batch_size, adapter._shuffle
-        # Keras would use the same order in every epoch.
+        if shuffle and SHUFFLES_BY_EPOCH:
+            yield from shuffled_rows(adapter)
+            return
         order = self._random.permutation(count) if shuffle and shuffle != "batch" else None
         for start in range(0, count, size):
             end = min(start + size, count)
             indices = np.arange(start, end) if order is None else order[start:end]
-            if shuffle == "batch":
-                indices = self._random.permutation(indices)
-            yield Batch(end - start, partial(self._rows, indices), partial(self._sums, indices))
+            yield self._random.permutation(indices) if shuffle == "batch" else indices
 
     def save(self) -> Any:
-        return self._random.bit_generator.state
+        return self._adapter._epoch if SHUFFLES_BY_EPOCH else self._random.bit_generator.state
 
     def load(self, saved: Any) -> None:
-        self._random.bit_generator.state = saved
+        if SHUFFLES_BY_EPOCH:
+            self._adapter._epoch = saved
+        else:
+            self._random.bit_generator.state = saved
 
     def _rows(self, indices: np.ndarray, start: int, end: int) -> Any:
         leaves = [column and column(indices[start:end]) for column in self._columns]

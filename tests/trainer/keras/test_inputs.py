@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import Cells, every_backend, notices, only_on
+from tests.support import Cells, every_backend, notices, only_on, other_backends
 from tests.support.parity import assert_close, assert_parity, on_cluster
 
 pytestmark = every_backend
@@ -136,6 +136,20 @@ def test_any_size_batch_and_rank_count(cluster, tmp_path_factory, rows, batch, w
         )
     """
     assert_parity(Cells(cluster), body, workers=workers, logdir=tmp_path_factory.mktemp("logs"))
+
+
+@other_backends
+def test_arrays_are_shuffled_as_in_one_process(cells):
+    from nbcluster.keras_compat import VERSION
+
+    if VERSION < (3, 16):
+        pytest.skip("Keras drew its order from a global generator")
+    body = """
+        model = classifier()
+        out = [fit(model, x, y, shuffle=True, validation_split=0.2) for _ in range(2)]
+        out.append(fit(model, x, y, shuffle=True, steps_per_epoch=3, epochs=4))
+    """
+    assert_parity(cells, body)
 
 
 def test_one_seed_shuffles_alike_on_any_number_of_workers(cells):
