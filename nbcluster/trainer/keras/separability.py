@@ -76,6 +76,14 @@ def splits_by_sample(model: Any) -> bool:
     )
 
 
+def is_all_keras(model: Any) -> bool:
+    """Whether none of its layers or steps runs the user's code."""
+    layers = list(model._flatten_layers())
+    has_own_step = not all(is_default(model, method) for method in _STEP_METHODS)
+    has_lambda = any(isinstance(layer, keras.layers.Lambda) for layer in layers)
+    return all(map(_runs_only_keras, layers)) and not (has_own_step or has_lambda)
+
+
 def is_plain_loss(loss: Any) -> bool:
     # The gradient of unreduced losses is that of their sum.
     return _is_per_sample(loss) and getattr(loss, "reduction", "") not in (None, "none")

@@ -6,6 +6,7 @@ normalization and dropout all give what one process would, with nothing to check
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from nbcluster.trainer.backends.jax.placing import State
 from nbcluster.trainer.host.batches import leaves_of, map_leaves
 from nbcluster.trainer.host.seam import HostSeam
 from nbcluster.trainer.keras.seam import Batch, StepResults
+from nbcluster.trainer.keras.separability import is_all_keras
 from nbcluster.trainer.keras.stepper import whole_batches
 
 
@@ -37,6 +39,7 @@ class StepFunction:
         self._state: State | None = None
         self._compiled: dict[Any, Any] = {}
         self._shapes: set[str] = set()
+        self._compiles_anyway: bool | None = None
 
     def groups(self) -> list[list[Any]]:
         model = self._model
@@ -50,7 +53,7 @@ class StepFunction:
 
     def launch(self, batches: Sequence[Batch], has_control: bool | None) -> _Launch:
         state = self._state = self._state or State(self.groups())
-        is_eager = self._model.run_eagerly or not self._model.jit_compile
+        is_eager = self._is_eager(state, batches[0])
         if is_eager or not batches[0].divisible:
             self._say_that_it_is_whole(is_eager=is_eager)
         placed = [batch.whole() if is_eager else state.layout.place(batch) for batch in batches]
@@ -77,6 +80,28 @@ class StepFunction:
             sum(launch.own_rows for launch in launches),
             (seconds, None) if all(launch.was_compiled for launch in launches) else None,
         )
+
+    def _is_eager(self, state: State, batch: Batch) -> bool:
+        if self._model.run_eagerly or self._model.jit_compile:
+            return bool(self._model.run_eagerly)
+        if self._compiles_anyway is None:
+            self._compiles_anyway = self._seam.gang.replicas > 1 and self._can_compile(state, batch)
+        return not self._compiles_anyway
+
+    def _can_compile(self, state: State, batch: Batch) -> bool:
+        """Keras compiles no model with a layer such as `RandomRotation`, for TensorFlow's sake.
+        Code of the user's might then count on running in each step."""
+        if not (self._uncompiled_layers() and is_all_keras(self._model)):
+            return False
+        values = [variable.value for variable in state.variables]
+        try:
+            jax.eval_shape(partial(self._step, state.sizes), values, batch.whole())
+        except Exception:
+            return False
+        return True
+
+    def _uncompiled_layers(self) -> list[str]:
+        return [layer.name for layer in self._model._flatten_layers() if not layer.supports_jit]
 
     def _on_all(self, state: State, batches: Sequence[Batch], placed: list[Any]) -> Any:
         layout = state.layout
@@ -121,10 +146,11 @@ class StepFunction:
         return logs, values
 
     def _say_that_it_is_whole(self, *, is_eager: bool) -> None:
-        cause = (
-            "it is not compiled (leave out `run_eagerly=True` and `jit_compile=False`)"
-            if is_eager
-            else "the tensors of a batch differ in length (give each a row for each sample)"
-        )
+        if not is_eager:
+            cause = "the tensors of a batch differ in length (give each a row for each sample)"
+        elif (layers := self._uncompiled_layers()) and not self._model.run_eagerly:
+            cause = f"Keras does not compile the layer {layers[0]} (apply it in the input pipeline)"
+        else:
+            cause = "it is not compiled (leave out `run_eagerly=True` and `jit_compile=False`)"
         if self._seam.gang.replicas > 1:
             self._seam.cell.outbox.notice(whole_batches(self._model, cause, trains=self._trains))

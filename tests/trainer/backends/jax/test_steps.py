@@ -77,6 +77,30 @@ def test_also_on_several_devices_of_which_some_get_only_padding(cells, workers, 
     assert_parity(cells, body, workers=workers, devices=devices)
 
 
+AUGMENTED = """
+    images = rng.random((30, 6, 6, 1)).astype("float32")
+    stack = [{}, layers.Flatten(), layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((6, 6, 1)), *stack])
+    model.compile(keras.optimizers.SGD(0.1), SPARSE)
+    out = fit(model, images, y[:30], batch_size=15)
+"""
+ROTATION = "layers.RandomRotation(0.1, name='turn')"
+MORE = "layers.RandomZoom(0.2), layers.RandomTranslation(0.2, 0.2), layers.RandomShear(0.2)"
+
+
+@pytest.mark.parametrize(
+    "stack", [ROTATION, pytest.param(MORE, marks=pytest.mark.wide)], ids=["rotation", "more"]
+)
+def test_augmentation_that_keras_does_not_compile_is_split(cells, stack):
+    assert_parity(cells, AUGMENTED.format(stack))
+
+
+@pytest.mark.wide
+def test_beside_a_layer_of_ones_own_it_is_named(cells):
+    body = AUGMENTED.format(f"{ROTATION}, layers.Lambda(lambda rows: 2 * rows)")
+    assert_parity(cells, body, notice="Keras does not compile the layer turn")
+
+
 def test_ranks_with_other_shapes_do_not_mix_their_data(cells):
     body = """
         import nbcluster
