@@ -72,7 +72,8 @@ def _outer_optimizer(what: str, given: Any) -> tuple[float, float] | None:
         if 0 < rate < math.inf and 0 <= momentum < 1:
             return rate, momentum
     raise ClusterError(
-        f"{what} takes a rate above 0 and a momentum below 1, such as 0.7,0.9, not {given!r}."
+        f"{what} takes two numbers, a rate above 0 and a momentum below 1, such as 0.7,0.9, "
+        f"not {given!r}."
     )
 
 
