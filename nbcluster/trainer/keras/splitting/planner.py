@@ -4,9 +4,11 @@ import time
 from collections.abc import Hashable
 from typing import Any, Protocol
 
+from nbcluster.keras_compat import BACKEND
 from nbcluster.trainer.keras import separability
 from nbcluster.trainer.keras.rechecks import Rechecks
 from nbcluster.trainer.keras.seam import Batch
+from nbcluster.trainer.keras.splitting import coefficients
 from nbcluster.trainer.keras.splitting.plan import Plan, Rule
 from nbcluster.trainer.keras.splitting.verdict import Verdict
 from nbcluster.trainer.keras.stepper import whole_batches
@@ -44,6 +46,7 @@ class Planner:
             )
         else:
             verdict = self._examine(batch, Plan(), is_later=False)
+            verdict = self._with_raised_coefficients(batch, verdict)
         if verdict.cause:
             return self._whole(verdict.cause)
         # With --sync-every the replicas' weights differ, and so would all that a check compares.
@@ -51,6 +54,33 @@ class Planner:
             self.rechecks = Rechecks()
             self._note_check(batch, None if is_plain else time.perf_counter() - began)
         return verdict.plan
+
+    def _with_raised_coefficients(self, batch: Batch, verdict: Verdict) -> Verdict:
+        if verdict.cause or verdict.plan.default is not Rule.MEAN:
+            return verdict
+        runs_python = BACKEND == "torch" or self._model.run_eagerly
+        found = coefficients.find(self._model, runs_python=runs_python)
+        # One rank alone may have a zero, such as its number.
+        everyones = self._context.gang.gather_objects([c.name for c in found], "coefficients")
+        found = [each for each in found if all(each.name in names for names in everyones)]
+        # An index that is raised only makes the check fail, and must not keep the rest from theirs.
+        for is_index in (False, True):
+            if group := [each for each in found if each.may_be_an_index == is_index]:
+                with coefficients.raised(group):
+                    later = self._examine(batch, verdict.plan, is_later=False)
+                if later.has_failed or later.plan.default is not Rule.MEAN:
+                    continue
+                if cause := later.cause or self._conflict(batch, verdict.plan, later.plan):
+                    names = " or ".join(dict.fromkeys(f"`{each.name}`" for each in group))
+                    return Verdict(verdict.plan, f"once {names} is raised, {cause}")
+                verdict = later
+        return verdict
+
+    def _conflict(self, batch: Batch, now: Plan, later: Plan) -> str | None:
+        """A large term may hide a small one that needs another rule."""
+        if later == now or self._examine(batch, later, is_later=False).plan == later:
+            return None
+        return "it adds a sum over the batch to a mean (make both means)"
 
     def is_due(self, data: Any) -> bool:
         """Rank 0 decides for all."""

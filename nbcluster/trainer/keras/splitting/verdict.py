@@ -187,6 +187,10 @@ def _revise(
                 is_revised |= slot.kind in _PASSED_ON
         elif slot.kind in _ONLY_LOGGED:
             verdict.inexact.append(slot.name)
+        elif losses := _losses_that_mix(reference, plan):
+            # Their values may have been too close to show it.
+            plan.rules |= dict.fromkeys(losses, Rule.GATHER)
+            return True
         else:
             what = "a loss from add_loss" if slot.kind == "added loss" else "its gradient"
             places = sorted(c.where for c in reference.couplings.get(slot, ()) if not c.is_in_loss)
@@ -194,6 +198,14 @@ def _revise(
             verdict.cause = f"{what} depends on several samples at once{where} ({_USE_A_LOSS})"
             return False
     return is_revised
+
+
+def _losses_that_mix(reference: Findings, plan: Plan) -> list[Slot]:
+    return [
+        slot
+        for slot, couplings in reference.couplings.items()
+        if slot.kind == "loss" and slot not in plan.rules and any(c.is_in_loss for c in couplings)
+    ]
 
 
 def _close(found: np.ndarray, wanted: np.ndarray, bounds: _Bounds) -> bool:
