@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from nbcluster.trainer.core.gang import Gang
 from nbcluster.trainer.keras.seam import Batch, Reading, Source
 from nbcluster.trainer.tf_io import checkpoints
 from nbcluster.trainer.tf_io.batches import map_leaves, take_rows
-from nbcluster.trainer.tf_io.pipelines import DatasetSource
+from nbcluster.trainer.tf_io.pipelines import DatasetSource, counters_kept
 from nbcluster.trainer.tf_io.pushdown import graph_stages, shared_state
 from nbcluster.trainer.tf_io.pushdown.source import SplitSource
 from nbcluster.trainer.tf_io.seeds import Seeds
@@ -59,7 +60,7 @@ class Guest:
 
 class _AsArrays(Source):
     def __init__(self, source: Source, dataset: Any) -> None:
-        self._source = source
+        self._source, self._dataset = source, dataset
         specs = tf.nest.flatten(dataset.element_spec)
         self._is_ragged = any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs)
 
@@ -68,7 +69,10 @@ class _AsArrays(Source):
         yield from map(self._converted, self._source.epoch())
 
     def glimpse(self) -> Iterator[Batch]:
-        return map(self._converted, self._source.glimpse())
+        # How far tf.data reads ahead is chance, so what it draws here must not count.
+        with counters_kept(self._dataset):
+            first = list(islice(self._source.glimpse(), 1))
+        return map(self._converted, first)
 
     def obstacle(self) -> str | None:
         ragged = "ragged rows are padded to the longest of the whole batch"

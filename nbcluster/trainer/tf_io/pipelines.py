@@ -4,6 +4,7 @@ A reshuffle draws its next order whenever an iterator is made, so making as many
 it to the same point with no element read. Random augmentation counts its draws in variables.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -79,6 +80,14 @@ def _counters(dataset: Any) -> list[Any]:
         *hooks.variables(dataset),
     )
     return [c for v in variables for c in copies(v) if c.dtype.is_integer and c.shape.rank < 2]
+
+
+@contextlib.contextmanager
+def counters_kept(dataset: Any) -> Iterator[None]:
+    before = [(counter, counter.numpy()) for counter in _counters(dataset)]
+    yield
+    for counter, value in before:
+        counter.assign(value)
 
 
 def can_jump(dataset: Any) -> bool:
