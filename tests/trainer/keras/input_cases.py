@@ -48,6 +48,8 @@ HALF, TURNS, ALL = 150, 180, 300
 # Keras reads two batches of a PyDataset to learn their shapes, or one to build the model.
 PROBE = 40 if BACKEND == "tensorflow" else 20
 wide = pytest.mark.wide
+# Otherwise stock Keras builds the model from a first batch, and reads ahead of it by chance.
+BUILT = {"is_built": BACKEND != "tensorflow"}
 
 
 def case(name, source, rows, *marks, obstacle=None, **settings):
@@ -132,7 +134,13 @@ CASES = [
         obstacle="changes a random generator or a value",
     ),
     case("a shuffled PyDataset", "data = Rows()", TURNS + PROBE, wide, options={"shuffle": True}),
-    case("a PyDataset with threads", "data = Rows(workers=2)", TURNS + PROBE, wide),
+    case(
+        "a PyDataset with threads",
+        "data = Rows(workers=2)",
+        TURNS + PROBE * (not BUILT["is_built"]),
+        wide,
+        **BUILT,
+    ),
     case(
         "a map after an interleave",
         "data = shards().interleave(tf.data.TFRecordDataset, 2).map(parse).batch(20)",
@@ -170,6 +178,7 @@ CASES = [
         """,
         HALF,
         wide,
+        **BUILT,
     ),
     case(
         "tf.py_function",
@@ -277,6 +286,7 @@ CASES = [
         ALL,
         wide,
         obstacle="calls Python code that draws from a random generator",
+        **BUILT,
     ),
 ]
 

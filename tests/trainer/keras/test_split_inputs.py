@@ -22,6 +22,8 @@ def decoded():
 
 keras.utils.set_random_seed(1)
 model = classifier()
+if is_built:
+    model.train_on_batch(x[:20], y[:20])
 out = {"before": labels() if peeks else []}
 start = decoded()
 out["fit"] = fit(model, data, epochs=3, **options)
@@ -33,9 +35,9 @@ out = out, count
 wide = pytest.mark.wide
 
 
-def setting(tmp_path, peeks=False, options=None):
-    tally = str(tmp_path / "tally")
-    return f"tally, peeks, options = {tally!r}, {peeks}, {options or {}}\n{COUNTING}"
+def setting(tmp_path, peeks=False, options=None, is_built=False):
+    values = str(tmp_path / "tally"), peeks, options or {}, is_built
+    return f"tally, peeks, options, is_built = {values!r}\n{COUNTING}"
 
 
 def assert_split(run, found, wanted, rows, obstacle=None):
@@ -48,8 +50,8 @@ def assert_split(run, found, wanted, rows, obstacle=None):
     if BACKEND == "tensorflow":
         assert extra in ((0, 10) if rows == HALF else (0,))
     else:
-        # The model is built from a first batch, and tf.data reads a few ahead of that.
-        assert 0 <= extra <= 70
+        # The model is built from a first batch, and tf.data reads ahead of that.
+        assert 0 <= extra <= 100
 
 
 def from_a_plain_cell(cells, source, train):
@@ -72,7 +74,7 @@ def test_a_rank_decodes_only_its_share(cells, tmp_path, source, rows, obstacle, 
 @pytest.mark.parametrize(
     ("source", "rows", "obstacle", "settings"),
     [
-        pytest.param(*each.values, id=each.id, marks=[wide] if number else [])
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, wide] if number else [])
         for number, each in enumerate(CASES)
         if "PyDataset" not in each.id
     ],

@@ -56,9 +56,11 @@ CASES = {
     """,
     "a callback that changes a weight in every step": """
         model = classifier()
-        bias = model.layers[0].bias
-        change = lambda batch, logs: bias.assign(bias / 2)
-        halve = keras.callbacks.LambdaCallback(on_train_batch_end=change)
+        class Halve(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs):
+                bias = self.model.layers[0].bias
+                bias.assign(bias / 2)
+        halve = Halve()
         out = [fit(model, x, y, callbacks=[halve]), model.train_on_batch(x, y), fit(model, x, y)]
     """,
 }
