@@ -29,6 +29,7 @@ _SET_BY_LIBRARIES = re.compile(
     "TPU_ML_PLATFORM.*|ENABLE_RUNTIME_UPTIME_TELEMETRY|KMP_(DUPLICATE_LIB_OK|INIT_AT_FORK)|"
     "TORCHINDUCTOR_CACHE_DIR|CUDA_MODULE_LOADING|QT_.*|HDF5_PLUGIN_PATH|MALLOC_TRIM_THRESHOLD_"
 )
+_JAX_DEFAULTS = {("TF_CPP_MIN_LOG_LEVEL", "1")}
 _OURS, _STANDARD = str(Path(__file__).parents[2]), sysconfig.get_path("stdlib")
 
 
@@ -40,6 +41,8 @@ class _Origins:
         for name, value in os.environ.items():
             if _SET_BY_LIBRARIES.fullmatch(name) or re.search("(site|dist)-packages", value):
                 self.not_the_users[name] = value
+        if "jax" in sys.modules:
+            self.not_the_users |= dict(_JAX_DEFAULTS & os.environ.items())
         # Set by the user's own line, perhaps to the very value that was inherited.
         self.named: set[str] = set()
 
