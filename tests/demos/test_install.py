@@ -99,5 +99,7 @@ def test_only_the_variable_changes_where_there_is_no_tensorflow(wheel, tmp_path,
 @pytest.mark.wide
 def test_pip_from_git(python, tmp_path):
     run(python, "-m", "pip", "uninstall", "--yes", "nbcluster", cwd=tmp_path)
-    run(python, "-m", "pip", "install", f"nbcluster[demo] @ git+{ROOT.as_uri()}", cwd=tmp_path)
+    # The pip that comes with Python 3.11 wants a host in the URL.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")
+    run(python, "-m", "pip", "install", f"nbcluster[demo] @ {url}", cwd=tmp_path)
     assert_quickstart_runs(python, tmp_path)

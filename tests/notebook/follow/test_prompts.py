@@ -223,7 +223,7 @@ def test_a_breakpoint_in_a_step_that_is_being_traced(kernel):
     while prompt := next_prompt(kernel, reply):
         assert prompt["prompt"] == "ipdb> "
         kernel.client.input(next(commands))
-    assert "('rows', 1)" in reply.stdout
+    assert "('rows', 1)" in reply.stdout, reply.traceback
     assert kernel.value("ran") == [0, 1]
 
 
