@@ -44,7 +44,9 @@ def test_ranks_take_turns_at_a_loader_unless_it_draws(cells, tmp_path, noise, ro
 
 
 @pytest.mark.wide
+@pytest.mark.backends("jax")
 def test_ragged_rows_are_padded_as_in_one_process(cells):
+    """Stock Keras on PyTorch cannot take them."""
     body = """
         model = keras.Sequential([
             keras.Input((None,), dtype="int32"), layers.Embedding(9, 4),
