@@ -88,7 +88,7 @@ def shuffled_rows(adapter: Any) -> Iterator[np.ndarray]:
     numbering._inputs = np.arange(adapter._num_samples)
     if BACKEND == "torch":
         return map(np.array, numbering.get_torch_dataloader().batch_sampler)
-    return iter(numbering.get_numpy_iterator())
+    return map(np.array, numbering.get_numpy_iterator())
 
 
 def step_for_callbacks(begin: int, end: int) -> int:
