@@ -53,6 +53,9 @@ $(SUITES:%=test-%): test-%: setup
 
 test-torch $(BACKENDS:%=test-on-%): .venv/.torch
 
+# Tiny models take JAX longer to compile than to train.
+test-on-jax test-older-backends: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
+
 $(BACKENDS:%=test-on-%): test-on-%: setup
 	KERAS_BACKEND=$* "$(BIN)/pytest" -m "$(ON_BACKEND)" \
 		$$(grep -rlE --include='test_*.py' 'mark\.backends|every_backend|other_backends' tests | sort)
