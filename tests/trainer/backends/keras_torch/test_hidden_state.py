@@ -98,9 +98,9 @@ def test_autocast_has_the_tolerance_of_half_precision(cells):
 def test_a_slot_that_is_not_finite_is_checked_again(cells):
     body = custom_step(
         "(error**2).sum()",
-        "self.count += 1\nif self.count > 1: self.own.step()",
-        backward="(loss * (1 if self.count else np.inf)).backward()",
-        setup=f"{SGD}; model.count = 0",
+        "self.count += 1\nif self.count > 2: self.own.step()",
+        backward="(loss * (1 if self.count > 1 else np.inf)).backward()",
+        setup=f"{SGD}; model.count = 1",
     )
     body += "out = out['weights']"
     assert_parity(cells, body, notice="A check of its batch 1 found")
