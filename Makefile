@@ -74,13 +74,13 @@ test-versions: $(OLDER:%=test-with-%) test-older-backends
 
 test-older-backends: setup .venv/.torch build/older/3.13/.installed build/older/3.8/.installed
 	for pair in $(OLDER_BACKENDS); do \
-		KERAS_BACKEND=$${pair%-*} PYTHONPATH=$(CURDIR)/build/older/$${pair#*-} \
+		KERAS_BACKEND=$${pair%-*} PYTHONPATH=$(CURDIR)/build/older/$${pair#*-}/site-packages \
 			"$(BIN)/pytest" -m "not wide" $(BY_OLDER_BACKEND) || exit; \
 	done
 
-# It goes ahead of .venv's own, with Colab's JAX.
+# It goes ahead of .venv's own, with Colab's JAX. Outside site-packages, it would count as a user's.
 build/older/%/.installed: | $(PACKAGES)
-	$(INSTALL) --no-deps --target $(@D) "keras==$*.*" jax==0.7.2 jaxlib==0.7.2
+	$(INSTALL) --no-deps --target $(@D)/site-packages "keras==$*.*" jax==0.7.2 jaxlib==0.7.2
 	touch $@
 
 # Compiling only what is imported is much quicker than compiling all that is installed.
