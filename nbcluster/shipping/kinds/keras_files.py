@@ -37,11 +37,16 @@ def _is_code(value: object) -> bool:
     return hasattr(value, "__qualname__") and getattr(value, "__module__", "") == "__main__"
 
 
+def _optimizers() -> dict[str, type]:
+    """A file from PyTorch names subclasses of these that work only there."""
+    return {name: kind for name, kind in vars(keras.optimizers).items() if isinstance(kind, type)}
+
+
 def _model(data: bytes, own: dict[str, Any], name: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.keras")).write_bytes(data)
         try:
-            return keras.saving.load_model(path, own, safe_mode=False)
+            return keras.saving.load_model(path, _optimizers() | own, safe_mode=False)
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error)[-200:].strip()}"
     stem = re.sub(r"\W", "_", name)
