@@ -68,7 +68,8 @@ def test_a_model_of_another_back_end_comes_back_in_the_notebooks(cells, every_ep
 def test_so_does_one_that_is_split_between_the_ranks(cells):
     cells.local(TRAINS)
     wanted = cells.pop("model").get_weights()
-    cells.remote(DISTRIBUTION + TRAINS + OWN_SHAPE, framework="jax")
+    run = cells.remote(DISTRIBUTION + TRAINS + OWN_SHAPE, framework="jax")
+    assert "`model`" not in notices(run), notices(run)
     assert cells["own"] == (2, 1)
     assert_close(cells["model"].get_weights(), wanted)
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from dask.utils import format_bytes
 
+from nbcluster.protocol.spec import Blob
 from nbcluster.shipping import remote_values
 from nbcluster.shipping.kinds import jax_shards
-from nbcluster.shipping.kinds.jax_shards import Piece
+from nbcluster.shipping.kinds.jax_shards import Box
 from nbcluster.shipping.packing import stored_buffer
 from nbcluster.shipping.remote_values import Staying
 from nbcluster.shipping.results import is_machinery
@@ -40,7 +42,7 @@ def returning(
     own = {name: contents.signature for name, contents in found.items() if contents.arrays}
     plans, signatures = zip(*gang.gather_objects((plan, own), _PURPOSE), strict=True)
     coming, staying = plans[0]
-    brought: dict[int, list[Piece]] = {}
+    brought: dict[int, list[tuple[Box, Blob]]] = {}
     for name in coming:
         if len({each.get(name) for each in signatures}) > 1:
             description = f"{type(namespace.get(name)).__name__} whose shards not every rank has"
@@ -51,9 +53,14 @@ def returning(
         for array, is_wanted in zip(found[name].arrays, gang.broadcast(is_new), strict=True):
             if is_wanted:
                 brought[id(array)] = _bring(cell, gang, array)
-    # Rank 0 goes on alone, and may save a model for a notebook with another back end.
-    alone = gathering.by(lambda array: pieces.joined(array, brought[id(array)]))
-    with alone, jax_shards.reduced_by(partial(pieces.as_whole, brought)):
+    stored = {key: [(box, stored_buffer(b)) for box, b in each] for key, each in brought.items()}
+
+    def read(array: Any) -> np.ndarray:
+        """Rank 0 goes on alone, and may save a model for a notebook with another back end."""
+        store = cell.checkpoints.blobs
+        return pieces.joined(array, ((box, store.open(blob)) for box, blob in brought[id(array)]))
+
+    with gathering.by(read), jax_shards.reduced_by(partial(pieces.as_whole, stored)):
         yield staying
 
 
@@ -79,8 +86,8 @@ def _choose(
     return coming, staying
 
 
-def _bring(cell: Cell, gang: Gang, array: Any) -> list[Piece]:
+def _bring(cell: Cell, gang: Gang, array: Any) -> list[tuple[Box, Blob]]:
     """To rank 0's disk, and only one piece at a time into its memory."""
     store = cell.checkpoints.blobs
     each = pieces.all_pieces(gang, array)
-    return [(box, stored_buffer(store.add(data.data))) for box, data in each if gang.rank == 0]
+    return [(box, store.add(data.data)) for box, data in each if gang.rank == 0]
