@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from traceback import FrameSummary, StackSummary
+from types import FunctionType
 
 from nbcluster.packages.environment import SITE_FOLDERS
 from nbcluster.protocol.errors import DISK_ADVICE, ClusterError
@@ -30,6 +31,10 @@ def is_ours(filename: str) -> bool:
 
 def is_the_users(filename: str) -> bool:
     return not (filename.startswith((_OURS, *_LIBRARIES)) or _IN_A_SITE.search(filename))
+
+
+def is_users_function(value: object) -> bool:
+    return type(value) is FunctionType and is_the_users(value.__code__.co_filename)
 
 
 def format_frames(

@@ -145,8 +145,8 @@ def _named_by(value: Any) -> list[Any]:
             return [owner]
     if isinstance(function, FunctionType):
         if _is_library(function):
-            return list(_closure(function).values())
-        names = function.__globals__ | _closure(function)
+            return list(closure(function).values())
+        names = function.__globals__ | closure(function)
         code = function.__code__
         arguments = code.co_varnames[: code.co_argcount]
         local = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
@@ -191,7 +191,7 @@ def _contents(value: Any) -> list[Any]:
     return []
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
+def closure(function: FunctionType) -> dict[str, Any]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

@@ -28,12 +28,12 @@ from nbcluster.keras_compat import (
 from nbcluster.trainer.backends.keras_torch.held_still import place_of
 from nbcluster.trainer.backends.keras_torch.users_code import (
     contents,
-    is_users_function,
     is_users_module,
     users_methods,
     uses,
     wrapped_by,
 )
+from nbcluster.trainer.core.tracebacks import is_users_function
 
 # What is larger is taken for data, which a step only reads.
 _MOST_ITEMS, _MOST_BYTES = 10_000, 2**24

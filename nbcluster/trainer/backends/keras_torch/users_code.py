@@ -7,11 +7,7 @@ from functools import cache, cached_property, partial, partialmethod
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from nbcluster.trainer.core.tracebacks import is_the_users
-
-
-def is_users_function(value: Any) -> bool:
-    return type(value) is FunctionType and is_the_users(value.__code__.co_filename)
+from nbcluster.trainer.core.tracebacks import is_the_users, is_users_function
 
 
 def is_users_module(value: Any) -> bool:

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from nbcluster.trainer.core.tracebacks import is_the_users
+from nbcluster.trainer.core.tracebacks import is_users_function
+from nbcluster.trainer.keras.python_state import closure
 
 # Not one, which would hide the other term of `(1 - beta) * a + beta * b`.
 _RAISED = 0.37
@@ -80,7 +81,7 @@ def _named(roots: list[Any]) -> Iterator[tuple[dict[str, Any], str]]:
             (wrappers[n], names) for n in ("function", "fn", "__wrapped__") if n in wrappers
         ]
         scopes: list[dict[str, Any]] = []
-        if _is_users_function(value):
+        if is_users_function(value):
             names = _names_in(value.__code__)
             scopes = [value.__globals__, _closure(value)]
         elif methods := _users_methods(type(value)):
@@ -97,15 +98,11 @@ def _named(roots: list[Any]) -> Iterator[tuple[dict[str, Any], str]]:
                 waiting.append((scope[name], names))
 
 
-def _is_users_function(value: Any) -> bool:
-    return type(value) is FunctionType and is_the_users(value.__code__.co_filename)
-
-
 def _users_methods(kind: type) -> list[Any]:
     members = (member for base in kind.__mro__ for member in vars(base).values())
     functions = (getattr(member, "__dict__", {}).get("__wrapped__", member) for member in members)
     # A constructor names all that it stores, whether a step uses it or not.
-    return [f for f in functions if _is_users_function(f) and f.__name__ != "__init__"]
+    return [f for f in functions if is_users_function(f) and f.__name__ != "__init__"]
 
 
 def _names_in(code: CodeType) -> frozenset[str]:
@@ -116,9 +113,4 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 def _closure(function: FunctionType) -> dict[str, Any]:
     """Without its plain numbers, which could not be set through this dict."""
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            if not isinstance(cell.cell_contents, int | float):
-                found[name] = cell.cell_contents
-    return found
+    return {n: v for n, v in closure(function).items() if not isinstance(v, int | float)}
