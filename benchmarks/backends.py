@@ -35,10 +35,12 @@ def table(options):
 
 
 def cell(contest, model):
-    rows, few = workload.BATCH // len(contest.seats), workload.STEPS[model] // 4
+    rows = workload.BATCH // len(contest.seats)
+    # The others' own training is so far behind that fewer steps show it.
+    steps = workload.STEPS[model] // (1 if contest.backend == "torch" else 4)
     own_rows = step(model, rows)
     # Given arrays, TensorFlow's shares out each batch. The others' take a process's own rows.
-    theirs = step(model, workload.BATCH if contest.backend == "tensorflow" else rows, few)
+    theirs = step(model, workload.BATCH if contest.backend == "tensorflow" else rows, steps)
     times = contest.in_turn(
         closer=2,
         ours=lambda: contest.ours(step(model)),
