@@ -8,7 +8,7 @@ import logging
 import time
 from typing import Any
 
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler, SchedulerPlugin, metrics
 from tornado.ioloop import PeriodicCallback
 
 from nbcluster.protocol.events import State
@@ -18,6 +18,8 @@ from nbcluster.protocol.summary import RunSummary
 WARNING_SECONDS = 600
 # For the notebook to connect, however short the idle limit.
 REGISTRATION_SECONDS = 60
+# A tunnel may keep a connection open when its notebook is gone. Heartbeats come every 5 s.
+SILENCE_SECONDS = 60
 # With no notebook, a paused run, or one in line behind it, would wait for ever.
 _AT_WORK = (State.STARTING, State.RUNNING, State.RECOVERING)
 _CHECK_MILLISECONDS = 500
@@ -64,7 +66,8 @@ class Limits(SchedulerPlugin):
 
     def _is_in_use(self) -> bool:
         # Dask keeps this one client for itself.
-        if self._scheduler.clients.keys() - {"fire-and-forget"}:
+        clients = (c for name, c in self._scheduler.clients.items() if name != "fire-and-forget")
+        if any(metrics.time() - client.last_seen < SILENCE_SECONDS for client in clients):
             return True
         # Until a notebook has connected, there is no such handler.
         summaries: Any = self._scheduler.handlers.get("nbcluster_summaries")

@@ -44,6 +44,22 @@ def test_a_notebook_keeps_a_cluster_that_dask_would_call_idle():
     asyncio.run(scenario())
 
 
+def test_a_connection_with_no_notebook_behind_it_does_not(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "REGISTRATION_SECONDS", 2)
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 1)
+    silent = {"heartbeat_interval": "1h", "timeout": 1}
+
+    async def scenario():
+        async with (
+            scheduler_with(Limits(time=1000, idle=1)) as scheduler,
+            Client(scheduler.address, asynchronous=True, set_as_default=False, **silent),
+        ):
+            await ended(scheduler)
+
+    asyncio.run(scenario())
+    assert "has reached its --idle limit" in capsys.readouterr().err
+
+
 def test_time_counts_from_the_first_worker_and_ends_with_a_warning(monkeypatch, capsys):
     monkeypatch.setattr(limits, "WARNING_SECONDS", 3.5)
 
