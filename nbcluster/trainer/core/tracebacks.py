@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import socket
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from nbcluster.protocol.spec import Failure
 _OURS = str(Path(__file__).parents[2])
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
 _IN_A_SITE = re.compile("|".join(f"/{name}/" for name in SITE_FOLDERS))
+_FRAMEWORKS = ("keras", "tensorflow", "jax", "torch")
 _OVERLAY = re.compile(r"(?<![^\s\"'(])/[^\s\"'(]*/(trainer|server)-\w+/(?=site-packages/)")
 _LONGEST_MESSAGE = 20_000
 # TensorFlow's and PyTorch's.
@@ -30,7 +32,11 @@ def is_ours(filename: str) -> bool:
 
 
 def is_the_users(filename: str) -> bool:
-    return not (filename.startswith((_OURS, *_LIBRARIES)) or _IN_A_SITE.search(filename))
+    if filename.startswith((_OURS, *_LIBRARIES)) or _IN_A_SITE.search(filename):
+        return False
+    # A framework may lie anywhere, as in an editable install.
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    return not any(filename.startswith(file.removesuffix("__init__.py")) for file in files if file)
 
 
 def is_users_function(value: object) -> bool:
