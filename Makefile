@@ -3,8 +3,10 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-# Without bytecode, importing TensorFlow takes about three times as long.
-INSTALL := "$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python"
+# Without bytecode, importing TensorFlow takes about three times as long. Where Python may write
+# it, compiling only what is imported is much quicker than compiling all that is installed.
+BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
+INSTALL := "$(BIN)/uv" pip install --quiet $(BYTECODE) --python "$(BIN)/python"
 # The frontend has its own rule below, so that it is rebuilt only when its sources change.
 INSTALL_PROJECT := SKIP_JUPYTER_BUILDER=1 $(INSTALL) --editable
 NPM := cd labextension && npm
@@ -74,16 +76,15 @@ test-versions: $(OLDER:%=test-with-%) test-older-backends
 
 test-older-backends: setup .venv/.torch build/older/3.13/.installed build/older/3.8/.installed
 	for pair in $(OLDER_BACKENDS); do \
-		KERAS_BACKEND=$${pair%-*} PYTHONPATH=$(CURDIR)/build/older/$${pair#*-}/site-packages \
+		KERAS_BACKEND=$${pair%-*} PYTHONPATH=$(CURDIR)/build/older/$${pair#*-} \
 			"$(BIN)/pytest" -m "not wide" $(BY_OLDER_BACKEND) || exit; \
 	done
 
-# It goes ahead of .venv's own, with Colab's JAX. Outside site-packages, it would count as a user's.
+# It goes ahead of .venv's own, with Colab's JAX.
 build/older/%/.installed: | $(PACKAGES)
-	$(INSTALL) --no-deps --target $(@D)/site-packages "keras==$*.*" jax==0.7.2 jaxlib==0.7.2
+	$(INSTALL) --no-deps --target $(@D) "keras==$*.*" jax==0.7.2 jaxlib==0.7.2
 	touch $@
 
-# Compiling only what is imported is much quicker than compiling all that is installed.
 test-with-%: build/versions/%/.installed
 	PYTHONDONTWRITEBYTECODE= build/versions/$*/bin/pytest -m "not (wide or torch)" $(BY_VERSION)
 
@@ -123,7 +124,7 @@ $(PACKAGES): pyproject.toml | .venv/bin/uv
 
 # With pip, which follows its own settings for where to find a CPU build.
 .venv/.torch: | $(PACKAGES)
-	"$(BIN)/python" -m pip install --quiet torch==2.13.0
+	"$(BIN)/python" -m pip install --quiet $(if $(BYTECODE),,--no-compile) torch==2.13.0
 	$(INSTALL) accelerate datasets lightning peft transformers trl
 	touch $@
 

@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 def run(*command, cwd, **variables):
     environment = {key: value for key, value in os.environ.items() if key != "VIRTUAL_ENV"}
+    # Compiling what is imported is quicker than compiling all, or compiling it in each process.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     done = subprocess.run(
         command, cwd=cwd, env=environment | variables, capture_output=True, text=True, check=False
     )
@@ -54,7 +56,7 @@ def uv_install(python, *arguments):
 
 
 def test_a_wheel(python, wheel, tmp_path):
-    uv_install(python, "--compile-bytecode", f"{wheel}[demo]")
+    uv_install(python, f"{wheel}[demo]")
     assert_quickstart_runs(python, tmp_path)
 
 
@@ -89,7 +91,7 @@ def test_only_the_variable_changes_where_there_is_no_tensorflow(wheel, tmp_path,
         # With pip, which follows its own settings for where to find a CPU build.
         run(python, "-m", "pip", "install", "--no-compile", "torch==2.13.0", cwd=tmp_path)
     uv_install(python, f"{wheel}[{backend}]", "nbclient", "scikit-learn", "tensorboardX")
-    variables = {"KERAS_BACKEND": backend, "PYTHONDONTWRITEBYTECODE": ""}
+    variables = {"KERAS_BACKEND": backend}
     assert_quickstart_runs(python, tmp_path, **variables)
     (tmp_path / "more.py").write_text(BEYOND_THE_QUICKSTART)
     assert run(python, "more.py", cwd=tmp_path, **variables).endswith("[2, 2]\n")
