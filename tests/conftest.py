@@ -23,6 +23,13 @@ pytest.register_assert_rewrite("tests.support", "tests.support.parity")
 from tests.support import BACKEND, Cells, Kernel  # noqa: E402
 
 
+def pytest_itemcollected(item):
+    for marker in list(item.iter_markers("wide_under")):
+        backends, *cases = marker.args
+        if BACKEND in backends.split() and (not cases or item.callspec.id in cases):
+            item.add_marker(pytest.mark.wide)
+
+
 def pytest_collection_modifyitems(config, items):
     """A process has one back end, so each has a run of its own."""
 

@@ -44,6 +44,7 @@ def test_a_trainer_shows_the_real_one_alone(cells):
     assert run.logs() == REAL
 
 
+@pytest.mark.wide
 def test_a_kernel_starts_tensorflow_quietly(folder, monkeypatch):
     # Under pytest, ipykernel would leave native output alone.
     monkeypatch.delenv("PYTEST_CURRENT_TEST")

@@ -193,6 +193,7 @@ def test_the_listed_name_of_a_run_attaches_to_it_though_this_kernel_has_a_namesa
         assert second.value("answer") == "first"
 
 
+@pytest.mark.wide
 def test_after_a_restart_with_limits_all_come_back_and_a_stopped_run_keeps_its_model(room):
     view = room.teacher.run("%cluster status --all")
     room.scheduler.stop()

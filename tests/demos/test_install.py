@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, in_ci
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
@@ -83,7 +83,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("backend", in_ci(["jax", "torch"], "jax"))
 def test_only_the_variable_changes_where_there_is_no_tensorflow(wheel, tmp_path, backend):
     run(sys.executable, "-m", "venv", tmp_path / "environment", cwd=tmp_path)
     python = tmp_path / "environment" / "bin" / "python"

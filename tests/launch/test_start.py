@@ -253,6 +253,7 @@ def test_a_launch_that_is_ended_just_as_its_scheduler_is_up_gives_that_cause():
             starting.Launch(Deleted(workers=1)).open(print)
 
 
+@pytest.mark.launchers
 def test_a_worker_that_will_never_take_a_run_is_not_waited_for(tmp_path, monkeypatch):
     variables, started = {"PYTHONPATH": NO_FRAMEWORK}, []
 

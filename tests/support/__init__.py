@@ -25,8 +25,6 @@ PATIENCE = 150
 BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
 every_backend = pytest.mark.backends("tensorflow", "jax", "torch")
 other_backends = pytest.mark.backends("jax", "torch")
-# In CI, only under TensorFlow.
-wide_elsewhere = (lambda test: test) if BACKEND == "tensorflow" else pytest.mark.wide
 only_tensorflow = pytest.mark.backends("tensorflow")
 _numbers = itertools.count()
 

@@ -80,6 +80,7 @@ def dask_setup(worker):
 """
 
 
+@pytest.mark.wide
 def test_a_slow_worker_that_goes_by_its_host_s_name_counts_and_checkpoints(folder, tmp_path):
     file, preload = tmp_path / "scheduler.json", tmp_path / "slow_reports.py"
     preload.write_text(SLOW_REPORTS)
@@ -111,6 +112,7 @@ plugin.visible_gpus = lambda: time.sleep(0.5) or []
 """
 
 
+@pytest.mark.faults
 def test_a_restarted_stock_scheduler_then_a_slow_worker_and_an_unfit_one(
     tmp_path,
 ):
@@ -175,6 +177,7 @@ def test_a_scheduler_file_saved_on_windows(cluster, folder):
         assert len(second._session.connection.workers()) == 3
 
 
+@pytest.mark.faults
 def test_nothing_outlives_a_killed_kernel(folder, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()

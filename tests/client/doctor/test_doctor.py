@@ -168,6 +168,7 @@ def test_an_examination_leaves_no_port_open_and_no_framework_in_a_worker(unfit, 
     assert not any(loaded.values())
 
 
+@pytest.mark.faults
 def test_from_no_workers_to_a_frozen_worker_and_a_frozen_scheduler(tmp_path, check):
     with ExitStack() as stack:
         clinic = Clinic(tmp_path, stack)
@@ -211,6 +212,7 @@ def test_a_healthy_cluster_connects_in_silence(cluster):
         preflight.check(cluster.client)
 
 
+@pytest.mark.wide
 def test_the_magic_on_the_connected_cluster_with_the_real_tensorflow(kernel):
     [shown] = kernel.run("%cluster doctor").displays
     assert "and 3 workers: " in shown["text/plain"]

@@ -35,6 +35,7 @@ def assert_follows(fork, epochs, rates):
 
 
 @every_backend
+@pytest.mark.wide_under("jax")
 def test_a_fork_and_its_fork_leave_their_parent_alone(cluster, folder):
     parent = finish(cells := notebook(cluster), FIT, name="parent")
     before, weights = contents(folder), cells["model"].get_weights()

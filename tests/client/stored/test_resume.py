@@ -36,6 +36,7 @@ INPUTS = {"arrays": "x, y, batch_size=16, validation_split=0.25", "tf.data": "da
 @pytest.mark.parametrize("given", INPUTS)
 @pytest.mark.parity
 @every_backend
+@pytest.mark.wide_under("jax torch", "tf.data")
 def test_more_epochs_here_and_then_in_a_new_notebook_on_fewer_workers(cluster, folder, given):
     whole, cells = notebook(cluster), notebook(cluster)
     unbroken = finish(whole, FIT.format(INPUTS[given], 6), seed=5, name="unbroken")

@@ -42,6 +42,7 @@ def summary(cluster, name):
     return next((run for run in cluster._session.connection.summaries() if run.name == name), None)
 
 
+@pytest.mark.wide
 def test_a_run_that_was_disconnected_from_can_still_recover(cluster, folder, tmp_path, every_epoch):
     with nbcluster.connect(cluster.client, user="grace") as first:
         trials = Trials(first, tmp_path / "faults")

@@ -7,7 +7,7 @@ import pytest
 from nbcluster import RemoteError
 from nbcluster.protocol.events import Applied
 from tests.cluster.faults.cells import assert_same, gangs, gated, result, said, saved_at
-from tests.support import events_of, every_backend, other_backends, wait_until, wide_elsewhere
+from tests.support import events_of, every_backend, other_backends, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(900)]
 
@@ -184,7 +184,8 @@ del Faults, Rows, options, rows, decoded
 
 
 @every_backend
-@wide_elsewhere
+@pytest.mark.wide_under("jax torch")
+@pytest.mark.wide
 def test_every_kind_of_input_is_wound_forward(trials, every_step):
     expected = trials.finish(INPUTS)
     run = trials.finish(INPUTS, "step 5", "step 14", "step 23", "step 32", max_restarts=4)

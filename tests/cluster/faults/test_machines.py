@@ -10,7 +10,7 @@ import nbcluster
 from nbcluster import RemoteError
 from tests.cluster.faults.bed import Bed
 from tests.cluster.faults.cells import Trials, assert_same, gangs, gated, result, said, saved_at
-from tests.support import every_backend, in_ci, wait_until, wide_elsewhere
+from tests.support import every_backend, in_ci, wait_until
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(600)]
 
@@ -37,7 +37,7 @@ def reach(hosts, run, gate):
 
 
 @every_backend
-@wide_elsewhere
+@pytest.mark.wide_under("jax torch")
 def test_rank_0s_machine_is_lost_and_replaced(bed, hosts, undisturbed, every_epoch):
     run = held(hosts, "epoch-3")
     host, _ = bed.trainer_of(run, 0)
@@ -52,6 +52,7 @@ def test_rank_0s_machine_is_lost_and_replaced(bed, hosts, undisturbed, every_epo
 
 
 @every_backend
+@pytest.mark.wide_under("torch")
 def test_a_range_shrinks_at_once_and_grows_at_an_epoch_end(bed, hosts, undisturbed, every_epoch):
     run = held(hosts, "epoch-1", "step-3", workers="1:2")
     bed.kill(bed.trainer_of(run, 1)[0])

@@ -101,6 +101,7 @@ def test_a_server_serves_until_it_dies_or_its_surroundings_change(start, tmp_pat
         wait_until(lambda: is_gone(successor))
 
 
+@pytest.mark.faults
 def test_a_frozen_server_is_replaced(start):
     with start() as cluster, dask.config.set({"nbcluster.stall-timeout": "2s"}):
         _, server = trainer(cluster)

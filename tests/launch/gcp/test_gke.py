@@ -55,7 +55,9 @@ def places(space, component):
     ("flags", "node"),
     [
         ("--machine-type a3-highgpu-8g --flex-start", "h100-flex"),
-        ("--machine-type a3-highgpu-8g --reservation ours", "h100-ours"),
+        pytest.param(
+            "--machine-type a3-highgpu-8g --reservation ours", "h100-ours", marks=pytest.mark.wide
+        ),
     ],
 )
 def test_a_worker_takes_the_one_machine_that_fits_and_the_next_waits(space, kernel, flags, node):

@@ -143,7 +143,11 @@ def test_a_full_quota_is_the_reason_and_a_deleted_job_ends_the_wait(bed, space, 
     ("image", "message"),
     [
         ("images.test/mistyped:1", "not found\nCheck --image"),
-        (IMAGE_WITHOUT_NBCLUSTER, "failed at getting uv. It needs a package index"),
+        pytest.param(
+            IMAGE_WITHOUT_NBCLUSTER,
+            "failed at getting uv. It needs a package index",
+            marks=pytest.mark.wide,
+        ),
     ],
 )
 def test_a_wrong_image_fails_the_start_and_leaves_nothing(space, kernel, image, message):
@@ -151,6 +155,7 @@ def test_a_wrong_image_fails_the_start_and_leaves_nothing(space, kernel, image, 
     assert space.contents() == []
 
 
+@pytest.mark.wide
 def test_pods_of_the_stock_image_build_their_environment(bed, space, kernel, tmp_path):
     (bed.folder / "index.json").write_text(json.dumps(bare.with_an_index(tmp_path)))
     kernel.run("%cluster start kubernetes -n 1")
@@ -198,6 +203,7 @@ def test_login_trouble_names_the_cause_and_no_credential(bed, space, kernel):
     assert "kubectl get pods" in refusal(kernel, START)
 
 
+@pytest.mark.wide
 def test_a_failed_disconnect_gives_the_command_to_finish(bed, space, kernel):
     reply = start_until(kernel, f"{START} --gpus 9", "(")
     bed.api.delete(

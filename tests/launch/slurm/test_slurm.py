@@ -105,6 +105,7 @@ def test_a_cell_trains_on_jobs_that_come_and_go(site, kernel):
     wait_until(lambda: jobs(site) == ["RUNNING"])
 
 
+@pytest.mark.wide
 def test_a_job_builds_an_environment_from_a_bare_python_that_has_no_pip(site, kernel):
     variables = " ".join(f"{k}={v}" for k, v in bare.with_an_index(site.folder).items())
     setup = f"unset PYTHONPATH; export PATH=/usr/bin:/bin {variables}"

@@ -150,6 +150,7 @@ def test_an_interrupted_start_leaves_nothing(site, kernel, setup, sign):
     assert kernel.value("nbcluster.current()") is None
 
 
+@pytest.mark.wide
 def test_python_starts_a_cluster_that_stops_at_its_time_limit(site, kernel):
     reply = kernel.run(
         f"cluster = nbcluster.start('ssh', hosts='one', time='12s', python={sys.executable!r})"
@@ -159,6 +160,7 @@ def test_python_starts_a_cluster_that_stops_at_its_time_limit(site, kernel):
     assert "--time limit" in kernel.attempt("cluster.scale(1)").traceback
 
 
+@pytest.mark.wide
 def test_a_killed_kernels_cluster_lasts_while_its_run_works_and_no_longer(site, kernel):
     alone, outlasted = site.folder / "alone", site.folder / "outlasted"
     with site.kernel() as doomed:

@@ -115,6 +115,7 @@ def test_arrays_give_the_weights_of_one_process(cells, workers):
     "case", only_on(CASES, {"string inputs": "tensorflow", "DataLoader": "jax torch"})
 )
 @pytest.mark.parity
+@pytest.mark.wide_under("jax", "one TFRecord file", "steps_per_epoch", "sparse inputs")
 def test_input(cells, case):
     assert_parity(cells, CASES[case])
 
@@ -152,6 +153,7 @@ def test_arrays_are_shuffled_as_in_one_process(cells):
     assert_parity(cells, body)
 
 
+@pytest.mark.wide_under("jax")
 def test_one_seed_shuffles_alike_on_any_number_of_workers(cells):
     body = """
         model = classifier()

@@ -117,6 +117,7 @@ CASES = {
 # Keras has `synchronized` only there.
 @pytest.mark.parametrize("case", only_on(CASES, {"synchronized BatchNormalization": "tensorflow"}))
 @pytest.mark.parity
+@pytest.mark.wide_under("jax", "stateful metrics", "embedding and recurrence")
 def test_model(cells, case):
     assert_parity(cells, CASES[case])
 

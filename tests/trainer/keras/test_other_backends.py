@@ -91,6 +91,7 @@ def test_one_that_cannot_be_loaded_here_is_kept_as_a_file(cells, folder):
     assert (cells["answer"], (folder / cells["model"]).is_file()) == (42, True)
 
 
+@pytest.mark.wide
 def test_none_sets_up_nothing_and_says_nothing(cells):
     cells.remote("import keras")
     source = "import tensorflow as tf; replicas = tf.distribute.get_strategy().num_replicas_in_sync"

@@ -79,6 +79,7 @@ def test_a_rank_decodes_only_its_share(cells, tmp_path, source, rows, obstacle, 
         if "PyDataset" not in each.id
     ],
 )
+@pytest.mark.wide_under("jax")
 def test_so_it_does_of_a_plain_cells_dataset(cells, tmp_path, source, rows, obstacle, settings):
     outcome = from_a_plain_cell(cells, setting(tmp_path, **settings) + source, TRAIN)
     assert_split(*outcome, rows, obstacle)

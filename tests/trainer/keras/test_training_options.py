@@ -35,6 +35,7 @@ COMPILED = pytest.param("jit_compile=True", marks=[pytest.mark.wide] * (BACKEND 
 
 @pytest.mark.parametrize("option", ["steps_per_execution=4", COMPILED, "run_eagerly=True"])
 @pytest.mark.parity
+@pytest.mark.wide_under("jax", "run_eagerly=True")
 def test_compile_option(cells, option):
     skip_if_stock_keras_refuses(option)
     body = f"""

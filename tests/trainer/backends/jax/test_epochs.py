@@ -19,9 +19,7 @@ def is_paused(run, epoch):
     return wait_until(lambda: run.state.ended or (run.state, run.epoch) == ("paused", epoch))
 
 
-@pytest.mark.parametrize(
-    "case", in_ci(["optax 0", "nnx 1", "linen 1", "explicit 0"], "optax 0", "linen 1")
-)
+@pytest.mark.parametrize("case", in_ci(["optax 0", "nnx 1", "linen 1", "explicit 0"], "linen 1"))
 def test_it_trains_as_one_process_and_recovers_bit_for_bit(cells, armed, case):
     loop, lost = case.split()
     source = LOOPS[loop].format(epochs=4)

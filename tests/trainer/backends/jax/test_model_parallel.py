@@ -74,6 +74,7 @@ def test_it_does_what_one_process_does_and_comes_back_plain(cells, case):
     assert_close(cells["model"].predict(cells["x"], verbose=0), wanted[4])
 
 
+@pytest.mark.wide
 def test_recovery_is_bit_for_bit(cells, armed):
     source = DISTRIBUTION + KERAS_MODEL + FIT.format(epochs=4) + OWN_SHAPES
     undisturbed = result(cells.start(source))["out"]
@@ -104,6 +105,7 @@ def test_it_is_resumed_on_another_number_of_workers_and_opens_whole(cells, worke
     assert_close(result(resumed)["out"], in_one_process(cells, source))
 
 
+@pytest.mark.wide
 def test_the_notebooks_model_is_laid_out_and_trained_in_place(cells):
     cells.local(KERAS_MODEL + (fit := FIT.format(epochs=1)))
     model = cells["model"]

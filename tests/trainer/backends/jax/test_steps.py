@@ -66,7 +66,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", in_ci(CASES, *list(CASES)[:3]))
+@pytest.mark.parametrize("case", in_ci(CASES, *list(CASES)[:2]))
 def test_it_is_one_process(cells, case):
     assert_parity(cells, CASES[case])
 

@@ -47,6 +47,7 @@ def test_gpu_memory_grows_unless_the_worker_says_otherwise(monkeypatch):
 
 
 @pytest.mark.parity
+@pytest.mark.wide
 def test_a_tpu_run_needs_one_worker_with_a_tpu(cells):
     with pytest.raises(nbcluster.ClusterError, match="'tpu' uses the devices of one worker"):
         cells.start("pass", strategy="tpu", workers=2)

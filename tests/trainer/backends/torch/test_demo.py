@@ -10,6 +10,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(1200)]
 DEMO = ROOT / "demo_notebooks" / "pytorch_language_model.ipynb"
 
 
+@pytest.mark.wide
 def test_the_language_model_learns_its_facts(cluster, folder, monkeypatch):
     """The notebook ends by checking what it trained."""
     monkeypatch.setattr("tests.support.PATIENCE", 600)
