@@ -105,7 +105,6 @@ def test_a_run_that_ends_while_the_page_is_closed_replaces_the_earlier_output(no
     assert "trained for 1" not in saved
 
 
-@pytest.mark.wide
 def test_without_the_extension_a_slow_script_is_loaded_once_and_misses_nothing(guest):
     def prepare(page):
         page.route("**/lab/extensions/nbcluster/**", lambda route: route.abort())
