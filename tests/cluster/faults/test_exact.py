@@ -184,7 +184,6 @@ del Faults, Rows, options, rows, decoded
 
 
 @every_backend
-@pytest.mark.wide_under("jax torch")
 @pytest.mark.wide
 def test_every_kind_of_input_is_wound_forward(trials, every_step):
     expected = trials.finish(INPUTS)
